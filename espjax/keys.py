@@ -10,7 +10,9 @@ its path into 64 bits, as DotMix does (Leiserson et al., 2012), and the cipher, 
 """
 
 import enum
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.extend.random
@@ -37,6 +39,14 @@ def stream_key(seed: int | jax.Array, stream: Stream) -> jax.Array:
 def standard_key(key: jax.Array) -> jax.Array:
     """A Threefry key drawn from any key. Some samplers, such as Poisson's, accept no other."""
     return jax.random.wrap_key_data(jax.random.bits(key, (2,)), impl="threefry2x32")
+
+
+def key_for(user: Any, key: jax.Array) -> jax.Array:
+    """The key to hand to a function or a class: a standard one, unless it is espjax's own."""
+    while isinstance(user, functools.partial):
+        user = user.func
+    ours = getattr(user, "__module__", "").partition(".")[0] == "espjax"
+    return key if ours or jax.random.key_impl(key) != _GENERATOR else standard_key(key)
 
 
 def philox(key: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:

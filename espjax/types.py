@@ -27,7 +27,8 @@ class Transition(flax.struct.PyTreeNode):
     mask: jax.Array | None = None  # [actions], true where legal
     next_mask: jax.Array | None = None  # [actions]
     weight: jax.Array | None = None  # [], scales this transition's loss
-    ahead: "tuple[Ahead, ...] | None" = None  # the steps that followed, for n-step targets
+    ahead: "tuple[LaterStep, ...] | None" = None  # the steps that followed, for n-step targets
+    carry: PyTree = None  # a recurrent agent's memory, as it was when it chose the action
 
     @property
     def done(self) -> jax.Array:
@@ -41,11 +42,14 @@ class Transition(flax.struct.PyTreeNode):
         return self.features, discounts * factors
 
 
-class Ahead(NamedTuple):
+class LaterStep(NamedTuple):
     """A later step of the same episode. Where there is none, the step before it is repeated."""
 
     exists: jax.Array  # []
     step: Transition
+
+
+Ahead = LaterStep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +61,8 @@ class FeatureSpec:
     head: Literal["linear", "sigmoid", "softmax"] = "linear"
     group: str = ""  # softmax heads of one group sum to one
     discount: float | None = None  # None: the agent's `gvf_discount`
+    weight: float | None = None  # the reward that one unit of it is known to be worth
+    sign: Literal[-1, 0, 1] = 0  # -1: more of it is never better; 1: never worse
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +89,12 @@ class Spec:
         if self.discrete:
             return action
         return jnp.clip(action, jnp.array(self.action_low), jnp.array(self.action_high))
+
+    def legal(self, observation: jax.Array, mask: jax.Array | None) -> jax.Array | None:
+        """The given mask, or else the task's own for this batch of observations, if it has one."""
+        if mask is None and self.legal_actions is not None:
+            return jax.vmap(self.legal_actions)(observation)
+        return mask
 
     @property
     def feature_names(self) -> tuple[str, ...]:

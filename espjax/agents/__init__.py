@@ -1,7 +1,7 @@
 """Agents: frozen pytrees of settings, with pure `init`, `act` and `update`."""
 
 from espjax.agents.actor_critic import ActorCritic, Critic
-from espjax.agents.base import Agent, AgentState
+from espjax.agents.base import Agent, AgentState, Explainable, HasPolicy, HasQValues, HasTarget
 from espjax.agents.dqn import DQN
 from espjax.agents.esp import ESPDQN, DQNFull
 from espjax.agents.esp_table import ESPTable
@@ -21,6 +21,10 @@ __all__ = [
     "Critic",
     "DQNFull",
     "ESPTable",
+    "Explainable",
+    "HasPolicy",
+    "HasQValues",
+    "HasTarget",
     "MonteCarlo",
     "QLearning",
     "Reinforce",

@@ -1,7 +1,7 @@
 """What every agent has in common."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, Protocol, TypeVar, runtime_checkable
 
 import flax.struct
 import jax
@@ -9,10 +9,13 @@ import jax.numpy as jnp
 
 from espjax import ops
 from espjax.errors import InputError
+from espjax.keys import key_for
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
 DEFAULT_UPDATES = 10_000
+# Transitions [batch] in no order; [time, environments] in order; the same, of whole episodes.
+Layout = Literal["steps", "rollouts", "episodes"]
 
 
 class AgentState(flax.struct.PyTreeNode):
@@ -43,7 +46,10 @@ class Agent(flax.struct.PyTreeNode):
     Methods that take an observation take one, or a batch with any leading axes.
     """
 
+    batches: ClassVar[tuple[Layout, ...]] = ("steps", "rollouts", "episodes")  # that `update` takes
+    n_step: ClassVar[bool] = False  # whether `update` reads `batch.ahead`
     uses_features: ClassVar[bool] = False
+    explains: ClassVar[bool] = False  # whether its GVFs predict what their names say
 
     discount: Scalar = setting(0.99, "Discount of rewards.", low=0, high=1)
     learning_rate: Scalar = setting(1e-3, "Step size at the start.", low=0)
@@ -75,6 +81,53 @@ class Agent(flax.struct.PyTreeNode):
         """Stretch the schedules over this many calls of `update`, instead of 10,000."""
         return state.replace(planned_updates=jnp.int32(updates))
 
+    def initial_carry(self, state: Any) -> PyTree:
+        """A recurrent agent's memory at the start of one episode."""
+        return None
+
+    def step(
+        self,
+        state: Any,
+        key: jax.Array | None,
+        carry: PyTree,
+        observation: jax.Array,
+        mask: jax.Array | None = None,
+    ) -> tuple[PyTree, jax.Array]:
+        """The next memory and the action, for a batch. With no key, the action is greedy."""
+        given = (observation,) if mask is None else (observation, mask)
+        if key is None:
+            return carry, self.greedy(state, *given)
+        return carry, self.act(state, key_for(self.act, key), *given)
+
+    def observe(self, state: State, observations: jax.Array) -> State:
+        """Fold a batch of observations into the running statistics, if there are any."""
+        if getattr(state, "moments", None):
+            return state.replace(moments=state.moments.add(observations))
+        if getattr(self, "standardize", False):
+            scales = state.params["scales"].seeing(observations)
+            return state.replace(params=state.params | {"scales": scales})
+        return state
+
+    def with_params(self, state: State, params: PyTree) -> State:
+        """Start again from these parameters."""
+        return state.replace(params=params)
+
+    def for_acting(self, state: State) -> State:
+        """The state without what only learning needs."""
+        return state.replace(optimizer_state=None)
+
+    def td_errors(self, state: Any, batch: Transition) -> jax.Array:
+        """The priorities of transitions [batch], where `update` reports no `td_error`."""
+        raise InputError(
+            f"Prioritised replay needs {type(self).__name__}.update to report `td_error`, an "
+            "error for each transition; add that, or set loop.replay=uniform."
+        )
+
+    def diverged(self, state: Any) -> jax.Array:
+        """Whether the state holds a number that is not finite."""
+        leaves = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.floating)]
+        return ~jnp.isfinite(jnp.concatenate([jnp.zeros(1), *map(jnp.ravel, leaves)])).all()
+
     def check(self, spec: Spec) -> None:
         """Raise `InputError` unless these settings suit each other and the task."""
 
@@ -83,6 +136,60 @@ class Agent(flax.struct.PyTreeNode):
 
     def rate_fraction(self, state: AgentState) -> jax.Array:
         return ops.linear_schedule(1.0, self.final_rate_fraction, state.progress)
+
+
+@runtime_checkable
+class HasQValues(Protocol):
+    def q_values(
+        self, state: Any, observation: jax.Array, mask: jax.Array | None = None
+    ) -> jax.Array:
+        """The value of each action, -inf for an illegal one: [..., actions]."""
+
+
+@runtime_checkable
+class HasPolicy(Protocol):
+    def policy(
+        self, state: Any, observation: jax.Array, mask: jax.Array | None = None
+    ) -> ops.Distribution:
+        """π(· | s)."""
+
+    def value(self, state: Any, observation: jax.Array) -> jax.Array:
+        """V(s), in units of reward."""
+
+
+@runtime_checkable
+class Explainable(HasQValues, Protocol):
+    """An agent whose Q is a ReLU network of its GVFs."""
+
+    @property
+    def gvf_epsilon(self) -> Scalar:
+        """The chance of a random action in the policy that the GVFs describe."""
+
+    def gvfs(
+        self, state: Any, observation: jax.Array, action: jax.Array | None = None
+    ) -> jax.Array:
+        """The GVFs of every action [..., actions, features], or of one [..., features]."""
+
+    def gvf_discounts(self, spec: Spec) -> jax.Array:
+        """The discount of each feature: [features]."""
+
+    def combiner_layers(self, state: Any) -> list[tuple[jax.Array, jax.Array]]:
+        """The combiner as [(weights, bias), ...] with ReLU between, from GVFs to Q."""
+
+
+@runtime_checkable
+class HasTarget(Protocol):
+    """An agent whose state has `target_params`."""
+
+    @property
+    def target_period(self) -> int: ...
+
+    @property
+    def holds_target(self) -> bool:
+        """Whether `update` changes the target network through `follow` alone."""
+
+    def follow(self, state: Any) -> Any:
+        """Move the target network, if `state.updates` is a multiple of its period."""
 
 
 def legal(spec: Spec, observation: jax.Array, mask: jax.Array | None) -> jax.Array | None:

@@ -1,6 +1,7 @@
 """Deep Q-learning with a target network (Mnih et al., 2015)."""
 
 import functools
+from typing import ClassVar
 
 import chex
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from espjax import ops
-from espjax.agents.base import AgentState, legal, over_batch, weighted_mean
+from espjax.agents.base import AgentState, Layout, State, legal, over_batch, weighted_mean
 from espjax.agents.neural import NeuralAgent
 from espjax.agents.scales import Scales
 from espjax.agents.value_based import ValueBased
@@ -26,6 +27,9 @@ class DQN(ValueBased, NeuralAgent):
 
     A variant overrides one of `next_action`, `target` and `loss`.
     """
+
+    batches: ClassVar[tuple[Layout, ...]] = ("steps",)
+    n_step: ClassVar[bool] = True
 
     target_period: int = setting(100, "Updates between moves of the target network.", low=1)
     polyak: Scalar = setting(
@@ -61,13 +65,29 @@ class DQN(ValueBased, NeuralAgent):
             state = state.replace(params=state.params | {"scales": scales})
         gradients, info = jax.grad(self.loss, has_aux=True)(state.params, state, batch)
         state = self.descend(state, gradients)
-        updates = state.updates + 1
+        return self.follow(state.replace(updates=state.updates + 1)), info
+
+    def follow(self, state: QState) -> QState:
         target = jax.lax.cond(
-            updates % self.target_period == 0,
+            state.updates % self.target_period == 0,
             lambda: optax.incremental_update(state.params, state.target_params, self.polyak),
             lambda: state.target_params,
         )
-        return state.replace(updates=updates, target_params=target), info
+        return state.replace(target_params=target)
+
+    @property
+    def holds_target(self) -> bool:
+        return type(self).update.__module__.startswith("espjax.")
+
+    def with_params(self, state: State, params: PyTree) -> State:
+        return state.replace(params=params, target_params=jax.tree.map(jnp.copy, params))
+
+    def for_acting(self, state: State) -> State:
+        return state.replace(optimizer_state=None, target_params=None)
+
+    def td_errors(self, state: QState, batch: Transition) -> jax.Array:
+        q = ops.select(self.q_values(state, batch.observation, batch.mask), batch.action)
+        return self.target(state, batch) - q
 
     def loss(self, params: PyTree, state: QState, batch: Transition) -> tuple[jax.Array, Info]:
         prediction = self.predict(params, state.spec, batch.observation, batch.action)

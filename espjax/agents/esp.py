@@ -28,6 +28,8 @@ class ESPDQN(DQN):
     """
 
     uses_features: ClassVar[bool] = True
+    explains: ClassVar[bool] = True
+    gvf_epsilon: ClassVar[float] = 0.0
 
     gvf_discount: Scalar = setting(0.99, "Discount of features without their own.", low=0, high=1)
     combiner: str = setting(
@@ -193,6 +195,8 @@ class ESPDQN(DQN):
 
 class DQNFull(ESPDQN):
     """The paper's baseline: the ESP network, trained end to end on the Q loss alone."""
+
+    explains: ClassVar[bool] = False
 
     def loss(self, params: PyTree, state: QState, batch: Transition) -> tuple[jax.Array, Info]:
         return self.value_loss(params, state, batch)

@@ -21,6 +21,8 @@ class ESPTable(Tabular):
     """
 
     uses_features: ClassVar[bool] = True
+    explains: ClassVar[bool] = True
+    gvf_epsilon: ClassVar[float] = 0.0
 
     gvf_discount: Scalar = setting(0.99, "Discount of features without their own.", low=0, high=1)
     combiner_learning_rate: Scalar = setting(0.3, "The combiner's step size.", low=0, high=1)

@@ -1,12 +1,14 @@
 """An actor and a critic: what every policy-gradient agent is made of."""
 
+from typing import ClassVar
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from espjax import ops
-from espjax.agents.base import AgentState, over_batch
+from espjax.agents.base import AgentState, Layout, State, over_batch
 from espjax.agents.neural import NeuralAgent
 from espjax.networks import ACTIVATIONS, forward
 from espjax.settings import setting
@@ -24,6 +26,8 @@ class PolicyBased(NeuralAgent):
 
     `update` takes transitions [time, environments]: consecutive steps of the current policy.
     """
+
+    batches: ClassVar[tuple[Layout, ...]] = ("rollouts", "episodes")
 
     activation: str = setting("tanh", "Their activation.", choices=ACTIVATIONS)
     max_grad_norm: Scalar | None = setting(
@@ -91,6 +95,9 @@ class PolicyBased(NeuralAgent):
     ) -> jax.Array:
         action = self.policy(state, observation, mask).mode()
         return state.spec.clip(action)
+
+    def for_acting(self, state: State) -> State:
+        return state.replace(optimizer_state=None, key=None)
 
     def actor(self, spec: Spec) -> nn.Module:
         return self.build(spec, spec.num_actions or len(spec.action_low), output_gain=0.01)

@@ -1,12 +1,14 @@
 """One gradient step on each rollout, along Σ credit · ∇ log π(a|s). REINFORCE is the first."""
 
+from typing import ClassVar
+
 import chex
 import jax
 import jax.numpy as jnp
 import optax
 
 from espjax import ops
-from espjax.agents.base import legal, weighted_mean
+from espjax.agents.base import Layout, legal, weighted_mean
 from espjax.agents.policy_based import PolicyBased, PolicyState, flatten
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
@@ -52,6 +54,8 @@ class ReinforceState(PolicyState):
 
 class Reinforce(PolicyGradient):
     """REINFORCE (Williams, 1992), on whole episodes: an action's credit is a return."""
+
+    batches: ClassVar[tuple[Layout, ...]] = ("episodes",)
 
     returns: str = setting(
         "to_go", "Count the rewards from an action on, or all.", choices=("to_go", "episode")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import chex
 import flax.struct
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from espjax import ops, settings
-from espjax.agents.base import AgentState, over_batch, weighted_mean
+from espjax.agents.base import AgentState, Layout, over_batch, weighted_mean
 from espjax.agents.value_based import ValueBased
 from espjax.errors import InputError
 from espjax.settings import setting
@@ -152,6 +152,8 @@ class Sarsa(Tabular):
 
 class MonteCarlo(Tabular):
     """Every-visit Monte-Carlo control, on whole episodes [time, environments]."""
+
+    batches: ClassVar[tuple[Layout, ...]] = ("episodes",)
 
     learning_rate: Scalar = setting(0.01, "Step size at the start.", low=0, high=1)
     averaging: bool = setting(True, "The Nth visit's step size is at least 1/N.")

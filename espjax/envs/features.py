@@ -46,7 +46,7 @@ class Feature(FeatureSpec):
 
     @property
     def spec(self) -> FeatureSpec:
-        return FeatureSpec(self.name, head=self.head, group=self.group, discount=self.discount)
+        return FeatureSpec(**{f.name: vars(self)[f.name] for f in dataclasses.fields(FeatureSpec)})
 
 
 def reward(name: str = "reward", **options: Any) -> Feature:
