@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import pandas as pd
 
+from espjax import repeatable
 from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
 from espjax.keys import Stream, stream_key
@@ -48,9 +49,11 @@ class Run:
         return _call(method, self.experiment.agent, self.state, *given)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(repeatable.jit, static_argnums=0)
 def _call(method: str, agent: Any, state: Any, *arrays: jax.Array | None) -> jax.Array:
-    return getattr(agent, method)(state, *arrays)
+    # As in explanations. An accelerator's default rounds enough to change some actions.
+    with jax.default_matmul_precision("highest"):
+        return getattr(agent, method)(state, *arrays)
 
 
 class Runs(Sequence[Run]):

@@ -1,0 +1,81 @@
+"""Compiling so that a program gives the same bits on every GPU of a kind, every time.
+
+XLA times candidate kernels as it compiles, and the winners round differently. That is turned off
+for every program. Some operations also add floats in the order in which threads arrive. XLA's
+remedy for those slows the whole program, so only a program that has one gets it.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+
+_ACCUMULATING = ("scatter-add", "scatter-sub", "scatter-mul")
+# A convolution's gradient is a convolution too, and cuDNN may sum it with atomics.
+_UNORDERED = ("conv_general_dilated", "select_and_scatter_add")
+_LOWERINGS = {"gpu": ("cuda", "rocm")}
+
+
+def jit(fn: Callable, **jit_options: Any) -> Callable:
+    """`jax.jit` with these options. Inside another transformation, the outer one decides."""
+    plain = jax.jit(fn, **jit_options)
+
+    @functools.lru_cache(maxsize=64)
+    def suited(jaxpr: Any) -> Callable:
+        return jax.jit(fn, compiler_options=options(jaxpr, "gpu"), **jit_options)
+
+    @functools.wraps(fn)
+    def call(*arguments: Any, **named: Any) -> Any:
+        if jax.default_backend() != "gpu" or _is_tracing():
+            return plain(*arguments, **named)
+        return suited(plain.trace(*arguments, **named).jaxpr)(*arguments, **named)
+
+    return call
+
+
+def options(jaxpr: Any, platform: str) -> dict[str, Any]:
+    """XLA's options for this program. CPUs and TPUs repeat themselves without any."""
+    if platform != "gpu":
+        return {}
+    unordered = any(map(_is_unordered, _equations(jaxpr, platform)))
+    ordering = {"xla_gpu_exclude_nondeterministic_ops": True} if unordered else {}
+    return {"xla_gpu_autotune_level": 0, **ordering}
+
+
+def bodies(equation: Any, platform: str) -> list[Any]:
+    """The jaxprs inside an equation, without the branches that are for other platforms."""
+    inner = list(jax.extend.core.jaxprs_in_params(equation.params))
+    if not (branches := equation.params.get("branches_platforms")):
+        return inner
+    names = {*_LOWERINGS.get(platform, [platform])}
+    pairs = list(zip(inner, branches, strict=True))
+    own = [body for body, platforms in pairs if names.intersection(platforms or ())]
+    return own or [body for body, platforms in pairs if platforms is None]
+
+
+def _equations(jaxpr: Any, platform: str) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for body in bodies(equation, platform):
+            yield from _equations(body, platform)
+
+
+def _is_unordered(equation: Any) -> bool:
+    if equation.primitive.name not in _ACCUMULATING:
+        return equation.primitive.name in _UNORDERED
+    target, indices, _ = (variable.aval for variable in equation.invars)
+    # Entries of a batch never meet, so the gradient of one pick from each row is safe.
+    batched = equation.params["dimension_numbers"].scatter_indices_batching_dims
+    count = math.prod(size for axis, size in enumerate(indices.shape[:-1]) if axis not in batched)
+    may_repeat = count > 1 and not equation.params["unique_indices"]
+    return may_repeat and jnp.issubdtype(target.dtype, jnp.inexact)
+
+
+def _is_tracing() -> bool:
+    now = jax.extend.core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return now != jax.extend.core.get_opaque_trace_state()
