@@ -1,40 +1,87 @@
 """Running a policy in a batch of environments, for training, evaluation and audits."""
 
+import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 
-from espjax.envs import Env, Position
-from espjax.types import Scalar, Transition
+from espjax.envs import Env, EnvBatch
+from espjax.keys import key_for
+from espjax.types import PyTree, Scalar, Transition
 
-Policy = Callable[[jax.Array, jax.Array], jax.Array]  # key, observations -> actions
+
+class Policy(NamedTuple):
+    """A way to choose actions that may remember the episode so far."""
+
+    # key, carry, observations -> carry, actions
+    step: Callable[[jax.Array, PyTree, jax.Array], tuple[PyTree, jax.Array]]
+    initial_carry: PyTree = None  # of one environment, at the start of an episode
+
+
+AnyPolicy = Policy | Callable[[jax.Array, jax.Array], jax.Array]  # or key, observations -> actions
+
+
+def acting(agent: Any, state: PyTree) -> Policy:
+    """The agent as it acts while learning, exploration included."""
+    return Policy(functools.partial(agent.step, state), agent.initial_carry(state))
+
+
+def greedy(agent: Any, state: PyTree) -> Policy:
+    return Policy(lambda _, *seen: agent.step(state, None, *seen), agent.initial_carry(state))
+
+
+def overruled(
+    policy: AnyPolicy, choose: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+) -> Policy:
+    """`policy` watches and proposes, but `choose(key, observations, proposed)` acts."""
+    propose, initial_carry = _as_policy(policy)
+
+    def choice(key: jax.Array, carry: PyTree, observations: jax.Array) -> tuple:
+        carry, proposed = propose(jax.random.fold_in(key, -1), carry, observations)
+        return carry, choose(key_for(choose, key), observations, proposed)
+
+    return Policy(choice, initial_carry)
+
+
+def start(env: Env, policy: AnyPolicy, key: jax.Array, count: int) -> EnvBatch:
+    """`count` environments, and the policy's carry, at the start of an episode."""
+    initial = _as_policy(policy).initial_carry
+    carry = jax.tree.map(lambda x: jnp.full((count, *jnp.shape(x)), x, jnp.result_type(x)), initial)
+    return env.reset(key, count)._replace(carry=carry)
 
 
 def step(
-    env: Env, policy: Policy, key: jax.Array, position: Position
-) -> tuple[Position, Transition]:
+    env: Env, policy: AnyPolicy, key: jax.Array, envs: EnvBatch
+) -> tuple[EnvBatch, Transition]:
+    """One step of every environment. Where an episode ends, the carry starts afresh too."""
+    choose, initial = _as_policy(policy)
     act_key, env_key = jax.random.split(key)
-    return env.step(env_key, position, policy(act_key, position.observation))
+    carry, actions = choose(act_key, envs.carry, envs.observation)
+    moved, transition = env.step(env_key, envs, actions)
+    restart = functools.partial(jax.vmap(jnp.where, (0, None, 0)), transition.done)
+    carry = jax.tree.map(restart, initial, carry)
+    return moved._replace(carry=carry), transition.replace(carry=envs.carry)
 
 
 def unroll(
-    env: Env, policy: Policy, key: jax.Array, position: Position, length: int
-) -> tuple[Position, Transition]:
+    env: Env, policy: AnyPolicy, key: jax.Array, envs: EnvBatch, length: int
+) -> tuple[EnvBatch, Transition]:
     """`length` steps, across resets: transitions [length, envs]."""
 
-    def one(position: Position, key: jax.Array) -> tuple[Position, Transition]:
-        return step(env, policy, key, position)
+    def one(envs: EnvBatch, key: jax.Array) -> tuple[EnvBatch, Transition]:
+        return step(env, policy, key, envs)
 
-    return jax.lax.scan(one, position, jax.random.split(key, length))
+    return jax.lax.scan(one, envs, jax.random.split(key, length))
 
 
 def accumulate(
     env: Env,
-    policy: Policy,
+    policy: AnyPolicy,
     key: jax.Array,
-    position: Position,
+    envs: EnvBatch,
     signal: Callable[[Transition], tuple[jax.Array, Scalar]],
     horizon: int | jax.Array = 2**31 - 1,
 ) -> jax.Array:
@@ -44,26 +91,26 @@ def accumulate(
     """
 
     def one(carry: tuple) -> tuple:
-        time, position, running, weight, total = carry
-        position, transition = step(env, policy, jax.random.fold_in(key, time), position)
+        time, envs, running, weight, total = carry
+        envs, transition = step(env, policy, jax.random.fold_in(key, time), envs)
         values, discount = signal(transition)
         total += jnp.where(running[:, None], weight * values, 0)
-        return time + 1, position, running & ~transition.done, weight * discount, total
+        return time + 1, envs, running & ~transition.done, weight * discount, total
 
     def unfinished(carry: tuple) -> jax.Array:
         time, _, running, *_ = carry
         return (time < horizon) & running.any()
 
-    shape = jax.eval_shape(lambda: signal(step(env, policy, key, position)[1])[0]).shape
-    start = 0, position, jnp.ones(shape[0], bool), jnp.ones(shape), jnp.zeros(shape)
-    return jax.lax.while_loop(unfinished, one, start)[-1]
+    shape = jax.eval_shape(lambda: signal(step(env, policy, key, envs)[1])[0]).shape
+    first = 0, envs, jnp.ones(shape[0], bool), jnp.ones(shape), jnp.zeros(shape)
+    return jax.lax.while_loop(unfinished, one, first)[-1]
 
 
-def evaluate(env: Env, policy: Policy, key: jax.Array, episodes: int) -> jax.Array:
+def evaluate(env: Env, policy: AnyPolicy, key: jax.Array, episodes: int) -> jax.Array:
     """The undiscounted return and the length of new episodes: [episodes, 2]."""
     reset_key, play_key = jax.random.split(key)
-    position = env.reset(reset_key, episodes)
-    return accumulate(env, policy, play_key, position, lambda step: (_scores(step), 1.0))
+    envs = start(env, policy, reset_key, episodes)
+    return accumulate(env, policy, play_key, envs, lambda step: (_scores(step), 1.0))
 
 
 class Tally(flax.struct.PyTreeNode):
@@ -89,6 +136,12 @@ class Tally(flax.struct.PyTreeNode):
         """The mean return and length since the last report, NaN if no episode ended."""
         totals = self.finished.sum(axis=0)
         return self.replace(finished=jnp.zeros_like(self.finished)), totals[:2] / totals[2]
+
+
+def _as_policy(policy: AnyPolicy) -> Policy:
+    if isinstance(policy, Policy):
+        return policy
+    return Policy(lambda key, _, observations: (None, policy(key_for(policy, key), observations)))
 
 
 def _scores(transition: Transition) -> jax.Array:

@@ -23,11 +23,12 @@ from espjax.keys import standard_key
 from espjax.types import PyTree, Spec, Transition
 
 
-class Position(NamedTuple):
+class EnvBatch(NamedTuple):
     """Where a batch of environments stands. Every array starts with [envs]."""
 
     observation: jax.Array
     state: PyTree
+    carry: PyTree = None  # what a recurrent policy remembers of each episode
 
 
 class Env(flax.struct.PyTreeNode):
@@ -91,24 +92,24 @@ class Env(flax.struct.PyTreeNode):
         return stepping.innermost_state(self.gymnax, state)
 
     @functools.partial(jax.jit, static_argnames="count")
-    def reset(self, key: jax.Array, count: int) -> Position:
-        def one(key: jax.Array) -> Position:
+    def reset(self, key: jax.Array, count: int) -> EnvBatch:
+        def one(key: jax.Array) -> EnvBatch:
             observation, state = self.gymnax.reset(self._key(key), self.params)
-            return Position(_encode(self.traits, observation), state)
+            return EnvBatch(_encode(self.traits, observation), state)
 
         return _strong(jax.vmap(one)(jax.random.split(key, count)))
 
     @jax.jit
     def step(
-        self, key: jax.Array, position: Position, action: jax.Array
-    ) -> tuple[Position, Transition]:
+        self, key: jax.Array, position: EnvBatch, action: jax.Array
+    ) -> tuple[EnvBatch, Transition]:
         """Step every environment, and reset those whose episode ended."""
         keys = jax.random.split(key, len(action))
         return jax.vmap(self._step_one, axis_name=stepping.BATCH_AXIS)(keys, position, action)
 
     def _step_one(
-        self, key: jax.Array, position: Position, action: jax.Array
-    ) -> tuple[Position, Transition]:
+        self, key: jax.Array, position: EnvBatch, action: jax.Array
+    ) -> tuple[EnvBatch, Transition]:
         applied = self.spec.clip(action).reshape(self.gymnax.action_space(self.params).shape)
         observation, state, reward, terminated, truncated, info = stepping.keeping_final_state(
             self.gymnax
@@ -137,7 +138,7 @@ class Env(flax.struct.PyTreeNode):
             truncated & ~terminated,
             *(toolkit.read(self.features, step) if self.features else ()),
         )
-        moved = Position(_encode(self.traits, observation), state)
+        moved = EnvBatch(_encode(self.traits, observation), state, position.carry)
         return jax.tree.map(lambda new, old: new.astype(old.dtype), moved, position), transition
 
     def _key(self, key: jax.Array) -> jax.Array:

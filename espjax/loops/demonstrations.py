@@ -54,7 +54,7 @@ class Demonstrations(Given):
 
     @classmethod
     def record(
-        cls, env: Env, policy: rollout.Policy, steps: int, seed: int = 0
+        cls, env: Env, policy: rollout.AnyPolicy, steps: int, seed: int = 0
     ) -> "Demonstrations":
         """Play `policy(key, observations)` for this many steps, episode after episode."""
         steps = Rule(int, low=1).read("steps", steps)

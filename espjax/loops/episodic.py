@@ -26,7 +26,7 @@ class Episodic(OnPolicy):
         2000, "Steps of each environment per update: two long episodes or more.", static=True, low=1
     )
 
-    def collect(self, env: Env, policy: rollout.Policy, key: jax.Array) -> Transition:
+    def collect(self, env: Env, policy: rollout.AnyPolicy, key: jax.Array) -> Transition:
         """Transitions [time, environments], with weight 1 on the episodes to learn from."""
         reset_key, play_key = jax.random.split(key)
         position = env.reset(reset_key, self.num_envs)
