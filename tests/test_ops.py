@@ -6,8 +6,7 @@ import scipy.special
 import scipy.stats
 
 from espjax import keys, ops
-from espjax.networks.affine import affine
-from espjax.networks.layers import Network
+from espjax.networks.layers import Network, affine
 from espjax.ops.batches import pack, unpack
 
 RANDOM = np.random.default_rng(0)

@@ -1,5 +1,6 @@
 """Dense and convolutional networks over a batch of observations."""
 
+import functools
 import itertools
 import math
 from typing import cast
@@ -8,36 +9,28 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from espjax.networks.affine import affine
+from espjax.networks import fused
 from espjax.types import PyTree
 
 ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh, "swish": nn.swish, "gelu": nn.gelu, "elu": nn.elu}
 _WINDOW = 3
+_LARGE = 2**16  # beyond the cache, a separate transpose costs more than it saves
+_THIN = 16  # with fewer outputs than this, transposing δ is much cheaper than transposing x
 
 
 def forward(module: nn.Module, params: PyTree, *inputs: jax.Array) -> jax.Array:
     return cast(jax.Array, module.apply({"params": params}, *inputs))
 
 
-class Dense(nn.Module):
-    """An affine layer. With a `gain` it starts orthogonal; without, uniform in ±1/√inputs."""
+def apply(network: "Network", params: PyTree, name: str, *inputs: jax.Array) -> jax.Array:
+    """Run the network `params[name]`. It reads observations through the normaliser, if any."""
+    if moments := params.get("statistics", {}).get("observations"):
+        inputs = moments.standardize(inputs[0]), *inputs[1:]
+    if network.torso is not None:
+        from espjax.networks import own  # type: ignore[attr-defined]
 
-    outputs: int
-    gain: float | None = None
-
-    @nn.compact
-    def __call__(self, inputs: jax.Array) -> jax.Array:
-        bound = inputs.shape[-1] ** -0.5
-
-        def uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-            return jax.random.uniform(key, shape, minval=-bound, maxval=bound)
-
-        orthogonal = self.gain is not None
-        start = nn.initializers.orthogonal(self.gain) if orthogonal else uniform
-        kernel = self.param("kernel", start, (inputs.shape[-1], self.outputs))
-        bias = self.param("bias", nn.initializers.zeros if orthogonal else uniform, (self.outputs,))
-        outputs = affine(inputs.reshape(-1, inputs.shape[-1]), kernel, bias)
-        return outputs.reshape(*inputs.shape[:-1], self.outputs)
+        return own.apply(network, params, name, *inputs)[0]
+    return cast(jax.Array, network.apply({"params": params[name]}, *inputs))
 
 
 class MLP(nn.Module):
@@ -50,10 +43,24 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        gain = None if self.output_gain is None else math.sqrt(2)
-        for index, size in enumerate(self.hidden):
-            inputs = ACTIVATIONS[self.activation](Dense(size, gain, name=f"layer_{index}")(inputs))
-        return Dense(self.outputs, self.output_gain, name=f"layer_{len(self.hidden)}")(inputs)
+        """[..., inputs] to [..., outputs]."""
+        sizes, layers = (inputs.shape[-1], *self.hidden, self.outputs), []
+        for index, shape in enumerate(itertools.pairwise(sizes)):
+            name, is_last = f"layer_{index}", index == len(self.hidden)
+            if self.is_initializing():
+                gain = self.output_gain if is_last else _hidden_gain(self.output_gain)
+                _Weights(gain, name=name)(*shape)
+            layer = self.get_variable("params", name)
+            layers.append((layer["kernel"], layer["bias"]))
+
+        rows = inputs.reshape(-1, sizes[0])
+        if fused.MODE.value and fused.covers(self.activation, layers, rows):
+            rows = fused.layer_stack(self.activation, layers, rows)
+        else:
+            for layer in layers[:-1]:
+                rows = ACTIVATIONS[self.activation](affine(rows, *layer))
+            rows = affine(rows, *layers[-1])
+        return rows.reshape(*inputs.shape[:-1], self.outputs)
 
 
 class Network(nn.Module):
@@ -66,6 +73,7 @@ class Network(nn.Module):
     torso: nn.Module | None = None  # the user's own, in place of the hidden layers
     num_states: int = 0  # a scalar observation is one of these, and is read one-hot
     output_gain: float | None = None
+    strides: tuple[int, ...] = ()  # of the first convolutions; the others have 1
 
     @nn.compact
     def __call__(self, observation: jax.Array, extra: jax.Array | None = None) -> jax.Array:
@@ -75,7 +83,10 @@ class Network(nn.Module):
             observation = observation.reshape(len(observation), -1)
         inputs = observation.astype(jnp.float32)
         inputs = inputs / 255 if observation.dtype == jnp.uint8 else inputs
-        inputs = self.torso(inputs) if self.torso else self._convolve(inputs)
+        if self.torso:
+            inputs = self.torso(inputs)
+        elif inputs.ndim == 4:
+            inputs = self._convolve(inputs)
         inputs = inputs.reshape(len(inputs), -1)
         if extra is not None:
             inputs = jnp.concatenate([inputs, extra], axis=-1)
@@ -84,20 +95,67 @@ class Network(nn.Module):
         return MLP(hidden, self.outputs, self.activation, self.output_gain, name="mlp")(inputs)
 
     def _convolve(self, images: jax.Array) -> jax.Array:
-        gain = None if self.output_gain is None else math.sqrt(2)
-        for index, channels in enumerate(self.channels):
-            if images.ndim == 4 and min(images.shape[1:3]) >= _WINDOW:
-                layer = Dense(channels, gain, name=f"convolution_{index}")
-                images = ACTIVATIONS[self.activation](layer(_patches(images)))
+        strides = itertools.chain(self.strides, itertools.repeat(1))
+        for index, (channels, stride) in enumerate(zip(self.channels, strides, strict=False)):
+            if min(images.shape[1:3]) >= _WINDOW:
+                weights = _Weights(_hidden_gain(self.output_gain), name=f"convolution_{index}")
+                layer = weights(_WINDOW**2 * images.shape[-1], channels)
+                images = ACTIVATIONS[self.activation](convolve(images, *layer, stride))
         return images
 
 
-def _patches(images: jax.Array) -> jax.Array:
-    """Each 3×3 window as a vector.
+class _Weights(nn.Module):
+    """A layer's kernel and bias: orthogonal with a `gain`, else uniform in ±1/√inputs."""
 
-    A convolution is then a matrix product, which stays fast under `vmap`; XLA's own would
-    become a grouped convolution.
+    gain: float | None
+
+    @nn.compact
+    def __call__(self, inputs: int, outputs: int) -> tuple[jax.Array, jax.Array]:
+        bound, orthogonal = inputs**-0.5, self.gain is not None
+        uniform = functools.partial(jax.random.uniform, minval=-bound, maxval=bound)
+        start = nn.initializers.orthogonal(self.gain) if orthogonal else uniform
+        kernel = self.param("kernel", start, (inputs, outputs))
+        bias = self.param("bias", nn.initializers.zeros if orthogonal else uniform, (outputs,))
+        return kernel, bias
+
+
+def _hidden_gain(output_gain: float | None) -> float | None:
+    return None if output_gain is None else math.sqrt(2)
+
+
+def convolve(images: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int) -> jax.Array:
+    """A 3×3 convolution without padding, as the product of each window with `kernel`.
+
+    Under `vmap` that is one batched product, where XLA's own becomes a grouped convolution.
     """
     rows, columns = (size - _WINDOW + 1 for size in images.shape[1:3])
     corners = itertools.product(range(_WINDOW), repeat=2)
-    return jnp.concatenate([images[:, i : i + rows, j : j + columns] for i, j in corners], axis=-1)
+    shifted = [images[:, i : i + rows : stride, j : j + columns : stride] for i, j in corners]
+    windows = jnp.concatenate(shifted, axis=-1)
+    return affine(windows.reshape(-1, len(kernel)), kernel, bias).reshape(*windows.shape[:3], -1)
+
+
+@jax.custom_jvp  # not `custom_vjp`, which would rule out forward mode
+def affine(inputs: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    """x W + b, from [batch, inputs] to [batch, outputs]."""
+    return inputs @ kernel + bias
+
+
+@affine.defjvp
+def _affine_derivative(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """The same derivative, in a form that XLA's CPU backend runs quickly.
+
+    The gradient of W is xᵀ δ. XLA folds that transpose into the product and then leaves it to a
+    slower library. Padding the transposed operand keeps it apart, and a row of ones as the padding
+    gives the gradient of b from the same product.
+    """
+    (inputs, kernel, _), (d_inputs, d_kernel, d_bias) = primals, tangents
+    if inputs.size > _LARGE or jax.default_backend() != "cpu":
+        own = inputs @ d_kernel + d_bias
+    elif kernel.shape[1] < min(_THIN, kernel.shape[0]):
+        padded = jnp.pad(d_kernel.T, ((0, 1), (0, 0)))
+        own = jnp.einsum("oi,bi->ob", padded, inputs)[:-1].T + d_bias
+    else:
+        padded = jnp.pad(inputs.T, ((0, 1), (0, 0)), constant_values=1)
+        own = jnp.einsum("ib,io->bo", padded, jnp.concatenate([d_kernel, d_bias[None]]))
+    return affine(*primals), d_inputs @ kernel + own

@@ -1,12 +1,89 @@
-"""A stack of dense layers as one GPU kernel forwards and one backwards."""
+"""A stack of dense layers as one GPU kernel forwards and one backwards.
 
-from contextlib import AbstractContextManager
+It is an ordinary function with a reverse-mode derivative, and `vmap` gives each seed its own
+blocks of threads. The kernels are imported on use, since they load JAX's GPU compiler.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 
-_ENABLED = jax.make_user_context(False)
+from espjax.networks.fused.stack import Layers, Use, sizes_of
+
+MODE = jax.make_user_context(False)  # part of the key under which `jit` keeps a trace
+_MIN_BATCH, _MAX_WIDTH, _MAX_HIDDEN = 32, 256, 3
 
 
-def using_kernel(enabled: bool) -> AbstractContextManager:
+def using_kernel(enabled: bool) -> contextlib.AbstractContextManager:
     """Networks that this thread traces within the context use the kernel, or do not."""
-    return _ENABLED(enabled)
+    return MODE(bool(enabled))
+
+
+class _Record:
+    """A mode that equals no earlier one, so that no cached trace hides a use."""
+
+    def __init__(self) -> None:
+        self.uses: set[Use] = set()
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[set[Use]]:
+    """As `using_kernel(True)`, and gives a set that collects the kernels that are traced."""
+    record = _Record()
+    with MODE(record):
+        yield record.uses
+
+
+def covers(activation: str, layers: Layers, inputs: jax.Array) -> bool:
+    """Whether the kernel takes these layers on inputs [batch, inputs]."""
+    from espjax.networks.fused import kernels
+
+    sizes = sizes_of(layers)
+    return (
+        activation in kernels.ACTIVATIONS
+        and 1 <= len(sizes[1:-1]) <= _MAX_HIDDEN
+        and max(sizes[1:-1]) <= _MAX_WIDTH
+        and len(inputs) >= _MIN_BATCH
+        and inputs.shape[1] == sizes[0]
+        and max(len(inputs), _MAX_WIDTH) * max(sizes) < 2**30  # offsets have 32 bits
+        and all(array.dtype == jnp.float32 for array in jax.tree.leaves((layers, inputs)))
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def layer_stack(activation: str, layers: Layers, inputs: jax.Array) -> jax.Array:
+    """Hidden layers and a linear output: [batch, inputs] to [batch, outputs]."""
+    from espjax.networks.fused import kernels
+
+    _note(Use(activation, sizes_of(layers), len(inputs)))
+    return kernels.forward(activation, layers, inputs)
+
+
+def _forward(
+    activation: str, layers: Layers, inputs: jax.custom_derivatives.CustomVJPPrimal
+) -> tuple:
+    values = jax.custom_derivatives.custom_vjp_primal_tree_values((layers, inputs))
+    # Residuals are pytrees, so their structure says whether the inputs need a gradient.
+    return layer_stack(activation, *values), (*values, () if inputs.perturbed else None)
+
+
+def _backward(activation: str, residuals: tuple, cotangents: jax.Array) -> tuple:
+    from espjax.networks.fused import kernels
+
+    if isinstance(cotangents, jax.custom_derivatives.SymbolicZero):
+        return None, None
+    layers, inputs, wanted = residuals
+    of_inputs = wanted is not None
+    _note(Use(activation, sizes_of(layers), len(inputs), backward=True, of_inputs=of_inputs))
+    return kernels.backward(activation, layers, inputs, cotangents, of_inputs)
+
+
+layer_stack.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _note(use: Use) -> None:
+    if isinstance(MODE.value, _Record):
+        MODE.value.uses.add(use)
