@@ -55,8 +55,8 @@ def run_request(
     folder = None if out is None else Folder(out)
     host = Shard(jax.process_index(), jax.process_count()) if folder else Shard()
     share = host if shard is None else Shard.parse(shard)
-    job, waves = execute(request, folder, Options(**options), share)
-    return Runs(job.plan, waves, job.experiment, job.runs)
+    schedule, waves = execute(request, folder, Options(**options), share)
+    return Runs(schedule.plan, waves, schedule.experiment, schedule.group_of)
 
 
 def load(path: Location, experiment: Experiment | None = None, imports: Sequence[str] = ()) -> Runs:

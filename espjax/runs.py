@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import pandas as pd
 
 from espjax import repeatable
+from espjax.agents import Explainable, HasQValues
 from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
 from espjax.keys import Stream, stream_key
@@ -36,15 +37,17 @@ class Run:
 
     def q_values(self, observation: Any, mask: Any = None) -> jax.Array:
         """[..., actions], -inf for an illegal one."""
+        if not isinstance(self.experiment.agent, HasQValues):
+            raise InputError(f"A {self.experiment.name} agent has no q_values; dqn has.")
         return self._call("q_values", observation, mask)
 
     def gvfs(self, observation: Any, action: Any = None) -> jax.Array:
         """[..., actions, features], or [..., features] for the given actions."""
+        if not isinstance(self.experiment.agent, Explainable):
+            raise InputError(f"A {self.experiment.name} agent has no gvfs; esp_dqn has.")
         return self._call("gvfs", observation, action)
 
     def _call(self, method: str, *arrays: Any) -> jax.Array:
-        if not hasattr(self.experiment.agent, method):
-            raise InputError(f"A {self.experiment.name} agent has no {method}; esp_dqn has.")
         given = (None if array is None else jnp.asarray(array) for array in arrays)
         return _call(method, self.experiment.agent, self.state, *given)
 
@@ -85,7 +88,7 @@ class Runs(Sequence[Run]):
 
     @property
     def diverged(self) -> list[int]:
-        """The ids of the runs whose weights or returns are not finite."""
+        """The ids of the runs whose weights or returns have blown up."""
         final = self.final
         return final.loc[final["diverged"].astype(bool), "run"].tolist()
 

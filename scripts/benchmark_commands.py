@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 HOME = Path(tempfile.mkdtemp())
@@ -24,10 +24,11 @@ import psutil  # noqa: E402
 
 import espjax  # noqa: E402
 from espjax.store import checkpoints  # noqa: E402
-from espjax.store.plan import Plan  # noqa: E402
+from espjax.store.folder import Shard  # noqa: E402
 from espjax.training.machine import Machine  # noqa: E402
-from espjax.training.request import Job, Request  # noqa: E402
-from espjax.training.wave import Wave  # noqa: E402
+from espjax.training.request import Request  # noqa: E402
+from espjax.training.schedule import Schedule  # noqa: E402
+from espjax.training.wave import LiveWave  # noqa: E402
 
 TRAIN = "train esp_dqn CartPole-v1 --steps 2000"
 SWEEP = (
@@ -71,9 +72,10 @@ def seconds(work, repeats=3):
 
 
 def started_wave(experiment, seeds=8):
-    job = Job(Request([experiment], [(0, {})], range(seeds)), Plan(), Machine.local())
-    wave = Wave(job, job.plan.packs, ThreadPoolExecutor(job.machine.threads))
-    wave.start()
+    machine = Machine.local()
+    schedule = Schedule(Request([experiment], [(0, {})], range(seeds)), None, machine, Shard())
+    wave = LiveWave(schedule.own[0], schedule, machine.devices, ThreadPoolExecutor(machine.threads))
+    wait(wave.start())
     return wave
 
 
@@ -107,13 +109,13 @@ def python_rows():
 
     def evaluation(k):
         wave = started_wave(dqn.set({"loop.eval_episodes": 16 * k}))
-        wave.advance(wave.loop.iterations // 2)
-        return wave.evaluate
+        wait(wave.advance(wave.loop.iterations // 2))
+        return lambda: wait(wave.evaluate())
 
     def checkpoint(k):
         wave = started_wave(dqn, 8 * k)
-        wave.advance(100)
-        return lambda: checkpoints.save(HOME / "checkpoint", wave.arrays())
+        wait(wave.advance(100))
+        return lambda: checkpoints.save(HOME / "checkpoint.npz", wave.arrays())
 
     cases = {
         "An evaluation of 8 seeds, 16 episodes": evaluation,
@@ -132,9 +134,10 @@ def buffer_fact():
     )
     waves = [started_wave(dqn.set({"loop.buffer_size": size})) for size in (50_000, 500_000)]
     for wave in waves:
-        wave.advance(500_000 // wave.loop.num_envs)
+        wait(wave.advance(500_000 // wave.loop.num_envs))
     rounds = [
-        [seconds(lambda w=w: w.advance(w.iteration + 300), 1) for w in waves] for _ in range(7)
+        [seconds(lambda w=w: wait(w.advance(w.iteration + 300)), 1) for w in waves]
+        for _ in range(7)
     ]
     change = statistics.median(large / small for small, large in rounds) - 1
     return (
@@ -146,16 +149,17 @@ def overhead_fact(algorithm):
     experiment = espjax.preset(algorithm, "CartPole-v1")
     espjax.train(experiment, 8, steps=2048, progress=False)
     spent = {"advance": 0.0}
-    advance = Wave.advance
+    advance = LiveWave.advance
 
     def timed(wave, stop):
         began = time.perf_counter()
-        advance(wave, stop)
+        wait(futures := advance(wave, stop))
         spent["advance"] += time.perf_counter() - began
+        return futures
 
-    Wave.advance, began = timed, time.perf_counter()
+    LiveWave.advance, began = timed, time.perf_counter()
     espjax.train(experiment, 8, out=tempfile.mkdtemp(dir=HOME))
-    Wave.advance, total = advance, time.perf_counter() - began
+    LiveWave.advance, total = advance, time.perf_counter() - began
     return (
         f"Default `{algorithm}` on CartPole, 8 seeds, compiled: {total:.1f} s, of which "
         f"{1 - spent['advance'] / total:.1%} is outside the training step "

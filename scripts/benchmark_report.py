@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from espjax.store.folder import Folder
-from espjax.store.plan import Base, Config, Pack, Plan
+from espjax.store.plan import Base, Config, Plan, Wave
 
 STEPS, EVALUATIONS, WAVE = 100_000, 20, 256
 
@@ -46,12 +46,12 @@ def write_folder(path, algorithms, envs, learning_rates, periods, seeds):
     grid = itertools.product(range(len(bases)), learning_rates, periods)
     configs = [Config(b, {"agent.learning_rate": r, "agent.target_period": p}) for b, r, p in grid]
     runs = list(itertools.product(range(len(configs)), range(seeds)))
-    packs = [Pack(1, [run]) for run in range(len(runs))]
+    parts = np.array_split(range(len(runs)), range(WAVE, len(runs), WAVE))
+    waves = [Wave(part.tolist(), 1, "none", "0/1") for part in parts]
     folder, rng = Folder(path), np.random.default_rng(0)
-    plan = Plan(bases, configs, runs, packs, {"espjax": "0.1.0"}, "none")
+    plan = Plan(bases, configs, runs, waves, {"espjax": "0.1.0"}, "none")
     folder.save_plan(plan)
-    for first in range(0, len(runs), WAVE):
-        ids = list(range(first, min(first + WAVE, len(runs))))
+    for ids, *_ in waves:
         rows = [made_up_run(run, configs[runs[run][0]], rng) for run in ids]
         wave = folder.new_wave(ids)
         wave.save_curves(pd.concat(rows).sort_values(["step", "run"]))

@@ -19,9 +19,8 @@ import espjax
 from espjax.store.folder import Folder, Shard
 from espjax.sweeps.api import Subject, make_request
 from espjax.sweeps.space import Space
-from espjax.training import schedule
 from espjax.training.machine import Machine, versions
-from espjax.training.request import Job
+from espjax.training.schedule import Schedule
 
 GRID = {"agent.learning_rate": [1e-4, 3e-4, 1e-3, 3e-3], "agent.discount": [0.9, 0.95, 0.98, 0.99]}
 PLANS = {  # the values of each of two settings, and the seeds
@@ -64,16 +63,14 @@ def grid_against_seeds(algorithm: str, steps: int, repeats: int) -> dict[str, ob
 
 
 def plan(path: str, first: int, second: int, seeds: int) -> None:
-    """Everything before the first compilation: check, number, pack, store, and cut into waves."""
+    """Everything before the first compilation: check, number, cut into waves, and store."""
     experiment = espjax.preset("dqn", "CartPole-v1")
     grid = {path: np.linspace(0.5, 1, first), "agent.learning_rate": np.logspace(-5, -2, second)}
     subject = Subject(experiment, experiment.set)
     request = make_request([subject], {}, Space.read(grid), range(seeds))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Folder(scratch)
-        job = Job(request, folder.plan_so_far(), Machine.local())
-        folder.save_plan(job.plan)
-        schedule.own_waves(job, [], Shard())
+        folder.save_plan(Schedule(request, folder, Machine.local(), Shard()).plan)
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from espjax.store.folder import Folder
 
 # Each process is forked with these imported. None of them starts JAX's backend, as gymnax does.
 PRELOADED = [
-    *("espjax.cli", "espjax.store.folder", "espjax.agents", "orbax.checkpoint", "rich.progress"),
+    *("espjax.cli", "espjax.store.folder", "espjax.agents", "rich.progress"),
     *("gymnasium", "matplotlib.pyplot", "seaborn"),
 ]
 COMMON = "CartPole-v1 --seeds 4 --set agent.hidden=32,32 --set loop.evaluations=40"
@@ -52,7 +52,7 @@ def start(algorithm: str, out: Path, *options: str) -> BaseProcess:
 
 def wait_until(process: BaseProcess, condition: Callable[[], object]) -> None:
     while process.is_alive() and not condition():
-        time.sleep(0.03)
+        time.sleep(0.001)
 
 
 def saved_step(out: Path) -> int:
@@ -67,13 +67,13 @@ def kill_once(algorithm: str, out: Path, moment: str, step: float, chance: rando
     if moment != "start-up":
         wait_until(process, lambda: saved_step(out) > max(step, before))
     if moment == "checkpoint":
-        wait_until(process, lambda: list(out.glob("waves/*/incoming.partial")))
-    time.sleep(chance.uniform(0, {"start-up": 2, "training": 0.3, "checkpoint": 0.05}[moment]))
+        wait_until(process, lambda: list(out.glob("waves/*/checkpoint-*.partial")))
+    time.sleep(chance.uniform(0, {"start-up": 2, "training": 0.3, "checkpoint": 0.002}[moment]))
     process.kill()
     process.join()
     if process.exitcode != -signal.SIGKILL:
         sys.exit(f"The command ended before its kill:\n{out.with_suffix('.log').read_text()}")
-    return moment != "start-up" and any(out.glob("waves/*/incoming.partial"))
+    return moment != "start-up" and any(out.glob("waves/*/checkpoint-*.partial"))
 
 
 def finish(algorithm: str, out: Path) -> tuple[bytes, dict[str, bytes]]:

@@ -39,6 +39,7 @@ MISTAKES = {
     "train dqn CartPole-v1 --out {foreign}": "not espjax's",
     "train dqn CartPole-v1 --out {foreign}/notes.txt": "Not a directory",
     "train dqn CartPole-v1 --out {foreign}/notes.txt/below": "notes.txt",
+    "train dqn CartPole-v1 --out gs://bucket/runs": "is a URL",
     "sweep {new}.toml --out {new}": "new.toml",
     "sweep {foreign}/empty.toml --out {new}": "agent.discount",
     "explain {new}": "does not exist",

@@ -1,9 +1,15 @@
+import os
+import re
+import subprocess
+import sys
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import espjax
 from espjax import repeatable
 from espjax.training import programs
 
@@ -84,3 +90,38 @@ def test_the_options_reach_the_compiler_and_allow_an_outer_jit(monkeypatch):
     for result in added(TABLE), added(TABLE), jit(added)(TABLE), jit(lambda: added(TABLE))():
         np.testing.assert_array_equal(result, expected)
     assert given == [ORDERED]
+
+
+@pytest.mark.parametrize("method", ["act", "q_values", "gvfs"])
+def test_a_run_answers_at_the_precision_of_its_explanations(tiny, method):
+    experiment = tiny("esp_dqn")
+    state = jax.eval_shape(lambda: experiment.agent.init(jax.random.key(0), experiment.env.spec))
+
+    def answer(state):
+        return getattr(espjax.Run(0, 0, 0, experiment, state), method)(np.ones((2, 4), np.float32))
+
+    products = re.findall("dot_general.*", jax.jit(answer).lower(state).as_text())
+    assert products and all("[HIGHEST, HIGHEST]" in product for product in products)
+
+
+def test_a_damaged_entry_of_the_cache_is_dropped_alone(tmp_path):
+    script = """if True:
+        import sys, jax, numpy
+        from espjax.cli.cache import use_compilation_cache
+        use_compilation_cache()
+        for size in map(int, sys.argv[1:]):
+            jax.jit(jax.numpy.sin)(numpy.ones(size))
+    """
+    settings = {"COMPILATION_CACHE_DIR": tmp_path, "PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0}
+    environment = os.environ | {f"JAX_{name}": str(value) for name, value in settings.items()}
+
+    def compile_for(*sizes):
+        subprocess.run([sys.executable, "-c", script, *sizes], env=environment, check=True)
+        return {path: path.read_bytes() for path in tmp_path.glob("jit_sin-*-cache")}
+
+    (damaged, _), (other, sound) = compile_for("1", "2").items()
+    damaged.write_bytes(b"cut")
+    written = other.stat().st_mtime_ns
+
+    after = compile_for("1", "2")
+    assert after[damaged] != b"cut" and (after[other], other.stat().st_mtime_ns) == (sound, written)

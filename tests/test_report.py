@@ -14,7 +14,7 @@ from espjax import analysis, figures
 from espjax.errors import InputError
 from espjax.runs import Runs
 from espjax.store.folder import Folder
-from espjax.store.plan import Base, Config, Pack, Plan
+from espjax.store.plan import Base, Config, Plan
 
 RATES = {"agent.rate": [0.1, 0.2, 0.3]}
 ODD = r"=<b>$\oops_{$ & ../x"
@@ -48,7 +48,6 @@ def write(
             if step <= reached(seed):
                 waves[reached(seed)].append([step, run, value, np.isnan(value), 1 / step])
     folder = Folder(path)
-    plan.packs.extend(Pack(1, [run]) for run in range(len(plan.runs)))
     folder.save_plan(plan)
     for stop, rows in waves.items():
         table = pd.DataFrame(

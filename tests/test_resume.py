@@ -18,15 +18,16 @@ import itertools, sys
 from espjax.cli import main
 from espjax.store import checkpoints
 
-save, count = checkpoints._save_arrays, itertools.count(1)
+save, count = checkpoints.save, itertools.count(1)
 
-def stick(*arguments):
-    save(*arguments)
-    if next(count) == 4:
-        print("stuck", flush=True)
-        sys.stdin.read()
+def never():
+    print("stuck", flush=True)
+    yield sys.stdin.read()
 
-checkpoints._save_arrays = stick
+def stick(path, arrays):
+    save(path, arrays | {"last": checkpoints.Rows(1, never())} if next(count) == 4 else arrays)
+
+checkpoints.save = stick
 main()
 """
 
@@ -95,7 +96,7 @@ def test_a_signal_saves_and_is_then_passed_on(experiment, unbroken, tmp_path, nu
         (WaveFolder, "save_policy"),
         (WaveFolder, "finish"),
         (WaveFolder, "tidy"),
-        (checkpoints, "remove"),
+        (checkpoints, "save"),
         (files, "write"),
     ],
 )

@@ -1,24 +1,31 @@
 import contextlib
 import errno
+import hashlib
+import itertools
 import json
 import os
 import shutil
+import signal
 import sys
-import types
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sweeping import assert_same_bits, contents, write_sweep
+from sweeping import assert_same_bits, contents, weights, write_sweep
 
 import espjax
 from espjax.errors import EspjaxError, StoreError
 from espjax.store import checkpoints, files
+from espjax.store.checkpoints import Rows
 from espjax.store.folder import Folder
 from espjax.store.status import run_states
+from espjax.store.values import to_data
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -48,30 +55,33 @@ def stopped(originals, tmp_path):
     return shutil.copytree(originals / "stopped", tmp_path / "stopped")
 
 
+def interrupt(_):
+    signal.raise_signal(signal.SIGINT)
+
+
 def edit_plan(folder, change):
     plan = json.loads((folder / "plan.json").read_text())
     change(plan)
     (folder / "plan.json").write_text(json.dumps(plan))
 
 
-def rewrite_data(checkpoint, change):
-    for path in checkpoint.rglob("d/*"):
-        path.write_bytes(change(path.read_bytes()))
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:-100])
 
 
-def cut_short(checkpoint):
-    rewrite_data(checkpoint, lambda data: data[: len(data) // 2])
-
-
-def flip_a_bit(checkpoint):
-    rewrite_data(checkpoint, lambda data: data[:-1] + bytes([data[-1] ^ 1]))
+def flip_a_bit(path):
+    with np.load(path) as stored:
+        kernel = next(stored[name] for name in stored if name.endswith("kernel"))
+    data = bytearray(path.read_bytes())
+    data[data.index(kernel.tobytes())] ^= 1
+    path.write_bytes(data)
 
 
 @pytest.mark.parametrize(("damage", "count"), [(cut_short, 1), (flip_a_bit, 1), (cut_short, 2)])
 def test_a_damaged_checkpoint_is_set_aside(tiny, stopped, finished, caplog, damage, count):
     (wave,) = Folder(stopped).waves()
     for step in wave.checkpoint_steps()[-count:]:
-        damage(wave.path / f"checkpoint-{step}")
+        damage(wave.path / f"checkpoint-{step}.npz")
 
     espjax.train(tiny(), 8, out=stopped)
 
@@ -80,7 +90,7 @@ def test_a_damaged_checkpoint_is_set_aside(tiny, stopped, finished, caplog, dama
 
 
 def test_a_damaged_policy_is_refused_with_a_way_out(tiny, finished, originals, tmp_path):
-    flip_a_bit(finished / "waves/000000/policy-400")
+    flip_a_bit(finished / "waves/000000/policy-400.npz")
     with pytest.raises(StoreError, match=r"fails its checksum. Move .*000000 away"):
         espjax.load(finished)[0]
 
@@ -97,25 +107,59 @@ def test_curves_that_are_cut_short_do_not_replace_the_merged_ones(tiny, finished
     assert (finished / "curves.csv").read_bytes() == merged
 
 
-@pytest.mark.parametrize("failing", ["before", "arrays", "files"])
-def test_a_full_disk_loses_nothing(tiny, stopped, finished, monkeypatch, failing):
-    def save_half(path, _):
-        path.mkdir()
-        raise ValueError(f"RESOURCE_EXHAUSTED: {os.strerror(errno.ENOSPC)}")  # as TensorStore does
+def test_arrays_come_back_as_saved_and_numpy_reads_them(tmp_path):
+    arrays = {
+        "halves": np.arange(6).reshape(3, 2).astype(jnp.bfloat16),
+        "flags": np.array([True, False, True]),
+        "nothing": np.zeros((3, 0, 2), np.int32),
+        "turned": np.arange(12, dtype=np.float32).reshape(4, 3).T,
+    }
+    checkpoints.save(tmp_path / "a.npz", {k: Rows(3, [v[:1], v[1:]]) for k, v in arrays.items()})
 
-    def no_space(_):
+    loaded = checkpoints.load(tmp_path / "a.npz")
+
+    assert [(k, v.dtype, v.shape, v.tolist()) for k, v in loaded.items()] == [
+        (k, v.dtype, v.shape, v.tolist()) for k, v in arrays.items()
+    ]
+    with np.load(tmp_path / "a.npz") as stored:
+        np.testing.assert_array_equal(stored["turned"], arrays["turned"])
+
+
+def test_no_flipped_bit_changes_what_is_loaded(tmp_path):
+    path, array = tmp_path / "a.npz", np.arange(12, dtype=np.int16).reshape(6, 2)
+    checkpoints.save(path, {"a": Rows(6, [array]), "b": Rows(6, [-array])})
+    sound = path.read_bytes()
+    for place, bit in itertools.product(range(len(sound)), (1, 4)):
+        path.write_bytes(sound[:place] + bytes([sound[place] ^ bit]) + sound[place + 1 :])
+        with contextlib.suppress(StoreError):
+            np.testing.assert_equal(checkpoints.load(path), {"a": array, "b": -array})
+
+
+def test_a_large_array_leaves_its_device_in_pieces(tiny, finished, tmp_path, monkeypatch):
+    def noting(member, rows):
+        pieces = list(rows.pieces)
+        sizes.extend(piece.nbytes // len(piece) * (len(piece) - 1) for piece in pieces)
+        return write(member, rows._replace(pieces=pieces))
+
+    sizes, write, limit = [], checkpoints._write, 256 * 4 * 4  # a run's observations in replay
+    monkeypatch.setattr("espjax.training.wave._PIECE_BYTES", limit)
+    monkeypatch.setattr(checkpoints, "_write", noting)
+    with pytest.raises(KeyboardInterrupt):
+        espjax.train(tiny(), 8, out=tmp_path / "out", callback=interrupt)
+    espjax.train(tiny(), 8, out=tmp_path / "out")
+
+    assert max(sizes) < limit  # without the last row, which may be larger alone
+    assert_same_bits(tmp_path / "out", finished)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(checkpoints, "_write"), (os, "fsync")])
+def test_a_full_disk_loses_nothing(tiny, stopped, finished, monkeypatch, owner, name):
+    def no_space(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     before = contents(stopped)
     with monkeypatch.context() as patch, pytest.raises(StoreError, match="No space left"):
-        if failing == "before":
-            patch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=9, free=0))
-        elif failing == "arrays":
-            real = checkpoints._checkpointer()
-            broken = types.SimpleNamespace(save=save_half, restore=real.restore)
-            patch.setattr(checkpoints, "_checkpointer", lambda: broken)
-        else:
-            patch.setattr(os, "fsync", no_space)
+        patch.setattr(owner, name, no_space)
         espjax.train(tiny(), 8, out=stopped)
 
     assert contents(stopped) == before
@@ -129,7 +173,7 @@ def test_a_full_disk_loses_nothing(tiny, stopped, finished, monkeypatch, failing
         ("100/thesis.tex", "Chapter 1", "not espjax's, such as 100"),
         ("curves.csv", "a,b", "not espjax's, such as curves.csv"),
         ("plan.json", '{"holiday": "Rome"}', "is not espjax's"),
-        ("plan.json", '{"format": 2}', "upgrade espjax"),
+        ("plan.json", '{"format": 99}', "upgrade espjax"),
     ],
 )
 def test_someone_elses_folder_is_refused_untouched(cli, tmp_path, name, text, message):
@@ -169,6 +213,7 @@ def test_a_setting_newer_than_the_folder_had_its_default(tiny, stopped, finished
     edit_plan(stopped, lambda plan: plan["experiments"][0]["settings"].pop("loop.snapshots"))
 
     assert espjax.load(stopped)[0].experiment.loop.snapshots == 0
+    assert espjax.load(stopped, tiny().set({"loop.snapshots": 3}))[0].experiment.loop.snapshots == 0
     with pytest.raises(StoreError, match=r"loop.snapshots: stored 0, asked 3"):
         espjax.train(tiny().set({"loop.snapshots": 3}), 8, out=stopped)
     espjax.train(tiny(), 8, out=stopped)
@@ -233,3 +278,55 @@ def test_a_folder_of_an_earlier_version_opens_and_goes_on(tmp_path, version):
     longer = espjax.train(first.experiment, len(runs), steps=2 * first.step, out=folder)
     assert longer.snapshot_steps(0) == [first.step, 2 * first.step] and not longer.diverged
     assert not list(folder.rglob("damaged-*"))
+
+
+def test_a_sharded_and_part_trained_folder_of_format_1_goes_on(tmp_path):
+    whole, folder = (shutil.copytree(FIXTURES / "format-1", tmp_path / name) for name in "ab")
+    experiment = espjax.load(whole)[0].experiment
+    before = contents(whole)
+    espjax.train(experiment, 2, out=whole)
+    assert contents(whole) == before
+    espjax.train(experiment, 2, steps=400, out=whole)
+
+    # As a second host left it: half way, in `arrays.npz`, with two more seeds in the plan.
+    def lengthen_and_add_seeds(plan):
+        plan["experiments"][0]["settings"]["loop.steps"] = 400
+        plan["runs"] += [[0, 2], [0, 3]]
+        plan["packs"] += [[1, [2]], [1, [3]]]
+
+    edit_plan(folder, lengthen_and_add_seeds)
+    (wave,) = Folder(folder).waves()
+    old, arrays = wave.path / "checkpoint-200", wave.checkpoint(200)
+    (wave.path / "finished.json").unlink()
+    for path in old / "arrays", wave.path / "policy-200":
+        shutil.rmtree(path)
+    np.savez(old / "arrays.npz", **arrays)
+    sums = {"arrays.npz": hashlib.sha256((old / "arrays.npz").read_bytes()).hexdigest()}
+    manifest = json.loads((old / "manifest.json").read_text()) | {"sha256": sums}
+    (old / "manifest.json").write_text(json.dumps(manifest))
+    assert espjax.load(folder)[1].step == 200
+    assert list(run_states(Folder(folder))["state"]) == ["interrupted"] * 2 + ["waiting"] * 2
+
+    assert espjax.train(experiment, 4, steps=400, out=folder, shard="1/2").unfinished == [0, 1, 2]
+    runs = espjax.train(experiment, 4, steps=400, out=folder, shard="0/2")
+
+    assert not runs.unfinished and not [*folder.rglob("checkpoint-*"), *folder.rglob("damaged-*")]
+    np.testing.assert_equal(weights(runs[:2]), weights(espjax.load(whole)))
+
+
+def test_optimisers_and_schedules_are_named_by_their_arguments():
+    def values(rate):
+        schedule = optax.piecewise_constant_schedule(1e-3, {10: rate})
+        return [
+            optax.adam(rate),
+            optax.sgd(rate),
+            optax.chain(optax.clip(rate), optax.adam(1e-3)),
+            optax.adam(schedule),
+            optax.inject_hyperparams(optax.sgd)(rate),
+            optax.MultiSteps(optax.sgd(rate), 2).gradient_transformation(),
+            jax.tree_util.Partial(lambda count: rate / count),
+            schedule,
+        ]
+
+    names = [to_data(value)["object"] for value in values(0.1) + values(0.2)]
+    assert len(set(names)) == 16 and names[:8] == [to_data(v)["object"] for v in values(0.1)]

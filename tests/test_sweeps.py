@@ -1,5 +1,6 @@
 import collections
 import concurrent.futures
+import contextlib
 import itertools
 import struct
 
@@ -92,19 +93,13 @@ def test_a_sweep_too_large_for_the_device_runs_in_waves(tiny, monkeypatch):
     grid = {"agent.discount": [0.9, 0.95, 0.99]}
     whole = espjax.sweep(tiny(), RATES | grid, seeds=8)
     machine = Machine.local()
-    room = whole.plan.packs[0].width * machine.lanes
+    room = whole.plan.waves[0].width * machine.threads
     monkeypatch.setattr(Machine, "memory", room * memory.run_bytes(tiny(), machine))
 
     runs = espjax.sweep(tiny(), RATES | grid, seeds=8)
 
     assert len(runs.waves) == -(-48 // room) and max(len(w.runs) for w in runs.waves) <= room
     pd.testing.assert_frame_equal(runs.curves, whole.curves)
-
-
-def test_the_memory_estimate_counts_a_rollout_that_no_state_holds(tiny):
-    experiment = tiny("ppo").set({"loop.rollout_length": 10_000, "loop.steps": 40_000})
-    observations = 10_000 * 4 * 4 * 4  # steps, environments, numbers, bytes
-    assert memory.state_bytes(experiment) < observations < memory.working_bytes(experiment)
 
 
 def test_a_diverging_run_is_flagged_and_the_others_finish(cli, tmp_path):
@@ -122,20 +117,26 @@ def test_a_diverging_run_is_flagged_and_the_others_finish(cli, tmp_path):
 
 def test_a_callback_and_tensorboard_get_every_evaluation(tiny, cli, tmp_path):
     from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import RecordWriter
 
     seen = []
     runs = espjax.train(tiny(), seeds=8, callback=seen.append)
     given = pd.concat(seen).sort_values(["run", "step"], ignore_index=True)
     pd.testing.assert_frame_equal(given[runs.curves.columns], runs.curves)
 
-    cli("sweep", write_sweep(tmp_path / "s.toml"), "--out", tmp_path / "out", "--tensorboard")
-    logged = {}
-    for path in (tmp_path / "out/tensorboard/dqn-CartPole-v1-run5-seed5").iterdir():
-        data = path.read_bytes()
+    usual = tiny().agent.discount
+    file = write_sweep(tmp_path / "s.toml", tables=f"[grid]\nagent.discount = [{usual}]")
+    cli("sweep", file, "--out", tmp_path / "out", "--tensorboard")
+    (path,) = (tmp_path / f"out/tensorboard/dqn-CartPole-v1-discount={usual}-run5-seed5").iterdir()
+    data, logged = path.read_bytes(), {}
+    with contextlib.closing(RecordWriter(str(tmp_path / "theirs"))) as writer:
         while data:  # a record is its length, a checksum, an event and a checksum
             (length,) = struct.unpack("<Q", data[:8])
-            event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+            record, data = data[12 : 12 + length], data[16 + length :]
+            writer.write(record)
+            event = Event.FromString(record)
             logged |= {(event.step, value.tag): value.simple_value for value in event.summary.value}
+    assert path.read_bytes() == (tmp_path / "theirs").read_bytes()
     for row in runs.curves[runs.curves["run"] == 5].itertuples():
         assert logged[row.step, "eval_return"] == pytest.approx(row.eval_return)
 
@@ -195,7 +196,7 @@ def test_a_sample_is_crossed_with_the_grid(tiny):
 def test_a_bad_sweep_is_refused_before_anything_is_written(
     tiny, tmp_path, monkeypatch, arguments, message
 ):
-    monkeypatch.setattr(Machine, "memory", 2**34)
+    monkeypatch.setattr(Machine, "host_memory", 2**34)
     with pytest.raises(InputError, match=message):
         espjax.sweep(tiny(), out=tmp_path / "out", **arguments)
     assert not (tmp_path / "out").exists()

@@ -31,6 +31,9 @@ app.command("ask")(ask.ask)
 
 def main() -> None:
     sys.path.append(os.curdir)  # for `module:factory` and --import; last, so it shadows nothing
+    if sys.argv[1:2] not in (["train"], ["sweep"], ["slurm"]):
+        # Take only what is needed of a GPU, as a training job may hold three quarters of it.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     gc.set_threshold(100_000)  # importing and tracing make millions of objects, and few cycles
     atexit.register(gc.freeze)  # or the exit would search them all once more
     try:

@@ -1,6 +1,6 @@
 """The compilation cache of the command line."""
 
-import re
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,12 @@ def use_compilation_cache() -> None:
 
     def drop_damaged_entry(message: Any, *details: Any, **more: Any) -> None:
         # JAX does not write entries atomically, and never replaces one that a kill cut short.
-        found = re.match(
-            r"Error reading persistent compilation cache entry for '(\w+)'", str(message)
-        )
-        if not found:
+        if not str(message).startswith("Error reading persistent compilation cache entry"):
             return show(message, *details, **more)
-        for entry in Path(folder).glob(f"{found[1]}-*-cache"):
-            entry.unlink(missing_ok=True)
-        return None
+        # The warning names only the program, but comes from the frame that caught the error.
+        caught = sys.exc_info()[2]
+        if not (caught and (key := caught.tb_frame.f_locals.get("cache_key"))):
+            return show(message, *details, **more)
+        return Path(folder, f"{key}-cache").unlink(missing_ok=True)
 
     warnings.showwarning = drop_damaged_entry

@@ -21,9 +21,14 @@ def slurm(
     shards: Annotated[int, typer.Option(min=1, max=1000, help="Tasks in the array.")] = 1,
     partition: Annotated[str | None, typer.Option(help="Slurm's default, if not given.")] = None,
     time: Annotated[str, typer.Option(help="Per task: minutes, H:M:S or D-H.")] = "60",
-    gpus: Annotated[int, typer.Option(min=0, help="Per task.")] = 0,
+    gpus: Annotated[
+        int | None, typer.Option(min=0, help="Per task. Local tasks share all, if not given.")
+    ] = None,
     cpus: Annotated[int, typer.Option(min=1, help="Per task.")] = 4,
-    memory: Annotated[int | None, typer.Option(min=1, metavar="GB", help="Per task.")] = None,
+    memory: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="GB", help="Per task: 32 with --gpus, else 0, for Slurm's."),
+    ] = None,
     requeue: Annotated[
         int, typer.Option(min=0, help="Times that a task may go on after its time limit.")
     ] = 20,
@@ -40,6 +45,9 @@ def slurm(
     tensorboard: common.TensorBoard = False,
 ) -> None:
     """Submit a sweep as a Slurm array that survives time limits and pre-emption."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")  # this process would hold memory that its tasks need
     from espjax import api
     from espjax.store.folder import LOGS, Folder
     from espjax.sweeps.file import SweepFile
@@ -50,14 +58,14 @@ def slurm(
     others = {name: value if equals else True for name, equals, value in pairs}
     resources = Resources(minutes(time), cpus, gpus, memory, partition, requeue, others)
     api.import_modules(imports or ())
-    parsed, folder = SweepFile.read(file), Folder(out.expanduser().absolute())
+    parsed, folder = SweepFile.read(file), Folder(Folder(out).path.absolute())
     # Refuse now what would fail in the queue. The plan is left to the first task to start,
     # as it depends on the devices.
     request = parsed.request()
     stored_plan(folder, request).including(request.bases, request.configs, request.seeds)
     common.note_untuned(request.experiments, parsed.variant)
     options = common.training_options(folder.path, checkpoint_seconds, keep_buffer, tensorboard)
-    train = functools.partial(_train_shard, parsed, folder.path, imports or (), options)
+    train = functools.partial(_train_shard, parsed, folder.path, imports or (), bool(gpus), options)
     jobs = submit(train, shards, folder.path / LOGS, resources, local)
     if not local:
         print(
@@ -74,10 +82,17 @@ def slurm(
 
 
 def _train_shard(
-    parsed: "SweepFile", out: Path, imports: Sequence[str], options: dict[str, Any], shard: str
+    parsed: "SweepFile",
+    out: Path,
+    imports: Sequence[str],
+    on_gpu: bool,
+    options: dict[str, Any],
+    shard: str,
 ) -> None:
     from espjax import api
+    from espjax.training.machine import Machine
 
+    Machine.local().check_allocation(gpus_asked=on_gpu)
     cache.use_compilation_cache()
     api.import_modules(imports)
     api.run_request(parsed.request(), out, shard=shard, **options)

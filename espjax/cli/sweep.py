@@ -42,8 +42,8 @@ def sweep(
     share = Shard() if shard is None else Shard.parse(shard)
     folder = None if out is None else Folder(out)
     with contextlib.ExitStack() as stack:
-        if coordinator is not None and folder:
-            stack.enter_context(hosts.joined(coordinator, share, folder))
+        if coordinator is not None:
+            stack.enter_context(hosts.joined(coordinator, share))
         from espjax import api  # only now, as it starts JAX's backend
         from espjax.sweeps.file import SweepFile
         from espjax.sweeps.preview import preview
@@ -78,11 +78,12 @@ def _print_preview(preview: "Preview") -> None:
         output.print_table(header, rows)
         print(f"and {len(groups) - len(rows):,} more groups\n" if len(groups) > len(rows) else "")
     peak = max((group.wave_bytes for group in groups), default=0)
+    limit = f" of {_size(preview.machine.memory)}" if preview.machine.memory else ""
     print(
         f"{output.counted(preview.runs, 'run')}; {left:,} to train here, in "
         f"{output.counted(len(groups), 'group')} with "
         f"{output.counted(preview.programs, 'compilation')}.\n"
-        f"Estimated memory: {_size(peak)} of {_size(preview.machine.memory)}, on {preview.machine}."
+        f"Estimated memory: {_size(peak)}{limit}, on {preview.machine}."
     )
 
 

@@ -5,7 +5,7 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import pandas as pd
 
@@ -28,22 +28,30 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def write(path: Path, content: str | bytes) -> None:
-    """Replace a file in one step. One that already has this content is left alone."""
-    data = content.encode() if isinstance(content, str) else content
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` in one step if all goes well."""
     partial = path.with_name(path.name + PARTIAL)
     with writing(path):
-        if path.is_file() and path.read_bytes() == data:
-            return
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
-                file.write(data)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def write(path: Path, content: str | bytes) -> None:
+    """Replace a file in one step. One that already has this content is left alone."""
+    data = content.encode() if isinstance(content, str) else content
+    with writing(path):
+        if path.is_file() and path.read_bytes() == data:
+            return
+    with replacing(path) as file:
+        file.write(data)
 
 
 def read(path: Path, parse: Callable[[str], T]) -> T:

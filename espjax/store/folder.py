@@ -12,7 +12,7 @@ import pandas as pd
 
 from espjax.errors import InputError, StoreError
 from espjax.store import files
-from espjax.store.plan import Plan
+from espjax.store.plan import Plan, Wave
 from espjax.store.waves import WaveFolder, WaveRecord
 
 LOGS = "slurm"
@@ -20,7 +20,7 @@ _BEFORE_THE_PLAN = {"locks", LOGS, "plan.json" + files.PARTIAL, "lost+found", ".
 
 
 class Shard(NamedTuple):
-    """One of `total` processes that share a plan. It trains every `total`-th pack."""
+    """One of `total` processes that share a plan. The plan says which waves are its own."""
 
     number: int = 0
     total: int = 1
@@ -35,12 +35,14 @@ class Shard(NamedTuple):
     def __str__(self) -> str:
         return f"{self.number}/{self.total}"
 
-    def owns(self, pack: int) -> bool:
-        return pack % self.total == self.number
-
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        if re.match(r"[a-z][a-z\d]+:/", os.fspath(path)):  # a Path keeps one of the two slashes
+            raise InputError(
+                f"{path} is a URL, and a run folder is a path on a file system with locks. "
+                "Train into a mounted or local folder, and copy that."
+            )
         self.path = Path(path).expanduser()
 
     def plan(self) -> Plan:
@@ -132,6 +134,17 @@ class Folder:
     def _lock(self, name: str) -> filelock.BaseFileLock:
         # A marker file, which is the fallback, could outlive a killed job on another host.
         return filelock.FileLock(self.path / "locks" / f"{name}.lock", fallback_to_soft=False)
+
+
+def begun(plan: Plan, records: Iterable[WaveFolder]) -> list[Wave]:
+    """The plan's wave for each of these."""
+    waves = []
+    for record in records:
+        if record.runs[0] not in plan.wave_from or max(record.runs) >= len(plan.runs):
+            raise StoreError(f"{record.path} is damaged: its runs are not those of plan.json.")
+        # The plan of format 1 had each vmap apart, so only the record knows all of the runs.
+        waves.append(plan.wave_from[record.runs[0]]._replace(runs=record.runs))
+    return waves
 
 
 def curves(plan: Plan, waves: Iterable[WaveRecord]) -> pd.DataFrame:

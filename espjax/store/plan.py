@@ -1,4 +1,4 @@
-"""The plan of a folder: which runs it holds, and with which settings. It only ever grows."""
+"""The plan of a folder: its runs, their settings, and the waves in which they train."""
 
 import dataclasses
 import functools
@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from espjax.errors import StoreError
+from espjax.store import format1
 from espjax.store.values import Data
 
-FORMAT = 1
+FORMAT = 2
 Settings = dict[str, Data]
 
 
@@ -30,11 +31,17 @@ class Config(NamedTuple):
     settings: Settings
 
 
-class Pack(NamedTuple):
-    """Runs that share one vmap. It is fixed here, so a resume repeats the same arithmetic."""
+class Wave(NamedTuple):
+    """Runs that are in memory together, advance in step and are stored together.
 
-    width: int
+    Once it has begun it keeps its width and network, so that a resume repeats its arithmetic.
+    """
+
     runs: list[int]
+    width: int  # this many of them share a vmap
+    device: str  # what that width was chosen for
+    shard: str  # I/N, the one that trains it
+    network: str = "plain"  # or "fused", the GPU kernel; or "fused, then plain"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,13 +49,22 @@ class Plan:
     bases: list[Base] = dataclasses.field(default_factory=list)
     configs: list[Config] = dataclasses.field(default_factory=list)
     runs: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # by id: config, seed
-    packs: list[Pack] = dataclasses.field(default_factory=list)
+    waves: list[Wave] = dataclasses.field(default_factory=list)
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
     device: str = ""
 
     @functools.cached_property
     def swept(self) -> list[str]:
         return list(dict.fromkeys(path for config in self.configs for path in config.settings))
+
+    @functools.cached_property
+    def wave_from(self) -> dict[int, Wave]:
+        """The waves by their first runs, for which their folders are named."""
+        return {wave.runs[0]: wave for wave in self.waves}
+
+    def with_wave(self, changed: Wave) -> "Plan":
+        waves = self.wave_from | {changed.runs[0]: changed}
+        return dataclasses.replace(self, waves=list(waves.values()))
 
     def settings(self, config: int) -> Settings:
         base, own = self.configs[config]
@@ -80,7 +96,7 @@ class Plan:
     ) -> tuple["Plan", list[list[int]]]:
         """The plan with these runs added, and their ids [config][seed].
 
-        Existing runs keep their ids. New ones are in no pack yet.
+        Existing runs keep their ids. New ones are in no wave yet.
         """
         swept = list(dict.fromkeys([*self.swept, *(p for c in configs for p in c.settings)]))
         all_bases, places = self._including_bases(bases, swept)
@@ -126,7 +142,8 @@ class Plan:
             "device": self.device,
             "experiments": [base._asdict() for base in self.bases],
         }
-        lists = {"configs": self.configs, "runs": self.runs, "packs": self.packs}
+        waves = [wave._asdict() for wave in self.waves]
+        lists = {"configs": self.configs, "runs": self.runs, "waves": waves}
         # The long lists take a line each, so that the settings above them stay readable.
         tail = "".join(f',\n  "{name}": {json.dumps(rows)}' for name, rows in lists.items())
         return f"{json.dumps(fields, indent=2).removesuffix(chr(10) + '}')}{tail}\n}}\n"
@@ -139,24 +156,26 @@ class Plan:
                 f"This folder has format {data['format']}, and this espjax reads up to {FORMAT}; "
                 "upgrade espjax."
             )
+        if data["format"] == 1:
+            data = format1.upgraded_plan(data)
         plan = cls(
             [Base(**base) for base in data["experiments"]],
             [Config(*config) for config in data["configs"]],
             [(config, seed) for config, seed in data["runs"]],
-            [Pack(*pack) for pack in data["packs"]],
+            [Wave(**wave) for wave in data["waves"]],
             data["versions"],
             data["device"],
         )
         if not plan._is_consistent():
-            raise ValueError("its runs, packs and settings do not agree")
+            raise ValueError("its runs, waves and settings do not agree")
         return plan
 
     def _is_consistent(self) -> bool:
-        packed = sorted(run for pack in self.packs for run in pack.runs)
+        placed, ids = [run for wave in self.waves for run in wave.runs], range(len(self.runs))
         return (
-            packed == list(range(len(self.runs)))
-            and all(0 < len(pack.runs) <= pack.width for pack in self.packs)
-            and all(self.budget(run) > 0 for run in packed)  # which follows every index
+            len(placed) == len(set(placed).intersection(ids))
+            and all(wave.runs and wave.width > 0 for wave in self.waves)
+            and all(self.budget(run) > 0 for run in ids)  # which follows every index
         )
 
 

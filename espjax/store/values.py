@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from espjax.errors import InputError
+from espjax.store import closures
 
 Data = Any
 
@@ -20,7 +21,8 @@ def to_data(value: Any) -> Data:
         return list(value)
     if hasattr(value, "__array__"):
         return np.asarray(value).tolist()
-    return {"object": _describe(value)}
+    is_optax = closures.is_optax(value)
+    return {"object": closures.describe(value, _describe) if is_optax else _describe(value)}
 
 
 def from_data(path: str, data: Data, at_hand: Any, imports: Collection[str]) -> Any:
@@ -66,11 +68,19 @@ def _describe(value: Any) -> str:
     if hasattr(value, "spec"):  # a feature
         return _describe(value.spec)
     if dataclasses.is_dataclass(value):
-        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
-        return _call(_describe(type(value)), {k: v for k, v in fields.items() if k != "parent"})
+        return _call(_describe(type(value)), _fields(value))
     if value is None or isinstance(value, bool | int | float | str):
         return repr(value)
     return _call(_describe(type(value)), {})
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    def is_left_out(field: dataclasses.Field) -> bool:
+        # Format 1 knew nothing of a feature's weight and sign.
+        newer = type(value).__name__ == "FeatureSpec" and field.name in ("weight", "sign")
+        return field.name == "parent" or (newer and getattr(value, field.name) == field.default)
+
+    return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if not is_left_out(f)}
 
 
 def _call(name: str, arguments: Mapping[Any, Any]) -> str:

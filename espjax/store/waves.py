@@ -1,9 +1,11 @@
-"""What is kept of a wave: a set of runs that train in step and are stored together."""
+"""What is kept of a wave: its curves, policies and checkpoints."""
 
 import itertools
 import json
 import logging
+import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,8 +13,8 @@ import numpy as np
 import pandas as pd
 
 from espjax.errors import StoreError
-from espjax.store import checkpoints, files
-from espjax.store.checkpoints import Arrays
+from espjax.store import checkpoints, files, format1
+from espjax.store.checkpoints import Arrays, Rows
 from espjax.store.plan import Plan
 
 _log = logging.getLogger("espjax")
@@ -46,11 +48,14 @@ class WaveRecord:
     def policy(self, step: int) -> Arrays:
         return self._policies[step]
 
-    def save_policy(self, step: int, agents: Arrays) -> None:
-        self._policies[step] = agents
+    def save_policy(self, step: int, agents: Mapping[str, Rows]) -> None:
+        self._policies[step] = {name: rows.joined() for name, rows in agents.items()}
 
     def checkpoint_steps(self) -> list[int]:
         return []
+
+    def save_checkpoint(self, step: int, carry: Mapping[str, Rows], curves: pd.DataFrame) -> None:
+        """Runs in memory do not outlive their process, and need none."""
 
     def resume(self) -> Checkpoint | None:
         """The newest sound checkpoint."""
@@ -98,27 +103,29 @@ class WaveFolder(WaveRecord):
 
     def policy(self, step: int) -> Arrays:
         try:
-            return checkpoints.load(self.path / f"policy-{step}")
+            return _load(self._file("policy", step))
         except StoreError as error:
             raise StoreError(
                 f"{error} Move {self.path} away and repeat the training command to make it again."
             ) from error
 
-    def save_policy(self, step: int, agents: Arrays) -> None:
-        checkpoints.save(self.path / f"policy-{step}", agents)
+    def save_policy(self, step: int, agents: Mapping[str, Rows]) -> None:
+        checkpoints.save(self.path / f"policy-{step}.npz", agents)
 
     def checkpoint_steps(self) -> list[int]:
         return self._steps("checkpoint")
 
     def checkpoint(self, step: int) -> Arrays:
-        return checkpoints.load(self.path / f"checkpoint-{step}")
+        return _load(self._file("checkpoint", step))
 
-    def save_checkpoint(self, saved: Checkpoint) -> None:
-        curves = np.frombuffer(files.to_csv(saved.curves).encode(), np.uint8)
-        checkpoints.save(self.path / f"checkpoint-{saved.step}", saved.carry | {"curves": curves})
+    def save_checkpoint(self, step: int, carry: Mapping[str, Rows], curves: pd.DataFrame) -> None:
+        text = np.frombuffer(files.to_csv(curves).encode(), np.uint8)
+        arrays = {**carry, "curves": Rows(len(text), [text])}
+        checkpoints.save(self.path / f"checkpoint-{step}.npz", arrays)
         self._drop(self.checkpoint_steps()[:-2])  # the older of two is for when the newer fails
 
     def resume(self) -> Checkpoint | None:
+        self._drop([])  # what a kill left of a write may be as large as a checkpoint
         for step in reversed(self.checkpoint_steps()):
             try:
                 carry = self.checkpoint(step)
@@ -144,19 +151,25 @@ class WaveFolder(WaveRecord):
     def tidy(self) -> None:
         end = max(self.policy_steps(), default=0)
         self._drop([step for step in self.checkpoint_steps() if step < end])
-        for leftover in self.path.glob(f"*{files.PARTIAL}"):
-            shutil.rmtree(leftover, ignore_errors=True)
+
+    def _file(self, kind: str, step: int) -> Path:
+        """Format 1 had a folder where there is now a file, and one wave may hold both."""
+        old, new = self.path / f"{kind}-{step}", self.path / f"{kind}-{step}.npz"
+        return old if old.exists() and not new.exists() else new
 
     def _drop(self, steps: list[int]) -> None:
+        """Delete these checkpoints, and whatever is half written or half deleted."""
         with files.writing(self.path):
-            for step in steps:
-                checkpoints.remove(self.path / f"checkpoint-{step}")
+            for path in [self._file("checkpoint", step) for step in steps]:
+                path.replace(path.with_name(path.name + files.PARTIAL))
+            for path in self.path.glob(f"*{files.PARTIAL}"):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def _set_aside(self, step: int) -> str:
         names = (self.path / f"damaged-{step}-{count}" for count in itertools.count())
         aside = next(name for name in names if not name.exists())
         with files.writing(aside):
-            return (self.path / f"checkpoint-{step}").rename(aside).name
+            return self._file("checkpoint", step).rename(aside).name
 
     def _whole_curves(self, text: str) -> pd.DataFrame:
         """Refuse a file that is cut short, or a merge would put it in place of the full curves."""
@@ -169,8 +182,12 @@ class WaveFolder(WaveRecord):
         return table
 
     def _steps(self, kind: str) -> list[int]:
-        suffixes = (path.name.partition("-")[2] for path in self.path.glob(f"{kind}-*"))
-        return sorted(int(suffix) for suffix in suffixes if suffix.isdigit())
+        names = (re.fullmatch(rf"{kind}-(\d+)(\.npz)?", path.name) for path in self.path.glob("*"))
+        return sorted({int(found[1]) for found in names if found})
+
+
+def _load(path: Path) -> Arrays:
+    return format1.load(path) if path.is_dir() else checkpoints.load(path)
 
 
 def _run_ids(text: str) -> list[int]:

@@ -1,19 +1,22 @@
 """Many hosts as one job of `jax.distributed`. Each trains a shard on its own devices."""
 
+import atexit
 import contextlib
 import os
 import re
-import time
+import sys
 from collections.abc import Iterator
 
 import jax
 
 from espjax.errors import InputError
-from espjax.store.folder import Folder, Shard
+from espjax.store.folder import Shard
+
+_SHUTDOWN_SECONDS = 365 * 86_400  # shards can end days apart, and JAX would wait five minutes
 
 
 @contextlib.contextmanager
-def joined(coordinator: str, shard: Shard, folder: Folder) -> Iterator[None]:
+def joined(coordinator: str, shard: Shard) -> Iterator[None]:
     """Be process I of N until all N are done. Enter before gymnax is imported.
 
     Nothing is detected: JAX's search for a cluster may query a cloud's metadata service.
@@ -27,11 +30,19 @@ def joined(coordinator: str, shard: Shard, folder: Folder) -> Iterator[None]:
         num_processes=shard.total,
         process_id=shard.number,
         cluster_detection_method="deactivate",
+        shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
         # JAX would listen on every interface.
         coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator),
     )
-    yield
-    # JAX's own barrier gives up after five minutes, and shards can end hours apart.
-    while folder.running_shards():
-        time.sleep(1)
+    try:
+        yield
+    except BaseException:
+        atexit.register(_leave)  # it runs before JAX's own, which would wait for the others
+        raise
     jax.distributed.shutdown()
+
+
+def _leave() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from espjax.store.folder import Folder, Shard
-from espjax.training import memory, programs, schedule
-from espjax.training.continuation import stored_plan
+from espjax.store.plan import Wave
+from espjax.training import memory, programs
 from espjax.training.machine import Machine
-from espjax.training.request import Job, Request
+from espjax.training.request import Request
+from espjax.training.schedule import Schedule
 
 
 class Group(NamedTuple):
@@ -18,7 +19,7 @@ class Group(NamedTuple):
     env: str
     settings: dict[str, object]  # the swept values that all of them share
     runs: int
-    width: int
+    width: int  # of its widest vmap
     waves: int
     state_bytes: int  # of one run, and so of its checkpoint
     wave_bytes: int  # an estimate of the memory that the largest wave needs
@@ -32,22 +33,24 @@ class Preview(NamedTuple):
 
 
 def preview(request: Request, folder: Folder | None, shard: Shard) -> Preview:
-    job = Job(request, stored_plan(folder, request), Machine.local(), shard.total)
-    work = schedule.own_waves(job, folder.waves() if folder else [], shard)
+    schedule = Schedule(request, folder, Machine.local(), shard)
     grouped = collections.defaultdict(list)
-    for wave in schedule.unfinished(job, work):
-        grouped[job.group(wave.runs[0]), wave.packs[0].width].append(wave.runs)
+    for wave in schedule.own:
+        wanted = next(run for run in wave.runs if run in schedule.group_of)
+        grouped[schedule.group_of[wanted]].append(wave)
     compiled = {
-        (programs.signature(job.experiment_of(waves[0][0])), width)
-        for (_, width), waves in grouped.items()
+        (programs.signature(schedule.experiment_of(waves[0].runs[0])), wave.width)
+        for waves in grouped.values()
+        for wave in {wave.width: wave for wave in waves}.values()
     }
-    groups = [_group(job, width, waves) for (_, width), waves in grouped.items()]
-    return Preview(job.machine, len(job.runs), len(compiled), groups)
+    groups = [_group(schedule, waves) for waves in grouped.values()]
+    return Preview(schedule.machine, len(schedule.group_of), len(compiled), groups)
 
 
-def _group(job: Job, width: int, waves: Sequence[list[int]]) -> Group:
-    runs = [run for wave in waves for run in wave]
-    experiment, configs = job.experiment_of(runs[0]), [job.plan.config_of(run) for run in runs]
+def _group(schedule: Schedule, waves: Sequence[Wave]) -> Group:
+    runs = [run for wave in waves for run in wave.runs]
+    experiment = schedule.experiment_of(runs[0])
+    configs = [schedule.plan.config_of(run) for run in runs]
     shared = {
         path: value
         for path, value in configs[0].settings.items()
@@ -58,8 +61,8 @@ def _group(job: Job, width: int, waves: Sequence[list[int]]) -> Group:
         experiment.env.name,
         shared,
         len(runs),
-        width,
+        max(wave.width for wave in waves),
         len(waves),
         memory.state_bytes(experiment),
-        memory.run_bytes(experiment, job.machine) * max(map(len, waves)),
+        memory.run_bytes(experiment, schedule.machine) * max(len(wave.runs) for wave in waves),
     )

@@ -1,8 +1,12 @@
 """Submitting shards as a Slurm array, through submitit."""
 
 import dataclasses
+import os
+import pickle
 import re
 import shutil
+import signal
+import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,8 +14,12 @@ from typing import Any
 
 from espjax.errors import EspjaxError, InputError
 from espjax.store import files
+from espjax.training.signals import Stopped
 
-_WARNING_SECONDS = 120  # before the time limit: a chunk, a checkpoint and the requeue fit in it
+# Before the time limit: a chunk, the checkpoints and the requeue have to fit in it.
+_WARNING_SECONDS, _WARNING_SECONDS_PER_GPU = 120, 180
+_GPU_TASK_GB = 32  # of the host's memory: twice the largest checkpoint of a wave
+_ONE_TASK = {"nodes": "1", "ntasks": "1", "ntasks_per_node": "1"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,31 +28,36 @@ class Resources:
 
     minutes: int = 60
     cpus: int = 4
-    gpus: int = 0
-    memory_gb: float | None = None
+    gpus: int | None = None  # None: none from Slurm, and a share of this machine's when local
+    memory_gb: int | None = None  # 0 leaves it to Slurm
     partition: str | None = None
     requeues: int = 20  # after reaching the time limit
-    sbatch: Mapping[str, str | bool] = dataclasses.field(default_factory=dict)  # any other option
+    sbatch: Mapping[str, str | bool] = dataclasses.field(default_factory=dict)  # these outrank
 
 
 @dataclasses.dataclass(frozen=True)
 class _Task:
     """A shard's work. Doing it again resumes it, so that is all a requeue needs."""
 
-    train: Callable[[str], object]
+    pickled: bytes  # the function. Loading it may start JAX, which reads the environment once
+    local: bool
 
-    def __call__(self, shard: str) -> None:
+    def __call__(self, shard: str, environment: Mapping[str, str]) -> None:
+        os.environ.update(environment)
         try:
-            self.train(shard)
+            pickle.loads(self.pickled)(shard)
         except EspjaxError as error:
             sys.exit(f"Error: {error}")
-        except KeyboardInterrupt:  # saved, after a SIGTERM that submitit lets pass
-            sys.exit(143)
+        except Stopped:  # saved, after a SIGTERM that submitit lets pass
+            # Before 24.05, Slurm requeues a pre-empted job only if it lives until it is killed.
+            while not self.local:
+                signal.pause()
+            sys.exit(128 + signal.SIGTERM)
 
-    def checkpoint(self, shard: str) -> Any:
+    def checkpoint(self, *arguments: Any) -> Any:
         from submitit.helpers import DelayedSubmission
 
-        return DelayedSubmission(self, shard)
+        return DelayedSubmission(self, *arguments)
 
 
 def submit(
@@ -56,6 +69,7 @@ def submit(
     `local` starts the same jobs as processes on this machine.
     """
     try:
+        import cloudpickle
         import submitit
     except ImportError as error:
         raise InputError("Submitting to Slurm needs submitit; pip install it.") from error
@@ -63,19 +77,46 @@ def submit(
         raise InputError("Slurm's commands are not on PATH. Use a login node, or add --local.")
     if re.search(r"[%\\\n\r]", str(logs.absolute())):
         raise InputError(f"Slurm cannot log to {logs}; choose a path without % or \\ in it.")
-    parameters = _parameters(resources)
+    parameters, task = _parameters(resources, shards), _Task(cloudpickle.dumps(train), local)
+    environments = local_gpus(shards, resources.gpus) if local else [{}] * shards
     with files.writing(logs):
-        executor = submitit.AutoExecutor(
-            logs,
-            cluster="local" if local else "slurm",
-            slurm_max_num_timeout=resources.requeues,
-            local_max_num_timeout=resources.requeues,
-        )
-        executor.update_parameters(**parameters)
+        kind: Any = submitit.LocalExecutor if local else submitit.SlurmExecutor
+        executor = kind(logs, max_num_timeout=resources.requeues)
+        executor.update_parameters(**_locally(parameters) if local else parameters)
         try:
-            return executor.map_array(_Task(train), [f"{i}/{shards}" for i in range(shards)])
+            return executor.map_array(task, [f"{i}/{shards}" for i in range(shards)], environments)
         except submitit.core.utils.FailedJobError as error:
             raise InputError(f"Slurm refused the job: {str(error).strip()}") from error
+
+
+def local_gpus(shards: int, each: int | None) -> list[dict[str, str]]:
+    """The environment that gives each local task its GPUs, of those that this process may use."""
+    visible = _visible_gpus()
+    if each is not None and each * shards > len(visible):
+        raise InputError(
+            f"{shards} local tasks with --gpus {each} need {each * shards} GPUs, and "
+            f"{len(visible)} are visible here. Leave --gpus out to share those."
+        )
+    if each is None and 0 < len(visible) < shards:
+        # Each would take three quarters of its GPU's memory at its start.
+        share = 0.75 / -(-shards // len(visible))
+        fraction = {"XLA_PYTHON_CLIENT_MEM_FRACTION": f"{share:.3f}"}
+        is_chosen = {"XLA_CLIENT_MEM_FRACTION", *fraction} & os.environ.keys()
+        own = (visible[shard % len(visible)] for shard in range(shards))
+        return [{"CUDA_VISIBLE_DEVICES": gpu, **({} if is_chosen else fraction)} for gpu in own]
+    used = visible if each is None else visible[: each * shards]
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(used[shard::shards])} for shard in range(shards)]
+
+
+def _visible_gpus() -> list[str]:
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return [
+            gpu for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if gpu not in ("", "-1")
+        ]
+    if not shutil.which("nvidia-smi"):
+        return []
+    listed = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True)
+    return re.findall(r"^GPU (\d+):", listed.stdout, re.MULTILINE)
 
 
 def minutes(text: str) -> int:
@@ -90,22 +131,40 @@ def minutes(text: str) -> int:
     return -(-seconds // 60)
 
 
-def _parameters(resources: Resources) -> dict[str, Any]:
-    options = {"requeue" if resources.requeues else "no-requeue": True, **resources.sbatch}
-    for name, value in [*options.items(), ("partition", resources.partition or "")]:
+def _locally(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    shared = {name: parameters[name] for name in ("signal_delay_s", "stderr_to_stdout")}
+    return {"timeout_min": parameters["time"], **shared}
+
+
+def _parameters(resources: Resources, shards: int) -> dict[str, Any]:
+    for name, value in [*resources.sbatch.items(), ("partition", resources.partition or "")]:
         # Quoting does not help here: a line break would end the #SBATCH comment.
         if not (re.fullmatch(r"[a-z][a-z-]*", name) and str(value).isprintable()):
             raise InputError(f"{name!r} with the value {value!r} is not an option of sbatch.")
-    parameters = {
-        "name": "espjax",
-        "timeout_min": resources.minutes,
-        "cpus_per_task": resources.cpus,
-        "gpus_per_node": resources.gpus or None,
-        "mem_gb": resources.memory_gb,
-        "stderr_to_stdout": True,
-        "slurm_partition": resources.partition,
-        "slurm_signal_delay_s": min(_WARNING_SECONDS, resources.minutes * 15),
-        "slurm_srun_args": [f"--cpus-per-task={resources.cpus}"],  # Slurm 22.05 does not pass it on
-        "slurm_additional_parameters": options,
+    # Spelled as submitit spells its own, so that they take their places.
+    given = {
+        name if name == "open-mode" else name.replace("-", "_"): value
+        for name, value in resources.sbatch.items()
     }
-    return {name: value for name, value in parameters.items() if value is not None}
+    if any(given.get(name, one) != one for name, one in _ONE_TASK.items()):
+        raise InputError("A shard is one task on one node. For more of them, raise --shards.")
+    limit = minutes(str(given["time"])) if "time" in given else resources.minutes
+    cpus, gpus = given.get("cpus_per_task", resources.cpus), resources.gpus or 0
+    memory = _GPU_TASK_GB if resources.memory_gb is None and gpus else resources.memory_gb
+    has_memory = bool(memory) and not given.keys() & {"mem_per_cpu", "mem_per_gpu"}
+    requeue = {"requeue" if resources.requeues else "no_requeue": True}
+    return {
+        "job_name": "espjax",
+        "time": limit,
+        "cpus_per_task": resources.cpus,
+        "gpus_per_node": gpus or None,
+        "mem": f"{memory}GB" if has_memory else None,
+        "partition": resources.partition,
+        "wckey": None,  # submitit's own is refused where keys are enforced
+        "stderr_to_stdout": True,
+        "array_parallelism": shards,
+        "signal_delay_s": min(_WARNING_SECONDS + _WARNING_SECONDS_PER_GPU * gpus, limit * 15),
+        # Slurm 22.05 does not pass on the CPUs. Given only those, srun fills a whole node.
+        "srun_args": ["--ntasks=1", f"--cpus-per-task={cpus}"],
+        "additional_parameters": {"ntasks": 1, **requeue, **given},
+    }

@@ -3,11 +3,10 @@
 import dataclasses
 
 from espjax.errors import StoreError
-from espjax.experiment import Experiment
 from espjax.store.folder import Folder
-from espjax.store.plan import Base, Plan, Settings, differences
+from espjax.store.plan import Base, Plan, differences
 from espjax.store.values import to_data
-from espjax.training.request import Request
+from espjax.training.request import Request, default_settings
 
 
 def stored_plan(folder: Folder | None, request: Request) -> Plan:
@@ -23,8 +22,7 @@ def stored_plan(folder: Folder | None, request: Request) -> Plan:
         if base[:2] not in asked:
             return base
         new, experiment = asked[base[:2]]
-        # A setting's default is how espjax behaved before it had that setting.
-        defaults = _defaults(experiment)
+        defaults = {path: to_data(value) for path, value in default_settings(experiment).items()}
         old = base.settings | {p: defaults.get(p, new[p]) for p in new if p not in base.settings}
         longer = "loop.steps" not in swept and new["loop.steps"] > old["loop.steps"]
         if longer and not differences(old, new, {"loop.steps", *swept}):
@@ -33,17 +31,6 @@ def stored_plan(folder: Folder | None, request: Request) -> Plan:
         return base._replace(settings=old)
 
     return dataclasses.replace(plan, bases=[updated(*entry) for entry in enumerate(plan.bases)])
-
-
-def _defaults(experiment: Experiment) -> Settings:
-    parts = {"agent": experiment.agent, "loop": experiment.loop, "env": experiment.env.params}
-    return {
-        f"{part}.{field.name}": to_data(field.default)
-        for part, holder in parts.items()
-        if dataclasses.is_dataclass(holder)
-        for field in dataclasses.fields(holder)
-        if field.default is not dataclasses.MISSING
-    }
 
 
 def _check_state_is_kept(folder: Folder, plan: Plan, base: int, steps: int) -> None:

@@ -11,36 +11,53 @@ from pathlib import Path
 import jax
 import psutil
 
-_PACKAGES = ("espjax", "jax", "jaxlib", "flax", "optax", "gymnax", "orbax-checkpoint", "numpy")
+from espjax.errors import InputError
+
+_PACKAGES = ("espjax", "jax", "jaxlib", "flax", "optax", "gymnax", "numpy")
+_HIDING = (("JAX_PLATFORMS", "cpu"), ("CUDA_VISIBLE_DEVICES", ""))  # ways to mean the CPU
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # cgroup versions 2 and 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
     devices: tuple[jax.Device, ...]
-    threads: int  # calls under way at once: the cores of a lone CPU device, else 1
+    threads: int  # calls under way at once: the cores of a lone CPU device, else one for each
 
     @classmethod
     def local(cls) -> "Machine":
         devices = tuple(jax.local_devices())
         lone_cpu = len(devices) == 1 and devices[0].platform == "cpu"
-        return cls(devices, cores() if lone_cpu else 1)
+        return cls(devices, cores() if lone_cpu else len(devices))
+
+    @property
+    def platform(self) -> str:
+        return self.devices[0].platform
 
     @property
     def is_cpu(self) -> bool:
-        return self.devices[0].platform == "cpu"
-
-    @property
-    def lanes(self) -> int:
-        """Packs of runs that train at the same time."""
-        return self.threads * len(self.devices)
+        return self.platform == "cpu"
 
     @functools.cached_property
-    def memory(self) -> int:
-        """Bytes, over all devices."""
-        if not self.is_cpu:
-            return sum(device.memory_stats()["bytes_limit"] for device in self.devices)
+    def host_memory(self) -> int:
         return min([psutil.virtual_memory().total, *memory_limits()])
+
+    @functools.cached_property
+    def memory(self) -> int | None:
+        """Bytes for one wave: the host's, or one accelerator's. Some allocators do not tell."""
+        if self.is_cpu:
+            return self.host_memory
+        limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in self.devices]
+        return min(limits) or None
+
+    def check_allocation(self, gpus_asked: bool = False) -> None:
+        """Refuse to train on the CPU in a GPU job, as JAX would with only a warning."""
+        allocated = os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
+        hiding = [f"{name}={value}" for name, value in _HIDING if os.environ.get(name) == value]
+        if self.is_cpu and (gpus_asked or (allocated and not hiding)):
+            other = f"Unset {hiding[0]}" if hiding else "Install espjax with a CUDA extra"
+            raise InputError(
+                f"This job has a GPU, but JAX sees only the CPU. {other}, or ask for no GPU."
+            )
 
     def __str__(self) -> str:
         if self.is_cpu and len(self.devices) == 1:

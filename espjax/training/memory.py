@@ -1,19 +1,22 @@
 """How much memory a run needs, and so how many can train at once."""
 
+import collections
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.extend.core
 import numpy as np
 
+from espjax import repeatable
 from espjax.errors import InputError
 from espjax.experiment import Experiment
 from espjax.training import programs
 from espjax.training.machine import Machine
 
-_COPIES = 4  # of a run's state: itself, a step's temporaries, and a checkpoint on its way out
+# The most state in an accelerator's wave: what a disk of 100 MB/s writes in under three minutes.
+LARGEST_CHECKPOINT = 16 * 2**30
+_SMALL_CARD = 6 * 2**30  # what is planned for where a device does not tell
 
 
 def state_bytes(experiment: Experiment) -> int:
@@ -21,42 +24,60 @@ def state_bytes(experiment: Experiment) -> int:
 
 
 def run_bytes(experiment: Experiment, machine: Machine) -> int:
-    """A generous estimate of one run's share of a wave."""
-    # A CPU works on a few runs of a wave at a time, an accelerator on all of them.
-    return _COPIES * state_bytes(experiment) + (0 if machine.is_cpu else working_bytes(experiment))
+    """A generous estimate of one run's share of a wave: its state, room for a copy, and work."""
+    state = state_bytes(experiment)
+    # A CPU works on only a few runs of a wave at a time, an accelerator on all of them.
+    return 2 * state + (state if machine.is_cpu else working_bytes(experiment, machine.platform))
 
 
 def capacity(experiment: Experiment, machine: Machine) -> int:
-    """How many runs like this one fit in memory at once."""
-    size, device = state_bytes(experiment), machine.memory / len(machine.devices)
-    if size * 2 > device:
+    """How many runs like this one fit in a wave."""
+    state = state_bytes(experiment)
+    smallest = min(machine.host_memory, machine.memory or machine.host_memory)
+    if state * 2 > smallest:
         buffered = "loop.buffer_size" in experiment.settings
         raise InputError(
-            f"One run needs twice its state of {size / 2**30:,.1f} GiB, and a device here has "
-            f"{device / 2**30:,.1f} GiB of memory; lower "
+            f"One run needs twice its state of {state / 2**30:,.1f} GiB, and "
+            f"{'this host' if smallest == machine.host_memory else 'a device here'} has "
+            f"{smallest / 2**30:,.1f} GiB of memory; lower "
             f"{'loop.buffer_size, ' * buffered}loop.num_envs or agent.hidden."
         )
-    return max(1, machine.memory // run_bytes(experiment, machine))
+    fitting = (machine.memory or _SMALL_CARD) // run_bytes(experiment, machine)
+    # A resume reads a whole checkpoint into the host's memory, one wave at a time.
+    storable = min(machine.host_memory // 2, LARGEST_CHECKPOINT) // state
+    return max(1, min(fitting, storable))
 
 
-def working_bytes(experiment: Experiment) -> int:
-    """Every array that an iteration makes, as if none were fused or freed, apart from its state."""
-    return _working_bytes(programs.signature(experiment))
+def working_bytes(experiment: Experiment, platform: str) -> int:
+    """The most that an iteration holds at once beside its state, if nothing were fused."""
+    return _working_bytes(programs.signature(experiment), platform)
 
 
 @functools.lru_cache(maxsize=256)
-def _working_bytes(signature: tuple) -> int:
-    structure, kinds = signature
-    inputs, loop = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*kind) for kind in kinds])
+def _working_bytes(signature: tuple, platform: str) -> int:
+    inputs, loop = programs.shapes(signature)
     carry = jax.eval_shape(programs.start, inputs, loop)
     traced = jax.make_jaxpr(programs.advance)(carry, inputs, loop, np.int32(0), np.int32(1))
-    state = {leaf.shape for leaf in jax.tree.leaves(carry)}
-    return programs.size_in_bytes([x for x in _results(traced.jaxpr) if x.shape not in state])
+    state = {(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(carry)}  # updated in place
 
+    def size(variable: Any) -> int:
+        kind = getattr(variable.aval, "shape", ()), getattr(variable.aval, "dtype", None)
+        return 0 if kind in state or kind[1] is None else programs.size_in_bytes(variable.aval)
 
-def _results(jaxpr: Any) -> Iterator[jax.ShapeDtypeStruct]:
-    for equation in jaxpr.eqns:
-        arrays = (out.aval for out in equation.outvars if hasattr(out.aval, "shape"))
-        yield from (jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
-    for inner in jax.extend.core.subjaxprs(jaxpr):
-        yield from _results(inner)
+    @functools.cache
+    def peak(jaxpr: Any) -> int:
+        last_use = {out: index for index, step in enumerate(jaxpr.eqns) for out in step.outvars}
+        for index, read in enumerate([*(step.invars for step in jaxpr.eqns), jaxpr.outvars]):
+            made = (v for v in read if isinstance(v, jax.extend.core.Var) and v in last_use)
+            last_use.update(dict.fromkeys(made, index))
+        freed: collections.Counter[int] = collections.Counter()
+        for variable, index in last_use.items():
+            freed[index] += size(variable)
+        live = most = 0
+        for index, step in enumerate(jaxpr.eqns):
+            live += sum(map(size, step.outvars))
+            most = max(most, live + max(map(peak, repeatable.bodies(step, platform)), default=0))
+            live -= freed[index]
+        return most
+
+    return peak(traced.jaxpr)

@@ -1,22 +1,22 @@
 """The three compiled programs of a group of runs: start, advance and evaluate.
 
-Each takes the experiments and seeds of its runs, stacked. `width` runs share a vmap, and each
-device has one such pack.
+Each takes the experiments and seeds of its runs, stacked, and maps over them on one device.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from espjax import repeatable
 from espjax.experiment import Experiment
 from espjax.loops import Carry, Loop
-from espjax.training.machine import Machine, cores
+from espjax.networks.fused import using_kernel
+from espjax.training.machine import cores
 from espjax.types import Info, PyTree
 
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_parallel_codegen_split_count": 1}
@@ -34,12 +34,12 @@ class Inputs(NamedTuple):
 
 
 class Programs(NamedTuple):
-    start: Callable[[Inputs, Loop], Carry]
-    advance: Callable[[Carry, Inputs, Loop, Any, Any], Carry]
-    evaluate: Callable[[Carry, Inputs, Loop, Any], tuple[Carry, Info]]
+    """XLA compiles outside Python's lock, so each compiles while the next is traced."""
+
+    start: Future[jax.stages.Compiled]
+    advance: Future[jax.stages.Compiled]
+    evaluate: Future[jax.stages.Compiled]
     carry: Carry  # its shapes
-    per_run: NamedSharding
-    shared: NamedSharding
 
 
 def start(inputs: Inputs, loop: Loop) -> Carry:
@@ -81,33 +81,28 @@ def size_in_bytes(shapes: PyTree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
 
 
-def over_runs(fn: Callable, per_run: int, width: int, mesh: Mesh | None = None) -> Callable:
+@functools.lru_cache(maxsize=256)  # so that every device has the same function, and one trace
+def over_runs(fn: Callable, per_run: int, width: int, cpu: bool = True) -> Callable:
     """`fn` mapped over the runs of its first `per_run` arguments; the others are shared."""
 
     @functools.wraps(fn)
-    def pack(*arguments: PyTree) -> PyTree:
+    def mapped(*arguments: PyTree) -> PyTree:
         own, shared = arguments[:per_run], arguments[per_run:]
-        if width > 1:
+        if width > 1 or not cpu:
             return jax.vmap(lambda *own: fn(*own, *shared))(*own)
-        # A vmap of one would still turn each `cond` into both of its branches.
+        # A vmap of one would turn each `cond` into both of its branches. That is slower on a CPU,
+        # and faster on an accelerator, whose host has to wait for a branch.
         result = fn(*jax.tree.map(lambda array: array[0], own), *shared)
         return jax.tree.map(lambda array: array[None], result)
 
-    @functools.wraps(fn)
-    def packs(*arguments: PyTree) -> PyTree:
-        runs = PartitionSpec("runs")
-        specs = tuple(runs if i < per_run else PartitionSpec() for i in range(len(arguments)))
-        sharded = jax.shard_map(pack, mesh=mesh, in_specs=specs, out_specs=runs, check_vma=False)
-        return sharded(*arguments)
-
-    return packs if mesh and mesh.size > 1 else pack
+    return mapped
 
 
-def compiled(experiment: Experiment, width: int, machine: Machine) -> Programs:
-    return _compiled(signature(experiment), width, machine)
+def compiled(experiment: Experiment, width: int, device: jax.Device, fused: bool) -> Programs:
+    return _compiled(signature(experiment), width, device, fused)
 
 
-def _shapes(signature: tuple) -> tuple[Inputs, Loop]:
+def shapes(signature: tuple) -> tuple[Inputs, Loop]:
     structure, kinds = signature
     return jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*kind) for kind in kinds])
 
@@ -120,43 +115,34 @@ _start_in_turn = jax.custom_batching.sequential_vmap(_traced_start)
 
 @functools.lru_cache(maxsize=256)
 def _carry_shapes(signature: tuple) -> Carry:
-    return _traced_start.eval_shape(*_shapes(signature))
+    return _traced_start.eval_shape(*shapes(signature))
 
 
-@functools.lru_cache(maxsize=32)
-def _compiled(signature: tuple, width: int, machine: Machine) -> Programs:
-    mesh = Mesh(np.array(machine.devices), ("runs",))
-    per_run, shared = (
-        NamedSharding(mesh, PartitionSpec("runs")),
-        NamedSharding(mesh, PartitionSpec()),
-    )
+@functools.lru_cache(maxsize=64)
+def _compiled(signature: tuple, width: int, device: jax.Device, fused: bool) -> Programs:
+    def stacked(one: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype), one)
 
-    def stacked(shapes: PyTree) -> PyTree:
-        runs = width * mesh.size
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((runs, *x.shape), x.dtype), shapes)
-
-    inputs, loop = _shapes(signature)
+    inputs, loop = shapes(signature)
     inputs, carry = stacked(inputs), stacked(_carry_shapes(signature))
+    place, is_cpu = jax.sharding.SingleDeviceSharding(device), device.platform == "cpu"
+    pool = ThreadPoolExecutor(min(3, cores()))
 
-    def lower(fn: Callable, own: tuple, common: tuple, **options: Any) -> jax.stages.Lowered:
-        return jax.jit(
-            over_runs(fn, len(own), width, mesh),
-            in_shardings=(per_run,) * len(own) + (shared,) * len(common),
-            out_shardings=per_run,
+    def compiling(fn: Callable, own: tuple, shared: tuple, **cpu_options: Any) -> Future:
+        traced = jax.jit(
+            over_runs(fn, len(own), width, is_cpu),
+            in_shardings=place,
+            out_shardings=place,
             donate_argnums=(0,) if own[0] is carry else (),
-            compiler_options=_CPU_OPTIONS | options if machine.is_cpu else None,
-        ).lower(*own, *common)
+        ).trace(*own, *shared)
+        options = repeatable.options(traced.jaxpr, device.platform)
+        return pool.submit(
+            traced.lower().compile, _CPU_OPTIONS | cpu_options if is_cpu else options
+        )
 
-    first = _start_in_turn if machine.is_cpu else _traced_start
-    # XLA compiles outside Python's lock, so each program compiles while the next is traced.
-    with ThreadPoolExecutor(min(3, cores())) as pool:
-        advancing = pool.submit(
-            lower(advance, (carry, inputs), (loop, _ITERATION, _ITERATION)).compile
-        )
-        starting = pool.submit(lower(first, (inputs,), (loop,), **_BRIEF).compile)
-        evaluating = pool.submit(
-            lower(evaluate, (carry, inputs), (loop, _ITERATION), **_BRIEF).compile
-        )
-    return Programs(
-        starting.result(), advancing.result(), evaluating.result(), carry, per_run, shared
-    )
+    with using_kernel(fused):
+        advancing = compiling(advance, (carry, inputs), (loop, _ITERATION, _ITERATION))
+    starting = compiling(_start_in_turn if is_cpu else _traced_start, (inputs,), (loop,), **_BRIEF)
+    evaluating = compiling(evaluate, (carry, inputs), (loop, _ITERATION), **_BRIEF)
+    pool.shutdown(wait=False)
+    return Programs(starting, advancing, evaluating, carry)

@@ -25,7 +25,7 @@ class Progress:
             disable=not (shown and self._live),
         )
         self._task = self._bar.add_task("compiling", total=total)
-        self._last_line = time.monotonic()
+        self._last_line, self._timed_until = time.monotonic(), 0.0
 
     def __enter__(self) -> "Progress":
         self._bar.start()
@@ -43,13 +43,16 @@ class Progress:
     def evaluated(self, mean_return: float) -> None:
         self._return = mean_return
 
-    def advanced(self, steps: int, seconds: float = 0.0) -> None:
-        """Count steps over all runs. Those that a checkpoint brought take no seconds."""
+    def resumed(self, steps: int) -> None:
         self._done += steps
-        if not seconds:
-            return
+
+    def advanced(self, steps: int, began: float) -> None:
+        """Count steps over all runs. The chunks of several devices overlap in time."""
+        now = time.perf_counter()
+        self._done += steps
         self._timed_steps += steps
-        self._timed_seconds += seconds
+        self._timed_seconds += now - max(began, self._timed_until)
+        self._timed_until = now
         self._bar.update(self._task, completed=self._done, description=self._status())
         if not self._live and time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()

@@ -1,10 +1,9 @@
-"""What the user asked to train, and how its runs are packed for this machine."""
+"""What the user asked to train."""
 
 import collections
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,13 +14,10 @@ from espjax.errors import InputError
 from espjax.experiment import Experiment
 from espjax.settings import Rule
 from espjax.store.given import with_files_read
-from espjax.store.plan import Base, Config, Pack, Plan
+from espjax.store.plan import Base, Config
 from espjax.store.values import from_data, to_data
-from espjax.training import memory
-from espjax.training.machine import Machine, versions
 
 MOST_RUNS = 1_000_000
-_CPU_WIDTH = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,64 +49,17 @@ class Request:
             for (base, changes), experiment in zip(self.changes, self.resolved, strict=True)
         ]
 
+    @functools.cached_property
+    def groups(self) -> list[int]:
+        """A number for each entry, equal for those that can train in step."""
 
-class Job:
-    """A request placed in a plan: its runs have ids and packs."""
-
-    def __init__(self, request: Request, stored: Plan, machine: Machine, shards: int = 1) -> None:
-        plan, ids = stored.including(request.bases, request.configs, request.seeds)
-        self.runs = list(dict.fromkeys(run for runs in ids for run in runs))
-        self.plan, self.machine = plan, machine
-        self._bases = {(e.name, e.env.name): e for e in request.experiments}
-        configs = (plan.runs[runs[0]][0] for runs in ids)
-        self._experiments = dict(zip(configs, request.resolved, strict=True))
-        self._groups: dict[int, int] = {}  # by config
-        self._kinds: dict[tuple, int] = {}
-        packs = [*plan.packs, *self._packs(range(len(stored.runs), len(plan.runs)), shards)]
-        made_with = {} if stored.runs else {"versions": versions(), "device": str(machine)}
-        self.plan = dataclasses.replace(plan, packs=packs, **made_with)  # type: ignore[arg-type]
-
-    def experiment(self, config: int) -> Experiment:
-        if config not in self._experiments:  # it shares a pack or a wave with one that was asked
-            base = self._bases[self.plan.bases[self.plan.configs[config].base][:2]]
-            self._experiments[config] = restore(base, self.plan.settings(config))
-        return self._experiments[config]
-
-    def experiment_of(self, run: int) -> Experiment:
-        return self.experiment(self.plan.runs[run][0])
-
-    def group(self, run: int) -> int:
-        """Equal for runs that can train in step: one program, and the same loop."""
-        config = self.plan.runs[run][0]
-        if config not in self._groups:
-            experiment = self.experiment(config)
+        def kind(base: int, experiment: Experiment) -> tuple:
             leaves, structure = jax.tree.flatten((experiment.agent, experiment.env))
-            kind = self.plan.configs[config].base, structure, *map(type, leaves), experiment.loop
-            self._groups[config] = self._kinds.setdefault(kind, len(self._kinds))
-        return self._groups[config]
+            return base, structure, *map(type, leaves), experiment.loop
 
-    def capacity(self, run: int) -> int:
-        """How many runs like this one fit in memory at once."""
-        return memory.capacity(self.experiment_of(run), self.machine)
-
-    def _packs(self, runs: Iterable[int], shards: int) -> list[Pack]:
-        groups = collections.defaultdict(list)
-        for run in runs:
-            groups[self.group(run)].append(run)
-        packs = []
-        for members in groups.values():
-            width = self._width(members, shards)
-            packs += [Pack(width, members[i : i + width]) for i in range(0, len(members), width)]
-        return packs
-
-    def _width(self, members: list[int], shards: int) -> int:
-        lanes = self.machine.lanes
-        widest = max(1, self.capacity(members[0]) // lanes)
-        if self.machine.is_cpu:
-            # Not by shards: on a CPU, sharding a sweep does not change a bit of its results.
-            widest, shards = min(widest, _CPU_WIDTH), 1
-        per_lane = math.ceil(len(members) / (lanes * shards))
-        return math.ceil(per_lane / math.ceil(per_lane / widest))
+        numbers: dict[tuple, int] = {}
+        kinds = map(kind, (base for base, _ in self.changes), self.resolved)
+        return [numbers.setdefault(each, len(numbers)) for each in kinds]
 
 
 def check_size(settings: int, seeds: int) -> None:
@@ -124,11 +73,27 @@ def settings_data(experiment: Experiment) -> dict[str, Any]:
     return {path: to_data(value) for path, value in experiment.settings.items()}
 
 
+def default_settings(experiment: Experiment) -> dict[str, Any]:
+    """A setting's default is how espjax behaved before it had that setting."""
+    parts = {"agent": experiment.agent, "loop": experiment.loop, "env": experiment.env.params}
+    return {
+        f"{part}.{field.name}": field.default
+        for part, holder in parts.items()
+        if dataclasses.is_dataclass(holder)
+        for field in dataclasses.fields(holder)
+        if field.default is not dataclasses.MISSING
+    }
+
+
 def restore(base: Experiment, stored: Mapping[str, Any], imports: Sequence[str] = ()) -> Experiment:
     """`base` with stored settings. The user's own objects come from it, or from `imports`."""
     at_hand = base.settings
-    changed = {path: data for path, data in stored.items() if to_data(at_hand.get(path)) != data}
-    return base.set({p: from_data(p, data, at_hand.get(p), imports) for p, data in changed.items()})
+    newer = {p: v for p, v in default_settings(base).items() if p in at_hand and p not in stored}
+    changes = {p: value for p, value in newer.items() if to_data(at_hand[p]) != to_data(value)}
+    for path, data in stored.items():
+        if to_data(at_hand.get(path)) != data:
+            changes[path] = from_data(path, data, at_hand.get(path), imports)
+    return base.set(changes)
 
 
 def seed_list(seeds: int | Iterable[int]) -> list[int]:

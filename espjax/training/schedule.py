@@ -1,55 +1,110 @@
-"""Which waves a shard has left to train."""
+"""Placing a request in a plan: which waves there are, and which are left for this shard."""
 
 import collections
-from collections.abc import Sequence
-from typing import NamedTuple
+import dataclasses
+import itertools
+from collections.abc import Iterator
 
-from espjax.store.folder import Shard
-from espjax.store.plan import Pack
-from espjax.store.waves import WaveRecord
-from espjax.training.request import Job
-
-_CPU_WAVE = 128  # runs: enough to keep every core busy, few enough for a quick checkpoint
-
-
-class Work(NamedTuple):
-    """A wave's packs, and its record if it has begun."""
-
-    packs: list[Pack]
-    record: WaveRecord | None = None
-
-    @property
-    def runs(self) -> list[int]:
-        return [run for pack in self.packs for run in pack.runs]
+from espjax.experiment import Experiment
+from espjax.store.folder import Folder, Shard, begun
+from espjax.store.plan import Wave
+from espjax.training import memory, packing
+from espjax.training.continuation import stored_plan
+from espjax.training.machine import Machine, versions
+from espjax.training.request import Request, restore
 
 
-def own_waves(job: Job, records: Sequence[WaveRecord], shard: Shard) -> list[Work]:
-    """This shard's waves that hold a wanted run: those begun, finished or not, then new ones.
+class Schedule:
+    """It reads the folder and writes nothing. Any error in the request comes from here.
 
-    A begun wave belongs to the owner of its first pack, so the number of shards can change.
+    Shards that run together agree in N, so one may change any wave but those of its peers.
     """
-    wanted, packs = set(job.runs), job.plan.packs
-    pack_at = {pack.runs[0]: index for index, pack in enumerate(packs)}
-    work = []
-    for record in records:
-        own = [pack_at.pop(run) for run in record.runs if run in pack_at]
-        if own and shard.owns(own[0]) and not wanted.isdisjoint(record.runs):
-            work.append(Work([packs[index] for index in own], record))
-    groups = collections.defaultdict(list)
-    for first, index in pack_at.items():
-        if shard.owns(index) and not wanted.isdisjoint(packs[index].runs):
-            groups[job.group(first), packs[index].width].append(packs[index])
-    for members in groups.values():
-        size = _packs_per_wave(job, members[0])
-        work += [Work(members[i : i + size]) for i in range(0, len(members), size)]
-    return work
 
+    def __init__(
+        self, request: Request, folder: Folder | None, machine: Machine, shard: Shard
+    ) -> None:
+        # Before the plan, which then holds all of their runs.
+        self.records = {record.runs[0]: record for record in (folder.waves() if folder else [])}
+        stored = stored_plan(folder, request)
+        self.plan, ids = stored.including(request.bases, request.configs, request.seeds)
+        if not stored.runs:
+            self.plan = dataclasses.replace(self.plan, versions=versions(), device=str(machine))
+        self.machine, self._shard, self._total = machine, str(shard), shard.total
+        self._bases = {(e.name, e.env.name): e for e in request.experiments}
+        configs = (self.plan.runs[runs[0]][0] for runs in ids)
+        self._experiments = dict(zip(configs, request.resolved, strict=True))
+        pairs = zip(ids, request.groups, strict=True)
+        self.group_of = {run: group for runs, group in pairs for run in runs}  # the wanted runs
+        self._sizes = collections.Counter(self.group_of.values())
+        self._done = {first for first, record in self.records.items() if record.finished(self.plan)}
+        self.plan = dataclasses.replace(self.plan, waves=self._waves())
+        self.unfinished = [wave for wave in self.plan.waves if self._is_left(wave)]
+        self.own = [wave for wave in self.unfinished if wave.shard == self._shard]
+        others = {wave.runs[0] for wave in self.plan.waves if self._is_a_peers(wave)}
+        self.finished = [self.records[first] for first in self._done - others]
 
-def unfinished(job: Job, work: Sequence[Work]) -> list[Work]:
-    return [wave for wave in work if not (wave.record and wave.record.finished(job.plan))]
+    def experiment(self, config: int) -> Experiment:
+        if config not in self._experiments:  # it shares a wave with one that was asked
+            base = self._bases[self.plan.bases[self.plan.configs[config].base][:2]]
+            self._experiments[config] = restore(base, self.plan.settings(config))
+        return self._experiments[config]
 
+    def experiment_of(self, run: int) -> Experiment:
+        return self.experiment(self.plan.runs[run][0])
 
-def _packs_per_wave(job: Job, pack: Pack) -> int:
-    lanes, fitting = job.machine.lanes, max(1, job.capacity(pack.runs[0]) // pack.width)
-    rounds = min(fitting, _CPU_WAVE // pack.width) // lanes if job.machine.is_cpu else 1
-    return min(max(1, rounds) * lanes, max(fitting, len(job.machine.devices)))
+    def _is_a_peers(self, wave: Wave) -> bool:
+        return wave.shard != self._shard and wave.shard.endswith(f"/{self._total}")
+
+    def _in_turn(self) -> Iterator[str]:
+        return (str(Shard(turn % self._total, self._total)) for turn in itertools.count())
+
+    def _is_left(self, wave: Wave) -> bool:
+        return wave.runs[0] not in self._done and any(run in self.group_of for run in wave.runs)
+
+    def _waves(self) -> list[Wave]:
+        # In format 1 the shards took the entries of the plan in turn.
+        turns = zip(self.plan.waves, self._in_turn(), strict=False)
+        waves = [wave._replace(shard=wave.shard or turn) for wave, turn in turns]
+        started = begun(dataclasses.replace(self.plan, waves=waves), self.records.values())
+        taken = {run for wave in started for run in wave.runs}
+        waiting = [wave for wave in waves if taken.isdisjoint(wave.runs)]
+
+        shards = self._in_turn()
+        kept = [self._resumed(wave, shards) if self._is_left(wave) else wave for wave in started]
+        kept += filter(self._stands, waiting)
+        own = {run for wave in waiting if wave.shard == self._shard for run in wave.runs}
+        loose = self.group_of.keys() - {run for wave in kept for run in wave.runs}
+        kept += self._packed(loose & own, itertools.repeat(self._shard), 1)
+        return kept + self._packed(loose - own, shards, self._total)
+
+    def _resumed(self, wave: Wave, shards: Iterator[str]) -> Wave:
+        """A wave that has begun keeps its runs, under any number of shards and on any machine."""
+        if not wave.shard.endswith(f"/{self._total}"):
+            wave = wave._replace(shard=next(shards))
+        if wave.shard != self._shard or wave.device == str(self.machine):
+            return wave
+        width = packing.moved_width(wave, self._capacity(wave.runs[0]), self.machine)
+        return wave._replace(width=width, device=str(self.machine))
+
+    def _stands(self, wave: Wave) -> bool:
+        """Whether a wave that has not begun stays as it was planned."""
+        if self._is_a_peers(wave) or not self._is_left(wave):
+            return True
+        return (
+            (wave.shard, wave.device) == (self._shard, str(self.machine))
+            and all(run in self.group_of for run in wave.runs)
+            and len(wave.runs) <= self._capacity(wave.runs[0])
+        )
+
+    def _packed(self, runs: set[int], shards: Iterator[str], n: int) -> list[Wave]:
+        members = collections.defaultdict(list)
+        for run in sorted(runs):
+            members[self.group_of[run]].append(run)
+        groups = [
+            packing.Group(own, self._sizes[group], self._capacity(own[0]))
+            for group, own in members.items()
+        ]
+        return packing.waves(groups, self.machine, shards, n)
+
+    def _capacity(self, run: int) -> int:
+        return memory.capacity(self.experiment_of(run), self.machine)

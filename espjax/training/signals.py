@@ -11,6 +11,10 @@ _STOPS = [
 ]
 
 
+class Stopped(KeyboardInterrupt):
+    """The runs are saved and unfinished, and the signal's own handler let the process live."""
+
+
 @contextlib.contextmanager
 def deferred_stop() -> Iterator[threading.Event]:
     """Inside, a stop signal only sets the event. On leaving, it gets the handler it had before.
@@ -37,4 +41,4 @@ def deferred_stop() -> Iterator[threading.Event]:
     for number in dict.fromkeys(received):  # submitit ignores SIGTERM, and requeues on SIGUSR2
         signal.raise_signal(number)
     if received:
-        raise KeyboardInterrupt  # the handlers let the process live, but the runs are unfinished
+        raise Stopped

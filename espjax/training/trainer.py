@@ -1,21 +1,33 @@
-"""Taking one wave to its end, in chunks. Everything but arithmetic happens between chunks."""
+"""Taking waves to their end, in chunks.
 
+Only arithmetic runs on other threads. Progress, callbacks, checkpoints and signals come between
+chunks, on the caller's.
+"""
+
+import collections
+import concurrent.futures
 import dataclasses
+import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future
 
+import jax
 import numpy as np
 import pandas as pd
 
 from espjax.settings import Rule
 from espjax.store.folder import Folder
-from espjax.store.plan import Plan
-from espjax.store.waves import Checkpoint, WaveFolder, WaveRecord
+from espjax.store.plan import Wave
+from espjax.store.waves import WaveRecord
+from espjax.training import kernel
 from espjax.training.progress import Progress
-from espjax.training.wave import Wave
+from espjax.training.schedule import Schedule
+from espjax.training.wave import LiveWave
 
 _CHUNK_SECONDS = 1.0
+_Training = Iterator[list[Future]]  # it goes on when these are done
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,69 +43,94 @@ class Options:
         Rule(float, low=0).read("checkpoint_seconds", self.checkpoint_seconds)
 
 
-class Chore:
-    """Work that is due at an interval, and never takes over a twentieth of the time."""
+class _Interval:
+    """Writing that is due every so often. With `sharers` alike, it takes at most 5% of the time."""
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds, self._due = seconds, time.monotonic() + seconds
+    def __init__(self, seconds: float, sharers: int = 1) -> None:
+        self._seconds, self._pause, self._due = seconds, 20 * sharers, time.monotonic() + seconds
 
-    def maybe(self, work: Callable[[], object]) -> None:
+    def maybe(self, write: Callable[[], object]) -> None:
         if (began := time.monotonic()) >= self._due:
-            work()
+            write()
             now = time.monotonic()
             # An interval of zero asks for every chance, whatever it costs.
-            self._due = now + (self._seconds and max(self._seconds, 20 * (now - began)))
+            self._due = now + (self._seconds and max(self._seconds, self._pause * (now - began)))
 
 
 class _Log:
-    """What a wave writes as it goes. Making one starts the wave, from a checkpoint if it can."""
+    """What a wave writes as it goes. Making one restores the wave, if it has a checkpoint."""
 
-    def __init__(
-        self, wave: Wave, record: WaveRecord, folder: Folder | None, merging: Chore
-    ) -> None:
-        self._wave, self._record, self._folder, self._merging = wave, record, folder, merging
+    def __init__(self, wave: LiveWave, record: WaveRecord, merge: Callable[[], object]) -> None:
+        self._wave, self._record, self._merge = wave, record, merge
         self.rows: list[pd.DataFrame] = []
         if saved := record.resume():
             wave.restore(saved.step, saved.carry)
             self.rows += [saved.curves] if len(saved.curves) else []
-        else:
-            wave.start()
         self._saved_step = wave.step
 
     def publish(self) -> None:
         if self.rows:
             self.rows = [pd.concat(self.rows, ignore_index=True)]
             self._record.save_curves(self.rows[0])
-        if self._folder:
-            self._merging.maybe(self._folder.merge_curves)
+        self._merge()
 
     def checkpoint(self) -> None:
-        step = self._wave.step
-        if isinstance(self._record, WaveFolder) and step > self._saved_step:
+        if (step := self._wave.step) > self._saved_step:
             curves = pd.concat(self.rows) if self.rows else pd.DataFrame()
-            self._record.save_checkpoint(Checkpoint(step, self._wave.arrays(), curves))
+            self._record.save_checkpoint(step, self._wave.arrays(), curves)
             self._saved_step = step
             self.publish()
 
 
 @dataclasses.dataclass
 class Trainer:
-    plan: Plan
+    schedule: Schedule
     folder: Folder | None
     options: Options
     progress: Progress
     stop: threading.Event
-    _merging: Chore = dataclasses.field(default_factory=lambda: Chore(2.0))
+    pool: Executor
+    records: list[WaveRecord] = dataclasses.field(default_factory=list)
+    _merging: _Interval = dataclasses.field(default_factory=lambda: _Interval(2.0))
 
-    def run(self, wave: Wave, record: WaveRecord) -> None:
-        """Train to the end, or until asked to stop."""
-        log = _Log(wave, record, self.folder, self._merging)
-        self.progress.advanced(wave.step * len(wave.runs))
-        loop = wave.loop
+    def run(self) -> None:
+        """Train this shard's waves, each as soon as it has devices, or until asked to stop."""
+        waiting, devices = collections.deque(self.schedule.own), self.schedule.machine.devices
+        free = list(devices)
+        running: dict[_Training, tuple[list[jax.Device], list[Future]]] = {}
+        while running or (waiting and not self.stop.is_set()):
+            while waiting and not self.stop.is_set():
+                count = min(math.ceil(len(waiting[0].runs) / waiting[0].width), len(devices))
+                if count > len(free):
+                    break
+                own, free = free[:count], free[count:]
+                running[self._train(waiting.popleft(), own)] = own, []
+            for training in _ready({each: futures for each, (_, futures) in running.items()}):
+                own, _ = running.pop(training)
+                if futures := next(training, None):
+                    running[training] = own, futures
+                else:
+                    free += own
+
+    def _train(self, planned: Wave, devices: Sequence[jax.Device]) -> _Training:
+        planned = self._with_network(planned, devices[0])
+        wave = LiveWave(planned, self.schedule, devices, self.pool)
+        yield wave.compiling()
+        new = self.folder.new_wave if self.folder else WaveRecord
+        record = self.schedule.records.get(wave.runs[0]) or new(wave.runs)
+        self.records.append(record)
+        log = _Log(wave, record, self._merge)
+        if not wave.step:
+            yield wave.start()
+        self.progress.resumed(wave.step * len(wave.runs))
+        yield from self._to_the_end(wave, record, log)
+
+    def _to_the_end(self, wave: LiveWave, record: WaveRecord, log: _Log) -> _Training:
+        loop, sharers = wave.loop, len(self.schedule.machine.devices)
         evaluations = _spaced(loop.iterations, loop.evaluations)
         snapshots = _spaced(loop.iterations, loop.snapshots + 1)  # the last is the final policy
-        saving, publishing = Chore(self.options.checkpoint_seconds), Chore(2.0)
-        chunk = 1
+        saving = _Interval(self.options.checkpoint_seconds, sharers)
+        publishing, chunk = _Interval(2.0, sharers), 1
         for pause in sorted(point for point in evaluations | snapshots if point > wave.iteration):
             while wave.iteration < pause:
                 # Checkpoints come only here, where all that was due at this step is done.
@@ -101,38 +138,73 @@ class Trainer:
                     log.checkpoint()
                     return
                 saving.maybe(log.checkpoint)
-                chunk = self._advance(wave, min(pause, wave.iteration + chunk), chunk)
+                count, began = min(chunk, pause - wave.iteration), time.perf_counter()
+                yield wave.advance(wave.iteration + count)
+                self.progress.advanced(count * loop.iteration_steps * len(wave.runs), began)
+                chunk = _next_chunk(chunk, count, time.perf_counter() - began)
             if pause in evaluations:
-                log.rows.append(self._evaluate(wave))
+                yield (reports := wave.evaluate())
+                log.rows.append(wave.table([report.result() for report in reports]))
+                self._show(log.rows[-1])
                 publishing.maybe(log.publish)
             if pause in snapshots:
                 record.save_policy(wave.step, wave.arrays(lambda carry: carry.agent))
         if self.options.keep_buffer:
             log.checkpoint()
         log.publish()
-        record.finish(self.plan)
+        record.finish(self.schedule.plan)
         record.tidy()
         last = record.curves().tail(len(wave.runs))
         if count := last["diverged"].sum():
             self.progress.say(f"{count} of {len(last)} runs diverged; see the column `diverged`.")
 
-    def _advance(self, wave: Wave, stop: int, chunk: int) -> int:
-        """Run up to `stop`, and give the length of a chunk that would take about a second."""
-        iterations, began = stop - wave.iteration, time.perf_counter()
-        wave.advance(stop)
-        seconds = time.perf_counter() - began
-        self.progress.advanced(iterations * wave.loop.iteration_steps * len(wave.runs), seconds)
-        # It grows by steps, as the cheap iterations of a warm-up say little of later ones.
-        return max(
-            1, min(8 * max(iterations, chunk // 8), int(iterations * _CHUNK_SECONDS / seconds))
-        )
+    def _with_network(self, wave: Wave, device: jax.Device) -> Wave:
+        """The wave with the path that its networks take here, which the plan then records."""
+        begun = wave.runs[0] in self.schedule.records
+        if begun and wave.network != "fused":
+            return wave
+        network: str = kernel.choose(self.schedule.experiment_of(wave.runs[0]), device)
+        if network == wave.network:
+            return wave
+        if begun:
+            network = "fused, then plain"
+            self.progress.say(
+                f"The wave of run {wave.runs[0]} began with the fused kernel, which cannot run on "
+                f"{self.schedule.machine}. It goes on with plain networks, which round differently."
+            )
+        wave = wave._replace(network=network)
+        self.schedule.plan = self.schedule.plan.with_wave(wave)
+        if self.folder:
+            with self.folder.exclusive():  # other shards change the plan too
+                self.folder.save_plan(self.folder.plan().with_wave(wave))
+        return wave
 
-    def _evaluate(self, wave: Wave) -> pd.DataFrame:
-        rows = wave.evaluate()
+    def _merge(self) -> None:
+        if self.folder:
+            self._merging.maybe(self.folder.merge_curves)
+
+    def _show(self, rows: pd.DataFrame) -> None:
         self.progress.evaluated(rows["eval_return"].mean())
         if self.options.callback:
-            self.options.callback(self.plan.describe(wave.runs).merge(rows, on="run"))
-        return rows
+            self.options.callback(self.schedule.plan.describe(rows["run"]).merge(rows, on="run"))
+
+
+def _ready(awaited: dict[_Training, list[Future]]) -> list[_Training]:
+    """Wait until some have all that they asked for. An error on another thread is raised here."""
+    while True:
+        pending = {future for own in awaited.values() for future in own if not future.done()}
+        if ready := [training for training, own in awaited.items() if pending.isdisjoint(own)]:
+            for future in (future for training in ready for future in awaited[training]):
+                future.result()
+            return ready
+        until = "ALL_COMPLETED" if len(awaited) == 1 else "FIRST_COMPLETED"
+        concurrent.futures.wait(pending, return_when=until)
+
+
+def _next_chunk(chunk: int, iterations: int, seconds: float) -> int:
+    """The iterations that would take about a second."""
+    # It grows by steps, as the cheap iterations of a warm-up say little of later ones.
+    return max(1, min(8 * max(iterations, chunk // 8), int(iterations * _CHUNK_SECONDS / seconds)))
 
 
 def _spaced(iterations: int, count: int) -> set[int]:

@@ -1,8 +1,12 @@
-"""A wave: runs of one group that are in memory together and advance in step."""
+"""A wave on its devices.
+
+Its methods give futures at once, so that one thread can keep the waves of many devices going.
+"""
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from concurrent.futures import Executor
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import jax
@@ -10,104 +14,121 @@ import numpy as np
 import pandas as pd
 
 from espjax.loops import Carry
-from espjax.store.checkpoints import Arrays
-from espjax.store.plan import Pack
-from espjax.store.trees import from_arrays, to_arrays
+from espjax.store.checkpoints import Arrays, Rows
+from espjax.store.plan import Wave
+from espjax.store.trees import _key_data, _name, from_arrays, to_arrays
 from espjax.training import programs
-from espjax.training.request import Job
+from espjax.training.schedule import Schedule
 from espjax.types import PyTree
+
+_PIECE_BYTES = 2**26  # of an array, fetched from its device at a time
 
 
 @dataclasses.dataclass
-class _Call:
-    """One pack for each device. Short packs are padded by repeating a run."""
-
-    rows: np.ndarray  # [slots], which of the wave's runs is in each
-    real: np.ndarray  # [slots], false for padding
-    inputs: programs.Inputs
+class _Vmap:
+    rows: range  # of the wave. If they are fewer than its width, the last is repeated
+    device: jax.Device
+    programs: programs.Programs
+    arguments: tuple  # the runs' inputs, and the loop
     carry: Any = None
 
 
-class Wave:
-    def __init__(self, job: Job, packs: list[Pack], pool: Executor) -> None:
-        self.runs = [run for pack in packs for run in pack.runs]
-        experiment, width = job.experiment_of(self.runs[0]), packs[0].width
-        self.loop, self.iteration = experiment.loop, 0
-        self._programs = programs.compiled(experiment, width, job.machine)
-        self._loop = jax.device_put(
-            jax.tree.map(programs.as_array, self.loop), self._programs.shared
-        )
-        self._pool = pool
-        self._calls = []
-        for rows, real in _slots(
-            [len(pack.runs) for pack in packs], width, len(job.machine.devices)
-        ):
-            runs = [self.runs[row] for row in rows]
+class LiveWave:
+    def __init__(
+        self, wave: Wave, schedule: Schedule, devices: Sequence[jax.Device], pool: Executor
+    ) -> None:
+        self.runs, self._width, self._pool = wave.runs, wave.width, pool
+        experiments = [schedule.experiment_of(run) for run in wave.runs]
+        self.loop, self.iteration = experiments[0].loop, 0
+        loop, fused = jax.tree.map(programs.as_array, self.loop), wave.network == "fused"
+        self._vmaps = []
+        for first, device in zip(range(0, len(wave.runs), wave.width), itertools.cycle(devices)):
+            rows = range(first, min(first + wave.width, len(wave.runs)))
             inputs = programs.stack(
-                [job.experiment_of(run) for run in runs], [job.plan.runs[run][1] for run in runs]
+                [experiments[row] for row in self._padded(rows)],
+                [schedule.plan.runs[wave.runs[row]][1] for row in self._padded(rows)],
             )
-            self._calls.append(_Call(rows, real, jax.device_put(inputs, self._programs.per_run)))
+            compiled = programs.compiled(experiments[0], wave.width, device, fused)
+            self._vmaps.append(
+                _Vmap(rows, device, compiled, jax.device_put((inputs, loop), device))
+            )
 
     @property
     def step(self) -> int:
         """Environment steps that each run has taken."""
         return self.iteration * self.loop.iteration_steps
 
-    def start(self) -> None:
-        self._each(lambda call: self._programs.start(call.inputs, self._loop))
+    def compiling(self) -> list[Future]:
+        each = (vmap.programs for vmap in self._vmaps)
+        return [future for own in each for future in (own.start, own.advance, own.evaluate)]
+
+    def start(self) -> list[Future]:
+        return self._each(lambda vmap: vmap.programs.start.result()(*vmap.arguments))
 
     def restore(self, step: int, arrays: Arrays) -> None:
-        def restored(call: _Call) -> Carry:
-            own = {name: array[call.rows] for name, array in arrays.items()}
-            return jax.device_put(from_arrays(own, self._programs.carry), self._programs.per_run)
-
-        self._each(restored)
+        """This one waits, so that the host holds the arrays of only one wave at a time."""
+        for vmap in self._vmaps:
+            whole = len(vmap.rows) == self._width  # and then a view will do
+            rows = slice(vmap.rows.start, vmap.rows.stop) if whole else self._padded(vmap.rows)
+            carry = from_arrays(
+                {k: array[rows] for k, array in arrays.items()}, vmap.programs.carry
+            )
+            vmap.carry = jax.block_until_ready(jax.device_put(carry, vmap.device))
         self.iteration = step // self.loop.iteration_steps
 
-    def advance(self, stop: int) -> None:
-        span = np.int32(self.iteration), np.int32(stop)
-        self._each(lambda call: self._programs.advance(call.carry, call.inputs, self._loop, *span))
-        self.iteration = stop
+    def advance(self, stop: int) -> list[Future]:
+        span, self.iteration = (np.int32(self.iteration), np.int32(stop)), stop
+        return self._each(
+            lambda vmap: vmap.programs.advance.result()(vmap.carry, *vmap.arguments, *span)
+        )
 
-    def evaluate(self) -> pd.DataFrame:
-        """A row of the curves for each run."""
+    def evaluate(self) -> list[Future[Arrays]]:
+        def report(vmap: _Vmap) -> Arrays:
+            arguments = vmap.carry, *vmap.arguments, np.int32(self.iteration)
+            vmap.carry, info = vmap.programs.evaluate.result()(*arguments)
+            return {name: column[: len(vmap.rows)] for name, column in to_arrays(info).items()}
 
-        def report(call: _Call) -> Arrays:
-            arguments = call.carry, call.inputs, self._loop, np.int32(self.iteration)
-            call.carry, info = self._programs.evaluate(*arguments)
-            return to_arrays(info)
+        return [self._pool.submit(report, vmap) for vmap in self._vmaps]
 
-        columns = self._join(self._pool.map(report, self._calls))
+    def table(self, reports: Sequence[Arrays]) -> pd.DataFrame:
+        """What `evaluate` found, as a row of the curves for each run."""
+        columns = {name: np.concatenate([part[name] for part in reports]) for name in reports[0]}
         # Through its shortest decimal form, so that a value reads the same in memory and in CSV.
         plain = {
             k: v if v.dtype == bool else v.astype(str).astype(float) for k, v in columns.items()
         }
         return pd.DataFrame({"run": self.runs, "step": self.step, **plain})
 
-    def arrays(self, part: Callable[[Carry], PyTree] = lambda carry: carry) -> Arrays:
-        """A copy of the runs' state, or of a part of it, with a row per run."""
-        return self._join(to_arrays(part(call.carry)) for call in self._calls)
+    def arrays(self, part: Callable[[Carry], PyTree] = lambda carry: carry) -> dict[str, Rows]:
+        """The runs' state, or a part of it, with a row per run. Read it before the next chunk."""
+        named = [named_leaves(part(vmap.carry)) for vmap in self._vmaps]
 
-    def _each(self, new_carry: Callable[[_Call], Carry]) -> None:
-        def replace(call: _Call) -> None:
+        def pieces(name: str) -> Iterator[np.ndarray]:
+            for vmap, leaves in zip(self._vmaps, named, strict=True):
+                yield from _fetched(leaves[name], len(vmap.rows))
+
+        return {name: Rows(len(self.runs), pieces(name)) for name in named[0]}
+
+    def _padded(self, rows: range) -> list[int]:
+        return [*rows, *[rows[-1]] * (self._width - len(rows))]
+
+    def _each(self, new_carry: Callable[[_Vmap], Carry]) -> list[Future]:
+        def replace(vmap: _Vmap) -> None:
             # Waiting inside the thread is what makes the calls run side by side.
-            call.carry = jax.block_until_ready(new_carry(call))
+            vmap.carry = jax.block_until_ready(new_carry(vmap))
 
-        list(self._pool.map(replace, self._calls))
-
-    def _join(self, parts: Iterable[Arrays]) -> Arrays:
-        joined: Arrays = {}
-        for call, part in zip(self._calls, parts, strict=True):
-            for name, array in part.items():
-                if name not in joined:
-                    joined[name] = np.empty((len(self.runs), *array.shape[1:]), array.dtype)
-                joined[name][call.rows[call.real]] = array if call.real.all() else array[call.real]
-        return joined
+        return [self._pool.submit(replace, vmap) for vmap in self._vmaps]
 
 
-def _slots(sizes: list[int], width: int, devices: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each call, the row in each of its slots and whether it is real."""
-    counts = np.array(sizes + [0] * (-len(sizes) % devices))[:, None]
-    real = np.arange(width) < counts
-    rows = np.where(real, np.cumsum(counts, axis=0) - counts + np.arange(width), 0)
-    return list(zip(*(table.reshape(-1, devices * width) for table in (rows, real)), strict=True))
+def named_leaves(tree: PyTree) -> dict[str, jax.Array]:
+    return {_name(path): _key_data(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _fetched(array: jax.Array, count: int) -> Iterator[np.ndarray]:
+    """The first `count` rows. JAX keeps the host's copy of an array for as long as the array."""
+    if array.nbytes <= _PIECE_BYTES:
+        yield np.asarray(array)[:count]
+        return
+    rows = max(1, len(array) * _PIECE_BYTES // array.nbytes)
+    for first in range(0, count, rows):
+        yield np.asarray(jax.lax.dynamic_slice_in_dim(array, first, min(rows, count - first)))

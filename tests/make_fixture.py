@@ -1,4 +1,4 @@
-"""Write the tiny run folder that every later version must open: python scripts/make_fixture.py
+"""Write the tiny run folder that every later version must open: python tests/make_fixture.py
 
 Run it when the folder format gets a new number. Fixtures of released formats are never rewritten.
 """
@@ -27,7 +27,7 @@ SETTINGS = {
 
 
 def main() -> None:
-    folder = Path(__file__).parents[1] / f"tests/fixtures/format-{FORMAT}"
+    folder = Path(__file__).parent / f"fixtures/format-{FORMAT}"
     shutil.rmtree(folder, ignore_errors=True)
     experiment = espjax.preset("esp_dqn", "CartPole-v1", changes=SETTINGS)
     runs = espjax.train(experiment, seeds=2, out=folder, keep_buffer=True)
