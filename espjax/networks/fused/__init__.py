@@ -37,6 +37,11 @@ def recording() -> Iterator[set[Use]]:
         yield record.uses
 
 
+def runs_on(device: jax.Device) -> bool:
+    """Whether this is a Hopper card. Only those have the kernel's tensor core instructions."""
+    return device.platform == "gpu" and device.compute_capability == "9.0"
+
+
 def covers(activation: str, layers: Layers, inputs: jax.Array) -> bool:
     """Whether the kernel takes these layers on inputs [batch, inputs]."""
     from espjax.networks.fused import kernels

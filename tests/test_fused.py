@@ -1,0 +1,143 @@
+"""Where the fused kernel is used, and that it lowers for CUDA. None of this needs a GPU."""
+
+import fnmatch
+import logging
+
+import flax.traverse_util
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import espjax
+from espjax import presets
+from espjax.envs import registry
+from espjax.networks import MLP, Network, fused
+from espjax.networks.fused import Use, comparison
+from espjax.training import kernel, programs
+
+
+def preset_experiments():
+    """Every neural algorithm on each environment for which it has settings of its own."""
+    for algorithm, (agent, _) in presets.ALGORITHMS.items():
+        patterns = [pattern for pattern, variant, _ in presets.tables(algorithm) if not variant]
+        names = [name for pattern in patterns if pattern != "*" for name in pattern.split("|")]
+        tuned = {env for name in names for env in fnmatch.filter(registry.names(), name)}
+        if hasattr(agent, "hidden") and algorithm != "dqn_full":  # which has ESP-DQN's networks
+            yield from (espjax.preset(algorithm, env) for env in sorted(tuned | {"CartPole-v1"}))
+
+
+def stacks_of(experiment):
+    agent, loop = experiment.agent, experiment.loop
+    state = jax.eval_shape(lambda key: agent.init(key, experiment.env.spec), jax.random.key(0))
+    steps = loop.num_envs * getattr(loop, "rollout_length", 1) // getattr(agent, "minibatches", 1)
+    batch = max(getattr(loop, "batch_size", steps), 32)  # with fewer, more rows may be scored
+    arrays = flax.traverse_util.flatten_dict(state.params)
+    for *path, _, _ in (path for path in arrays if path[-2:] == ("layer_1", "kernel")):
+        shapes = [a.shape for p, a in arrays.items() if [*p[:-2], p[-1]] == [*path, "kernel"]]
+        activation = "relu" if {"combiner", "baseline"} & {*path} else agent.activation
+        yield Use(activation, (shapes[0][0], *(shape[1] for shape in shapes)), batch)
+
+
+def lowered_for_cuda(use):
+    """Both kernels of a stack, under a vmap of seeds."""
+
+    def both(*case):
+        gradients = use._replace(backward=True, of_inputs=use.sizes[0] > 500)
+        return comparison.results(use, *case), comparison.results(gradients, *case)
+
+    with fused.using_kernel(True):
+        traced = jax.jit(jax.vmap(both)).trace(*comparison.draw(use, 2))
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_the_kernel_lowers_for_cuda_at_the_sizes_of_every_preset():
+    stacks = {use for experiment in preset_experiments() for use in stacks_of(experiment)}
+    assert len(stacks) > 20
+    for use in sorted(stacks):
+        text = lowered_for_cuda(use)
+        assert text.count("custom_call @mosaic_gpu") == 2, use
+        for operation in "dot_general", "pad", "concatenate", "convert", "transpose":
+            assert f"stablehlo.{operation}" not in text, use
+
+
+@pytest.mark.parametrize("hidden", [(256, 256), (256, 256, 256), (1,)])
+def test_the_largest_and_smallest_stacks_fit_in_shared_memory(hidden):
+    assert "mosaic_gpu" in lowered_for_cuda(Use("swish", (1000, *hidden, 300), 333))
+
+
+def traced_uses(network, inputs):
+    params = jax.eval_shape(network.init, jax.random.key(0), inputs)
+    with fused.recording() as found:
+        jax.eval_shape(jax.grad(lambda params: network.apply(params, inputs).sum()), params)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("network", "batch"),
+    [
+        (MLP((64, 64), 2), 16),
+        (MLP((), 2), 64),
+        (MLP((257,), 2), 64),
+        (MLP((8, 8, 8, 8), 2), 64),
+        (MLP((64,), 2, "gelu"), 64),
+    ],
+)
+def test_other_stacks_take_the_plain_path(network, batch):
+    assert not traced_uses(network, np.zeros((batch, 4), np.float32))
+
+
+@pytest.mark.parametrize(("channels", "width"), [((), 50), ((4,), 36)])
+def test_inputs_get_a_gradient_only_after_a_convolution(channels, width):
+    found = traced_uses(Network(3, (8,), channels=channels), np.zeros((32, 5, 5, 2), np.float32))
+    forward = Use("relu", (width, 8, 3), 32)
+    assert found == {forward, forward._replace(backward=True, of_inputs=bool(channels))}
+
+
+def test_a_trace_of_one_path_never_serves_the_other():
+    network, inputs = MLP((8,), 2), jnp.zeros((32, 4))
+    params, apply = jax.eval_shape(network.init, jax.random.key(0), inputs), jax.jit(network.apply)
+    for enabled in False, True, False:
+        with fused.using_kernel(enabled):
+            assert ("dot_general" in str(apply.trace(params, inputs).jaxpr)) != enabled
+
+
+def test_the_check_finds_the_stacks_of_an_update(tiny):
+    experiment = tiny("dqn").set({"loop.batch_size": 32, "agent.dueling": False})
+    forward = Use("relu", (4, 16, 2), 32)
+    assert kernel.uses(programs.signature(experiment)) == {forward, forward._replace(backward=True)}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "changes", "reason"),
+    [
+        ("trpo", {"loop.rollout_length": 25}, "cannot serve"),
+        ("dqn", {"loop.batch_size": 32}, "failed"),
+    ],
+)
+def test_a_run_takes_the_plain_path_if_the_kernel_cannot_be_had(
+    algorithm, changes, reason, tiny, monkeypatch, caplog
+):
+    experiment, cpu = tiny(algorithm).set(changes), jax.devices("cpu")[0]
+    assert kernel.choose(experiment, cpu) == "plain"
+    monkeypatch.setattr(fused, "runs_on", lambda device: True)  # where it cannot compile
+    with jax.default_matmul_precision(None), caplog.at_level(logging.INFO, "espjax"):
+        assert kernel.choose(experiment, cpu) == "plain"
+    assert reason in caplog.text
+
+
+@pytest.mark.parametrize("strides", [(), (2,), (3, 2)])
+def test_strides_are_those_of_a_convolution(strides):
+    images = np.random.default_rng(0).random((2, 17, 14, 3), np.float32)
+    network = Network(4, (), channels=(5, 6), strides=strides)
+    params = jax.device_get(jax.jit(network.init)(jax.random.key(0), images))
+    maps = images
+    for index, stride in enumerate((*strides, 1, 1)[:2]):
+        layer = params["params"][f"convolution_{index}"]
+        windows = np.lib.stride_tricks.sliding_window_view(maps, (3, 3), (1, 2))
+        kernel = layer["kernel"].reshape(3, 3, maps.shape[-1], -1)
+        sums = np.einsum("bhwcij,ijco->bhwo", windows[:, ::stride, ::stride], kernel)
+        maps = np.maximum(sums + layer["bias"], 0)
+    head = params["params"]["mlp"]["layer_0"]
+    expected = maps.reshape(2, -1) @ head["kernel"] + head["bias"]
+    np.testing.assert_allclose(jax.jit(network.apply)(params, images), expected, atol=1e-5)
