@@ -1,4 +1,7 @@
-"""Tests run tiny programs, so compiling is nearly all of their time. This makes it quick."""
+"""Settings for JAX, which the commands that tests start inherit, and shared fixtures.
+
+Tests run on the CPU, or on a GPU with `JAX_PLATFORMS=cuda pytest`.
+"""
 
 import importlib.metadata
 import os
@@ -9,11 +12,19 @@ import tempfile
 
 import pytest
 
-flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
-if importlib.metadata.version("jaxlib").startswith("0.10."):
-    flags.append("--xla_cpu_use_fusion_emitters=false")
-os.environ.setdefault("XLA_FLAGS", " ".join(flags))
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
+PLATFORMS = (os.environ.get("JAX_PLATFORMS") or "cpu").split(",")
+os.environ["JAX_PLATFORMS"] = ",".join(dict.fromkeys([*PLATFORMS, "cpu"]))  # callbacks need a CPU
+ON_CPU = PLATFORMS[0] == "cpu"
+if ON_CPU:  # the programs are tiny, so compiling is nearly all of their time
+    flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+else:
+    # The tolerances are float32's. A GPU's products otherwise keep only 11 of its 24 bits.
+    os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+    # Workers and commands share the card, and each would otherwise take three quarters of it.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 
@@ -23,6 +34,11 @@ def pytest_configure(config):
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="espjax-xla-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu_only") and not ON_CPU:
+        pytest.skip("about training on a CPU")
 
 
 @pytest.fixture(scope="session")
