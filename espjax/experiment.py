@@ -38,7 +38,7 @@ class Experiment(flax.struct.PyTreeNode):
 
     def setting(self, path: str) -> Any:
         part, _, name = path.partition(".")
-        return self.env.settings[name] if part == "env" else getattr(getattr(self, part), name)
+        return (self.env.settings if part == "env" else settings.values(getattr(self, part)))[name]
 
     def set(self, changes: Mapping[str, Any]) -> "Experiment":
         """A new experiment with these settings changed. Invalid ones raise `InputError`."""

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import flax.struct
@@ -97,16 +97,21 @@ def setting(
     return flax.struct.field(pytree_node=traced, default=default, metadata={"rule": rule})
 
 
+def group(default: Any) -> Any:
+    """Declare a field that holds further settings, which count as its holder's own."""
+    return flax.struct.field(default=default, metadata={"group": True})
+
+
 def rules(holder: Any) -> dict[str, Rule]:
     """The rule of each setting. A plain field, such as gymnax's, takes its value's type."""
     return {
-        name: declared or _inferred(getattr(holder, name), annotation)
-        for name, declared, annotation in _fields(holder)
+        field.name: field.metadata.get("rule") or _inferred(value, field.type)
+        for field, value in _settings(holder)
     }
 
 
 def values(holder: Any) -> dict[str, Any]:
-    return {name: getattr(holder, name) for name, _, _ in _fields(holder)}
+    return {field.name: value for field, value in _settings(holder)}
 
 
 def replace(holder: T, prefix: str, changes: Mapping[str, Any]) -> T:
@@ -119,32 +124,43 @@ def replace(holder: T, prefix: str, changes: Mapping[str, Any]) -> T:
     checked = {name: known[name].read(f"{prefix}.{name}", value) for name, value in changes.items()}
     for name, value in checked.items():
         if isinstance(value, np.ndarray):
-            old = np.asarray(getattr(holder, name))
+            old = np.asarray(values(holder)[name])
             if value.shape != old.shape:
                 raise InputError(f"{prefix}.{name} needs shape {old.shape}, not {value.shape}.")
             checked[name] = value.astype(old.dtype)
-    return dataclasses.replace(holder, **checked)  # type: ignore[type-var]
+    return _changed(holder, checked)
 
 
 def checked(holder: T, prefix: str) -> T:
     """`holder` with every declared setting checked, apart from those being traced."""
     concrete = {
-        name: getattr(holder, name)
-        for name, declared, _ in _fields(holder)
-        if declared and not isinstance(getattr(holder, name), jax.core.Tracer)
+        field.name: value
+        for field, value in _settings(holder)
+        if "rule" in field.metadata and not isinstance(value, jax.core.Tracer)
     }
     return replace(holder, prefix, concrete)
 
 
-def _fields(holder: Any) -> tuple[tuple[str, Rule | None, Any], ...]:
-    """The name, declared rule and annotation of each field."""
-    return _fields_of_class(holder.__class__)
+def _settings(holder: Any) -> Iterator[tuple[dataclasses.Field, Any]]:
+    """The field and the value of each setting, those of groups included."""
+    for field in _fields(holder.__class__):
+        value = getattr(holder, field.name)
+        yield from _settings(value) if "group" in field.metadata else [(field, value)]
+
+
+def _changed(holder: Any, changes: Mapping[str, Any]) -> Any:
+    own = {}
+    for field in _fields(holder.__class__):
+        if "group" in field.metadata:
+            own[field.name] = _changed(getattr(holder, field.name), changes)
+        elif field.name in changes:
+            own[field.name] = changes[field.name]
+    return dataclasses.replace(holder, **own) if own else holder
 
 
 @functools.cache
-def _fields_of_class(cls: Any) -> tuple[tuple[str, Rule | None, Any], ...]:
-    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
-    return tuple((field.name, field.metadata.get("rule"), field.type) for field in fields)
+def _fields(cls: Any) -> tuple[dataclasses.Field, ...]:
+    return dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
 
 
 def _inferred(value: Any, annotation: Any) -> Rule:
