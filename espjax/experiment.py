@@ -12,6 +12,11 @@ from espjax.errors import unknown
 from espjax.loops import Loop
 
 
+def classes(agent: Agent, loop: Loop) -> tuple[type, ...]:
+    """What tells one algorithm from another, apart from settings."""
+    return type(agent), type(loop), type(loop.goals.self_play)
+
+
 class Experiment(flax.struct.PyTreeNode):
     agent: Agent
     loop: Loop
@@ -23,7 +28,7 @@ class Experiment(flax.struct.PyTreeNode):
     @property
     def name(self) -> str:
         """The algorithm's name in results. A preset loses its own when a class is swapped."""
-        intact = self.made_of in ((), (type(self.agent), type(self.loop)))
+        intact = self.made_of in ((), classes(self.agent, self.loop))
         return self.algorithm if self.algorithm and intact else type(self.agent).__name__
 
     @property

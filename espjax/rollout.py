@@ -10,7 +10,11 @@ import jax.numpy as jnp
 
 from espjax.envs import Env, EnvBatch
 from espjax.keys import key_for
+from espjax.ops.hoisting import hoisting_scan
+from espjax.ops.precise import Sum
 from espjax.types import PyTree, Scalar, Transition
+
+_STEPS_BETWEEN_CHECKS = 8  # for the end of all episodes; on a GPU the host waits for each check
 
 
 class Policy(NamedTuple):
@@ -26,7 +30,10 @@ AnyPolicy = Policy | Callable[[jax.Array, jax.Array], jax.Array]  # or key, obse
 
 def acting(agent: Any, state: PyTree) -> Policy:
     """The agent as it acts while learning, exploration included."""
-    return Policy(functools.partial(agent.step, state), agent.initial_carry(state))
+    return Policy(
+        lambda key, *seen: agent.step(state, key_for(agent.step, key), *seen),
+        agent.initial_carry(state),
+    )
 
 
 def greedy(agent: Any, state: PyTree) -> Policy:
@@ -67,14 +74,18 @@ def step(
 
 
 def unroll(
-    env: Env, policy: AnyPolicy, key: jax.Array, envs: EnvBatch, length: int
+    env: Env, policy: AnyPolicy, key: jax.Array, envs: EnvBatch, length: int, hoist: bool = False
 ) -> tuple[EnvBatch, Transition]:
-    """`length` steps, across resets: transitions [length, envs]."""
+    """`length` steps, across resets: transitions [length, envs].
+
+    With `hoist`, random numbers and resets are drawn for all steps at once, as suits a GPU.
+    """
 
     def one(envs: EnvBatch, key: jax.Array) -> tuple[EnvBatch, Transition]:
         return step(env, policy, key, envs)
 
-    return jax.lax.scan(one, envs, jax.random.split(key, length))
+    scan: Callable = hoisting_scan if hoist else jax.lax.scan
+    return scan(one, envs, jax.random.split(key, length))
 
 
 def accumulate(
@@ -90,11 +101,11 @@ def accumulate(
     `signal` gives a step's values [envs, size] and the discount of what follows them.
     """
 
-    def one(carry: tuple) -> tuple:
+    def one(_: jax.Array, carry: tuple) -> tuple:
         time, envs, running, weight, total = carry
         envs, transition = step(env, policy, jax.random.fold_in(key, time), envs)
         values, discount = signal(transition)
-        total += jnp.where(running[:, None], weight * values, 0)
+        total += jnp.where(running[:, None] & (time < horizon), weight * values, 0)
         return time + 1, envs, running & ~transition.done, weight * discount, total
 
     def unfinished(carry: tuple) -> jax.Array:
@@ -103,7 +114,8 @@ def accumulate(
 
     shape = jax.eval_shape(lambda: signal(step(env, policy, key, envs)[1])[0]).shape
     first = 0, envs, jnp.ones(shape[0], bool), jnp.ones(shape), jnp.zeros(shape)
-    return jax.lax.while_loop(unfinished, one, first)[-1]
+    several = functools.partial(jax.lax.fori_loop, 0, _STEPS_BETWEEN_CHECKS, one)
+    return jax.lax.while_loop(unfinished, several, first)[-1]
 
 
 def evaluate(env: Env, policy: AnyPolicy, key: jax.Array, episodes: int) -> jax.Array:
@@ -113,29 +125,30 @@ def evaluate(env: Env, policy: AnyPolicy, key: jax.Array, episodes: int) -> jax.
     return accumulate(env, policy, play_key, envs, lambda step: (_scores(step), 1.0))
 
 
-class Tally(flax.struct.PyTreeNode):
+class EpisodeStats(flax.struct.PyTreeNode):
     """Returns and lengths of the episodes played while training."""
 
     running: jax.Array  # [envs, 2], return and length so far
-    finished: jax.Array  # [envs, 3], summed return, summed length, and their count
+    finished: Sum  # [envs, 3], summed return, summed length, and their count
 
     @classmethod
-    def empty(cls, count: int) -> "Tally":
-        return cls(jnp.zeros((count, 2)), jnp.zeros((count, 3)))
+    def empty(cls, count: int) -> "EpisodeStats":
+        return cls(jnp.zeros((count, 2)), Sum.of(jnp.zeros((count, 3))))
 
-    def add(self, steps: Transition) -> "Tally":
+    def add(self, steps: Transition) -> "EpisodeStats":
         """Count one step [envs], or consecutive ones [time, envs]."""
         done = jnp.atleast_2d(steps.done)
         scores = _scores(steps).reshape(*done.shape, 2).at[0].add(self.running)
         time = jnp.arange(len(done))[:, None]
         ended = (time <= jnp.where(done, time, -1).max(axis=0))[..., None]
         finished = jnp.concatenate([jnp.where(ended, scores, 0), done[..., None]], axis=-1)
-        return Tally(jnp.where(ended, 0, scores).sum(axis=0), self.finished + finished.sum(axis=0))
+        running = jnp.where(ended, 0, scores).sum(axis=0)
+        return EpisodeStats(running, self.finished.plus(finished.sum(axis=0)))
 
-    def report(self) -> tuple["Tally", jax.Array]:
+    def report(self) -> tuple["EpisodeStats", jax.Array]:
         """The mean return and length since the last report, NaN if no episode ended."""
-        totals = self.finished.sum(axis=0)
-        return self.replace(finished=jnp.zeros_like(self.finished)), totals[:2] / totals[2]
+        totals = self.finished.value.sum(axis=0)
+        return self.replace(finished=self.finished.where(jnp.array(False))), totals[:2] / totals[2]
 
 
 def _as_policy(policy: AnyPolicy) -> Policy:

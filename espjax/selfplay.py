@@ -13,9 +13,9 @@ from espjax.agents import Agent
 from espjax.envs import Env
 from espjax.envs.tug_of_war import opponents
 from espjax.errors import InputError
-from espjax.experiment import Experiment
+from espjax.experiment import Experiment, classes
+from espjax.goals.self_play import SUFFIX, added_to, as_member, check_game, stack, with_pool
 from espjax.keys import Stream, stream_key
-from espjax.loops.self_play import SUFFIX, as_member, check_game, stack, with_pool, with_self_play
 from espjax.runs import Run
 from espjax.settings import Rule
 
@@ -26,9 +26,9 @@ _GAMES_AT_ONCE = 50
 
 def against_itself(experiment: Experiment) -> Experiment:
     """The same experiment as self-play. It gains `loop.pool_size` and `loop.promote_at`."""
-    loop = with_self_play(experiment.loop)
-    name, classes = experiment.name + SUFFIX, (type(experiment.agent), type(loop))
-    return experiment.replace(loop=loop, algorithm=name, made_of=classes).checked()
+    loop = added_to(experiment.loop)
+    name, made_of = experiment.name + SUFFIX, classes(experiment.agent, loop)
+    return experiment.replace(loop=loop, algorithm=name, made_of=made_of).checked()
 
 
 def against(experiment: Experiment, opponent: Opponent) -> Experiment:
@@ -71,12 +71,9 @@ def _play(
     agent: Agent, state: Any, env: Env, seed: jax.Array, turn: jax.Array, members: jax.Array
 ) -> jax.Array:
     """The score of one game against each of `members`."""
-
-    def policy(_: jax.Array, observation: jax.Array) -> jax.Array:
-        return agent.greedy(state, observation)
-
+    policy = rollout.greedy(agent, state)
     reset_key, key = jax.random.split(jax.random.fold_in(stream_key(seed, Stream.INSPECT), turn))
-    position = env.reset(reset_key, len(members))
+    position = rollout.start(env, policy, reset_key, len(members))
     position = position._replace(state=position.state.replace(member=members))
     scores = rollout.accumulate(env, policy, key, position, lambda s: (s.reward[:, None], 1.0))
     return scores[:, 0]

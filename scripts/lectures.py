@@ -22,7 +22,7 @@ from espjax.envs import Env
 from espjax.envs.shaping import PotentialShaping
 from espjax.figures import paper
 from espjax.figures.drawings.grid_world import draw_policy, draw_values
-from espjax.loops.demonstrations import Demonstrations
+from espjax.loops import Demonstrations
 
 DISCOUNT = 0.9
 EPISODE_STEPS = 200

@@ -15,12 +15,19 @@ Sweeping a static setting compiles a program for each value.
 """
 
 
+def fields(holder):
+    """Each setting, with the object that holds it."""
+    for field in dataclasses.fields(holder) if holder else ():
+        grouped = "group" in field.metadata
+        yield from fields(getattr(holder, field.name)) if grouped else [(holder, field)]
+
+
 def declarations():
     """For each class that first declares settings: their rows, and the algorithms with them."""
     found = {}
     for algorithm, holders in presets.ALGORITHMS.items():
-        for part, holder in zip(("agent", "loop"), holders, strict=True):
-            for field in dataclasses.fields(holder):
+        for part, outermost in zip(("agent", "loop"), holders, strict=True):
+            for holder, field in fields(outermost):
                 lineage = reversed(type(holder).__mro__)
                 owner = next(c for c in lineage if field.name in vars(c).get("__annotations__", ()))
                 rows, users = found.setdefault((part, owner), ({}, {}))

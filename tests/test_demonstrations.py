@@ -178,12 +178,12 @@ def test_demonstrations_join_a_prioritised_batch_of_any_agent(tiny, algorithm, e
     experiment = experiment.set({"loop.demonstrations": shown, "loop.replay": "prioritized"})
     agent, loop, key = experiment.agent, experiment.loop, jax.random.key(0)
     carry = jax.eval_shape(loop.init, agent, experiment.env, 0)
-    after = jax.eval_shape(loop.by_priority, agent, key, carry, 0)
+    after = jax.eval_shape(loop.advance, agent, experiment.env, 0, carry, 0, 1)
     assert jax.tree.structure(after) == jax.tree.structure(carry)
 
     like = jax.eval_shape(lambda buffer: buffer.sample(key, 1, 16), carry.memory.buffer)
     own = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like).replace(weight=np.zeros(16))
-    batch = jax.device_get(jax.jit(loop.with_demonstrations)(key, own))
+    batch = jax.device_get(jax.jit(loop.goals.imitation.mixed)(key, own))
     assert batch.action.tolist() == batch.weight.tolist() == [0] * 16 + [1] * 4
     for seen in batch.next_observation[16:]:
         assert seen.ravel().tolist() in shown.arrays["next_observation"].tolist()
@@ -203,7 +203,7 @@ def test_demonstrated_steps_stand_alone_beside_n_step_ones(tiny):
     shown = Demonstrations.record(experiment.env, push, steps=20)
     loop = experiment.set({"loop.demonstrations": shown}).loop
     buffer = started(experiment).memory.buffer
-    batch = jax.jit(loop.with_demonstrations)(jax.random.key(0), buffer.get(np.arange(16), 64, 3))
+    batch = jax.jit(loop.goals.imitation.mixed)(jax.random.key(0), buffer.get(np.arange(16), 64, 3))
     exists = np.array([later.exists for later in batch.ahead])
     assert exists.tolist() == [[True] * 16 + [False] * 4] * 2
     np.testing.assert_array_equal(batch.ahead[-1].step.observation[16:], batch.observation[16:])

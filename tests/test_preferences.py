@@ -5,7 +5,6 @@ import re
 import shutil
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from PIL import Image
@@ -13,7 +12,7 @@ from PIL import Image
 import espjax
 from espjax import ops
 from espjax.errors import InputError
-from espjax.loops.preferences import draw_pairs
+from espjax.goals.preferences import draw_pairs
 from espjax.store import answers
 
 PAYS_RIGHT = "S.+\n+ = floor 1"
@@ -86,8 +85,8 @@ def test_the_oracle_watches_whole_rollouts(algorithm):
 
     @jax.jit
     def watched():
-        carry = loop.iterate(agent, env, jax.random.key(0), loop.init(agent, env, 0), jnp.int32(1))
-        return carry.teacher.oracle.recent
+        carry = loop.advance(agent, env, 0, loop.init(agent, env, 0), 1, 2)
+        return carry.goals.reward_learner.oracle.recent
 
     recent = jax.device_get(watched())
     assert np.flatnonzero(recent.reward).tolist() == [5, 6, 7, 8, 9]
@@ -130,7 +129,7 @@ def test_answers_alone_teach_an_agent_and_lead_to_another_round(cli, folder, tmp
     assert result.code == 0, result.text
     assert (folder / "answers-1.csv").read_text() == sheet
     assert (folder / "answers-2.csv").read_text() == "pair,picture,answer\n9,pair-0009.png,\n"
-    assert answers.read(folder) == experiment.loop.answers
+    assert answers.read(folder) == experiment.setting("loop.answers")
     with pytest.raises(InputError, match="not of CartPole-v1"):
         espjax.preset("dqn", "CartPole-v1", changes={"loop.answers": folder})
 

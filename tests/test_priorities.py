@@ -63,7 +63,7 @@ def test_the_loop_stores_the_td_error_as_the_priority():
     experiment = espjax.preset("q_learning", "GridWorld-v0", changes=changes)
     agent, loop, env = experiment.agent, experiment.loop, experiment.env
     train = jax.jit(lambda: loop.advance(agent, env, 0, loop.init(agent, env, 0), 0, 40).memory)
-    buffer, priorities, _ = train()
+    buffer, priorities = train()
     rewards = buffer.get(np.arange(36), 40).reward  # the last few may not have been drawn yet
 
     # Q stays 0, so the TD error is the reward.

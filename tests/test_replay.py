@@ -51,9 +51,9 @@ def test_the_tally_counts_whole_episodes_across_rollouts():
     halves = [
         jax.tree.map(lambda x, part=part: x[part], steps) for part in (slice(9), 9, slice(10, 20))
     ]
-    found = jax.jit(lambda a, b, c: rollout.Tally.empty(ENVS).add(a).add(b).add(c).report()[1])(
-        *halves
-    )
+    found = jax.jit(
+        lambda a, b, c: rollout.EpisodeStats.empty(ENVS).add(a).add(b).add(c).report()[1]
+    )(*halves)
     episodes = []
     for reward, done in zip(steps.reward.T, np.asarray(steps.done).T, strict=True):
         episodes += np.split(reward, np.flatnonzero(done) + 1)[:-1]

@@ -74,7 +74,7 @@ def test_promotions_replace_the_oldest_member(league, tmp_path):
     experiment = league.set({"loop.snapshots": 2})
     runs = espjax.train(experiment, out=tmp_path, keep_buffer=True, progress=False)
     layer = "params.predictor.mlp.layer_0.kernel"
-    pool = runs.waves[0].checkpoint(96)[f"memory.pool.state.{layer}"][0]
+    pool = runs.waves[0].checkpoint(96)[f"goals.league.pool.state.{layer}"][0]
     third, second = (runs.waves[0].policy(step)[layer][0] for step in (96, 64))
     assert not np.array_equal(third, second)
     np.testing.assert_array_equal(pool, [third, second])

@@ -105,7 +105,7 @@ class Env(flax.struct.PyTreeNode):
     ) -> tuple[EnvBatch, Transition]:
         """Step every environment, and reset those whose episode ended."""
         keys = jax.random.split(key, len(action))
-        return jax.vmap(self._step_one, axis_name=stepping.BATCH_AXIS)(keys, position, action)
+        return jax.vmap(self._step_one)(keys, position, action)
 
     def _step_one(
         self, key: jax.Array, position: EnvBatch, action: jax.Array

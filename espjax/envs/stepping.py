@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 from gymnax.environments.environment import Environment
 
+from espjax.ops.batches import across_runs
 from espjax.settings import LARGEST_INT
 from espjax.types import PyTree
-
-BATCH_AXIS = "envs"  # `step` must run under a vmap of this name
 
 
 def innermost(env: Any) -> Any:
@@ -46,6 +45,7 @@ class _Core:
         self.env = copy.copy(env) if self.old_style else env
         if self.old_style:
             self.env.is_terminated = self.env.is_terminal
+        self.fresh = jax.jit(lambda key, params: list(self.env.reset_env(key, params)))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)
@@ -66,14 +66,17 @@ class _Core:
             terminated &= ~truncated | self.env.is_terminal(final[1], unlimited)
         done = terminated | truncated
 
-        def restarted() -> list[PyTree]:
-            fresh = list(self.env.reset_env(reset_key, params))
+        def restarted(fresh: list[PyTree]) -> list[PyTree]:
             return jax.tree.map(lambda a, b: jnp.where(done, a, b).astype(b.dtype), fresh, final)
 
-        # Most steps end no episode in the whole batch, and then nothing needs resetting.
-        final = jax.tree.map(jnp.asarray, final)
-        any_done = jax.lax.pmax(done, BATCH_AXIS)
-        observation, state = jax.lax.cond(any_done, restarted, lambda: final)
+        def if_needed() -> list[PyTree]:
+            """Most steps end no episode in the whole batch, and then a CPU resets nothing."""
+            needed = across_runs(jnp.any, done)
+            return jax.lax.cond(needed, lambda: restarted(draw()), lambda: final)
+
+        final, draw = jax.tree.map(jnp.asarray, final), lambda: self.fresh(reset_key, params)
+        always = functools.partial(restarted, draw())  # drawn out here, where it can be hoisted
+        observation, state = jax.lax.platform_dependent(cpu=if_needed, default=always)
         info = info | {"final_observation": final[0], "final_state": final[1]}
         return observation, state, reward, terminated, truncated, info
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from espjax import rollout
-from espjax.envs import Env, Position
+from espjax.envs import Env, EnvBatch
 from espjax.experiment import Experiment
+from espjax.goals.preferences import CANDIDATES, RECENT_STEPS, Answers, draw_pairs
 from espjax.keys import Stream, stream_key
-from espjax.loops.preferences import CANDIDATES, RECENT_STEPS, Answers, draw_pairs
 from espjax.networks.reward import Segments
 
 _ENVS = 8
@@ -24,30 +24,29 @@ def propose(
     count: int,
     length: int,
     answers: Answers | None = None,
-) -> tuple[Segments, Position]:
+) -> tuple[Segments, EnvBatch]:
     """Pairs [count, 2, length] of an agent's play, exploration included, or without one of chance.
 
     With earlier `answers`, they are those on which an ensemble fitted to them disagrees most.
     """
-    agent, loop, env = experiment.agent, experiment.loop, experiment.env
+    agent, feedback, env = experiment.agent, experiment.loop.goals.feedback, experiment.env
     reset_key, play_key, draw_key, fit_key = jax.random.split(stream_key(seed, Stream.INSPECT), 4)
 
-    def policy(key: jax.Array, observation: jax.Array) -> jax.Array:
-        if state is None:
-            return _random_actions(env, key, observation)
-        return agent.act(state, key, observation)
+    chance = functools.partial(_random_actions, env)
+    policy = chance if state is None else rollout.acting(agent, state)
 
-    def one(position: Position, key: jax.Array) -> tuple[Position, tuple]:
+    def one(position: EnvBatch, key: jax.Array) -> tuple[EnvBatch, tuple]:
         moved, step = rollout.step(env, policy, key, position)
-        return moved, (position, step.action, step.done)
+        return moved, (position._replace(carry=None), step.action, step.done)
 
     keys = jax.random.split(play_key, max(RECENT_STEPS // _ENVS, 2 * length))
-    _, (positions, actions, done) = jax.lax.scan(one, env.reset(reset_key, _ENVS), keys)
+    first = rollout.start(env, policy, reset_key, _ENVS)
+    _, (positions, actions, done) = jax.lax.scan(one, first, keys)
     index, valid = draw_pairs(draw_key, done, count * CANDIDATES, length, len(keys))
     drawn = Segments(positions.observation[index], actions[index], valid)
     chosen = jnp.arange(count)
     if answers:
-        ensemble = answers.teach(loop.reward_model(env, fit_key), play_key, loop.reward_updates)
+        ensemble = answers.teach(feedback.ensemble(env, fit_key), play_key, feedback.reward_updates)
         chosen = ensemble.most_disputed(drawn, count)
     places = tuple(part[chosen] for part in index)
     return jax.tree.map(lambda x: x[chosen], drawn), jax.tree.map(lambda x: x[places], positions)

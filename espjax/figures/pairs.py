@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 
-from espjax.envs import Env, Position
+from espjax.envs import Env, EnvBatch
 from espjax.figures.drawings import draw_position
 from espjax.networks.reward import Segments
 
@@ -16,7 +16,7 @@ _FRAME_INCHES = (1.9, 1.7)
 _BACKGROUNDS = {"A": "#ffffff", "B": "#eef1f5"}
 
 
-def pair_picture(env: Env, pair: Segments, positions: Position, title: str) -> bytes:
+def pair_picture(env: Env, pair: Segments, positions: EnvBatch, title: str) -> bytes:
     """A PNG of every step of a pair [2, length]: A above, B below. It shows no reward."""
     valid, length = np.asarray(pair.valid), pair.valid.shape[1]
     columns = min(length, _COLUMNS)

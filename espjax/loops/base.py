@@ -1,7 +1,8 @@
 """What every loop has in common: a budget, a carry, and evaluation."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import flax.struct
 import jax
@@ -9,57 +10,68 @@ import jax.numpy as jnp
 
 from espjax import rollout
 from espjax.agents import Agent
-from espjax.envs import Env, Position
+from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
-from espjax.keys import Stream, stream_key
-from espjax.loops.goals import Goals
-from espjax.loops.preferences import Teacher
-from espjax.settings import setting
+from espjax.goals import Goals, GoalState
+from espjax.keys import Stream, key_for, stream_key
+from espjax.ops.precise import Sum
+from espjax.settings import group, setting
 from espjax.types import Info, PyTree, Transition
+
+Span = tuple[jax.Array, jax.Array]  # the first iteration, and the one after the last
+_LOOPS = {"steps": "OffPolicy", "rollouts": "OnPolicy", "episodes": "Episodic"}
 
 
 class Carry(flax.struct.PyTreeNode):
     """Everything that a run needs in order to go on, apart from its iteration number."""
 
     agent: Any
-    position: Position
+    position: EnvBatch
     memory: PyTree  # the loop's own, such as a replay buffer
-    tally: rollout.Tally
-    totals: Info  # sums of what updates reported since the last evaluation, and their `count`
-    teacher: Teacher | None = None  # if the reward is learned from preferences
-
-    def watched(self, iteration: jax.Array, steps: Transition) -> "Carry":
-        """With an iteration's steps [time, envs] shown to the oracle, if there is one."""
-        if self.teacher is None or self.teacher.oracle is None:
-            return self
-        oracle = self.teacher.oracle.watch(iteration, steps)
-        return self.replace(teacher=self.teacher.replace(oracle=oracle))
+    tally: rollout.EpisodeStats
+    totals: dict[str, Sum]  # of what updates reported since the last evaluation, and their `count`
+    goals: GoalState
 
 
-class Loop(Goals):
+class Pace(NamedTuple):
+    """How iterations are laid out for a device. It changes no random number.
+
+    A CPU takes one at a time, and skips the work that is not due. On an accelerator the host would
+    wait at each such choice, so there a block of iterations is one loop of a fixed length.
+    """
+
+    in_blocks: bool = False
+    length: int = 1  # iterations in a block
+    holds_target: bool = False  # the target network moves only between blocks
+
+
+class Loop(flax.struct.PyTreeNode):
     """Runs that train together share one loop and one iteration counter; neither is vmapped."""
+
+    batches: ClassVar[str]  # what it gives to `agent.update`; see `Agent.batches`
 
     steps: int = setting(100_000, "Environment steps per seed. Never exceeded.", low=1)
     num_envs: int = setting(4, "Environments that step together.", static=True, low=1)
     evaluations: int = setting(20, "Evaluations, evenly spaced; the last is at the end.", low=1)
-    eval_episodes: int = setting(16, "Greedy episodes in each.", static=True, low=1)
+    eval_episodes: int = setting(16, "Greedy episodes in each evaluation.", static=True, low=1)
     snapshots: int = setting(0, "Earlier policies to keep, evenly spaced.", low=0)
+    goals: Goals = group(Goals())
+
+    @property
+    def iteration_length(self) -> int:
+        """Steps of each environment in an iteration."""
+        raise NotImplementedError
 
     @property
     def iteration_steps(self) -> int:
-        raise NotImplementedError
+        return self.num_envs * self.iteration_length
 
     @property
     def iterations(self) -> int:
         return self.steps // self.iteration_steps
 
-    @property
-    def _period(self) -> int:
-        """Steps of each environment in an iteration."""
-        return self.iteration_steps // self.num_envs
-
     def planned_updates(self) -> int | jax.Array:
-        raise NotImplementedError
+        return self.iterations
 
     def init_memory(self, env: Env, like: Transition) -> PyTree:
         """The loop's own state, given the shapes of one step of all environments."""
@@ -69,31 +81,42 @@ class Loop(Goals):
         """The shapes of what `agent.update` will be given."""
         raise NotImplementedError
 
-    def iterate(
-        self, agent: Agent, env: Env, key: jax.Array, carry: Carry, iteration: jax.Array
-    ) -> Carry:
+    def pace(self, agents: Sequence[Agent], cpu: bool) -> Pace:
+        """What suits these agents, which train together, on a CPU or on an accelerator."""
+        return Pace(in_blocks=not cpu)
+
+    def block(
+        self, agent: Agent, env: Env, key: jax.Array, pace: Pace, carry: Carry, span: Span
+    ) -> tuple[Carry, jax.Array]:
+        """Run at least the first iteration of a span. Gives the next one too."""
         raise NotImplementedError
 
     def check(self, agent: Agent, env: Env) -> None:
         """Raise `InputError` unless the settings suit each other."""
+        if self.batches not in agent.batches:
+            raise InputError(
+                f"{type(agent).__name__} learns from {' or '.join(agent.batches)}, but "
+                f"{type(self).__name__} gives {self.batches}; use loops.{_LOOPS[agent.batches[0]]}."
+            )
         if self.steps < self.iteration_steps:
             raise InputError(
                 f"loop.steps={self.steps} is less than one iteration of {self.iteration_steps} "
                 "steps; raise it, or lower loop.num_envs."
             )
-        self.check_goals(agent, env, self.iterations)
+        self.goals.check(self, agent, env)
 
     def init(self, agent: Agent, env: Env, seed: jax.Array) -> Carry:
         agent_key, env_key, any_key = jax.random.split(stream_key(seed, Stream.INIT), 3)
-        state, position = agent.init(agent_key, env.spec), env.reset(env_key, self.num_envs)
-        policy = functools.partial(agent.act, state)
-        like = jax.eval_shape(lambda: rollout.step(env, policy, any_key, position)[1])
+        state = agent.init(key_for(agent.init, agent_key), env.spec)
+        state = agent.plan(state, self.planned_updates())
+        policy = rollout.acting(agent, state)
+        envs = rollout.start(env, policy, env_key, self.num_envs)
+        like = jax.eval_shape(lambda: rollout.step(env, policy, any_key, envs)[1])
         info = jax.eval_shape(_update, agent, state, self.batch_like(like))[1]
-        totals = {name: jnp.zeros(()) for name in ["count", *_scalars(info)]}
-        memory = self.init_memory(env, like)
-        state = self.cloned(agent, state, jax.random.fold_in(any_key, 0), like)
-        teacher = self.teacher(env, jax.random.fold_in(any_key, 1), like, self._period)
-        return Carry(state, position, memory, rollout.Tally.empty(self.num_envs), totals, teacher)
+        totals = {name: Sum.of(jnp.zeros(())) for name in _counted(info)}
+        state, goals = self.goals.init(self, agent, env, any_key, state, like)
+        tally = rollout.EpisodeStats.empty(self.num_envs)
+        return Carry(state, envs, self.init_memory(env, like), tally, totals, goals)
 
     def advance(
         self,
@@ -103,64 +126,61 @@ class Loop(Goals):
         carry: Carry,
         start: jax.Array,
         stop: jax.Array,
+        pace: Pace | None = None,
     ) -> Carry:
-        """Run the iterations from `start` up to `stop`."""
+        """Run the iterations from `start` up to `stop`, by default at the platform's pace."""
+        if pace is None:
+            at = functools.partial(self.advance, agent, env, seed, carry, start, stop)
+            return jax.lax.platform_dependent(
+                cpu=lambda: at(Pace()), default=lambda: at(self.pace([agent], cpu=False))
+            )
         key = stream_key(seed, Stream.TRAIN)
 
-        def one(iteration: jax.Array, carry: Carry) -> Carry:
-            return self.iterate(agent, env, jax.random.fold_in(key, iteration), carry, iteration)
+        def run(env: Env, carry: Carry, start: jax.Array, stop: jax.Array) -> Carry:
+            def block(at: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
+                return self.block(agent, env, key, pace, at[0], (at[1], stop))
 
-        def one_round(number: jax.Array, carry: Carry) -> Carry:
-            first = number * length
-            due = (start <= first) & (number > 0) & (number <= self.rounds)
-            ask = functools.partial(
-                self.ask, jax.random.fold_in(key, -number), first * self._period
-            )
-            carry = carry.replace(teacher=jax.lax.cond(due, ask, lambda same: same, carry.teacher))
-            span = jnp.maximum(first, start), jnp.minimum(first + length, stop)
-            return jax.lax.fori_loop(*span, one, carry)
+            return jax.lax.while_loop(lambda at: at[1] < stop, block, (carry, jnp.int32(start)))[0]
 
+        # Again, as the steps of a finished run may have been raised.
         carry = carry.replace(agent=agent.plan(carry.agent, self.planned_updates()))
-        if not self.preferences:
-            return jax.lax.fori_loop(start, stop, one, carry)
-        length = self.iterations // (self.rounds + 1)  # the last stretch has every answer
-        return jax.lax.fori_loop(start // length, -(-stop // length), one_round, carry)
+        return self.goals.train(self, run, env, key, carry, start, stop)
+
+    def learn(
+        self, agent: Agent, key: jax.Array, carry: Carry, batch: Transition
+    ) -> tuple[Carry, Info]:
+        """Update the agent, and add what it reports to the totals."""
+        state, info = _update(agent, carry.agent, self.goals.batch(carry.goals, key, batch))
+        totals = {name: carry.totals[name].plus(value) for name, value in _counted(info).items()}
+        return carry.replace(agent=state, totals=totals), info
 
     def evaluate(
         self, agent: Agent, env: Env, seed: jax.Array, carry: Carry, iteration: jax.Array
     ) -> tuple[Carry, Info]:
         """Play greedy episodes, and report on the training since the last evaluation."""
         key = jax.random.fold_in(stream_key(seed, Stream.EVALUATE), iteration)
-        scores = rollout.evaluate(
-            env.replace(unshaped=True),
-            lambda _, observation: agent.greedy(carry.agent, observation),
-            key,
-            self.eval_episodes,
-        ).mean(axis=0)
-        tally, training = carry.tally.report()
-        diverged = ~_finite((carry.agent, scores))
-        totals = dict(carry.totals)
-        count = totals.pop("count")
+        policy, broken = rollout.greedy(agent, carry.agent), agent.diverged(carry.agent)
+
+        def play(env: Env) -> jax.Array:
+            scores = rollout.evaluate(env.replace(unshaped=True), policy, key, self.eval_episodes)
+            return jnp.where(broken | ~jnp.isfinite(scores).all(), jnp.nan, scores.mean(axis=0))
+
+        scores, (tally, training) = play(env), carry.tally.report()
+        goals, more = self.goals.evaluate(
+            carry.goals, agent, env, carry.agent, lambda env: play(env)[0]
+        )
+        sums = {name: total.value for name, total in carry.totals.items()}
         report = {
-            "eval_return": jnp.where(diverged, jnp.nan, scores[0]),
-            "eval_length": jnp.where(diverged, jnp.nan, scores[1]),
+            "eval_return": scores[0],
+            "eval_length": scores[1],
             "train_return": training[0],
             "episode_length": training[1],
-            **{name: total / count for name, total in totals.items()},
-            **({"answers": jnp.float32(carry.teacher.labelled)} if carry.teacher else {}),
-            "diverged": diverged,
+            **{name: total / sums["count"] for name, total in sums.items() if name != "count"},
+            **more,
+            "diverged": jnp.isnan(scores[0]),
         }
-        return carry.replace(tally=tally, totals=jax.tree.map(jnp.zeros_like, carry.totals)), report
-
-
-def learn(agent: Agent, carry: Carry, batch: Transition) -> tuple[Carry, Info]:
-    """Update the agent, and add what it reports to the totals."""
-    if carry.teacher:
-        batch = carry.teacher.relabel(batch)
-    state, info = _update(agent, carry.agent, batch)
-    added: dict[str, Any] = {"count": 1, **_scalars(info)}
-    totals = {name: total + added[name] for name, total in carry.totals.items()}
-    return carry.replace(agent=state, totals=totals), info
+        totals = jax.tree.map(jnp.zeros_like, carry.totals)
+        return carry.replace(tally=tally, totals=totals, goals=goals), report
 
 
 @jax.jit  # so that finding the shapes of the info does not trace the update a second time
@@ -168,13 +188,8 @@ def _update(agent: Agent, state: Any, batch: Transition) -> tuple[Any, Info]:
     return agent.update(state, batch)
 
 
-def _scalars(info: Info) -> Info:
-    return {name: value for name, value in info.items() if value.ndim == 0}
-
-
-def _finite(tree: PyTree) -> jax.Array:
-    floats = [x.ravel() for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
-    return jnp.isfinite(jnp.concatenate(floats)).all()
+def _counted(info: Info) -> dict[str, Any]:
+    return {"count": 1.0, **{name: value for name, value in info.items() if value.ndim == 0}}
 
 
 def with_leading(like: Transition, shape: tuple[int, ...]) -> Transition:

@@ -1,14 +1,11 @@
 """Collect whole episodes with the current policy, for agents that learn from their returns."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
 from espjax import ops, rollout
-from espjax.agents import Agent
 from espjax.envs import Env
-from espjax.loops.base import Carry, learn
+from espjax.loops.base import Carry, Pace
 from espjax.loops.on_policy import OnPolicy
 from espjax.settings import setting
 from espjax.types import Transition
@@ -21,16 +18,20 @@ class Episodic(OnPolicy):
     not (Wald's identity). Every step counts against the budget, whatever its weight.
     """
 
+    batches = "episodes"
+
     num_envs: int = setting(1, "Environments that step together.", static=True, low=1)
     rollout_length: int = setting(
         2000, "Steps of each environment per update: two long episodes or more.", static=True, low=1
     )
 
-    def collect(self, env: Env, policy: rollout.AnyPolicy, key: jax.Array) -> Transition:
+    def collect(
+        self, env: Env, policy: rollout.AnyPolicy, key: jax.Array, hoist: bool = False
+    ) -> Transition:
         """Transitions [time, environments], with weight 1 on the episodes to learn from."""
         reset_key, play_key = jax.random.split(key)
-        position = env.reset(reset_key, self.num_envs)
-        _, batch = rollout.unroll(env, policy, play_key, position, self.rollout_length)
+        envs = rollout.start(env, policy, reset_key, self.num_envs)
+        _, batch = rollout.unroll(env, policy, play_key, envs, self.rollout_length, hoist)
         # Many environments declare a limit far beyond their episodes; at most half is held back.
         half = self.rollout_length // 2
         reserve = jnp.minimum(getattr(env.params, "max_steps_in_episode", half), half)
@@ -41,12 +42,12 @@ class Episodic(OnPolicy):
         batch = super().batch_like(like)
         return batch.replace(weight=batch.reward)
 
-    def iterate(
-        self, agent: Agent, env: Env, key: jax.Array, carry: Carry, iteration: jax.Array
-    ) -> Carry:
-        batch = self.collect(env, functools.partial(agent.act, carry.agent), key)
-        carry = carry.watched(iteration, batch.replace(truncated=batch.truncated.at[-1].set(True)))
+    def play(
+        self, env: Env, policy: rollout.Policy, key: jax.Array, pace: Pace, carry: Carry
+    ) -> tuple[Carry, Transition, Transition]:
+        batch = self.collect(env, policy, key, pace.in_blocks)
         ends = batch.done & (batch.weight == 1)
-        counted = batch.replace(terminated=ends, truncated=ends)
         tally = carry.tally.replace(running=jnp.zeros_like(carry.tally.running))
-        return learn(agent, carry.replace(tally=tally.add(counted)), batch)[0]
+        tally = tally.add(batch.replace(terminated=ends, truncated=ends))
+        seen = batch.replace(truncated=batch.truncated.at[-1].set(True))
+        return carry.replace(tally=tally), batch, seen

@@ -1,34 +1,41 @@
 """Store every step in a replay buffer, and learn from samples of it."""
 
 import fractions
+import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from espjax import ops, rollout
-from espjax.agents import DQN, Agent
+from espjax.agents import Agent, HasTarget
 from espjax.envs import Env
 from espjax.errors import InputError
-from espjax.keys import Stream, stream_key
-from espjax.loops.base import Carry, Loop, learn, with_leading
+from espjax.goals import Goals, ReplayedImitation
+from espjax.loops.base import Carry, Loop, Pace, Span, with_leading
+from espjax.ops.batches import across_runs
+from espjax.ops.hoisting import hoisting_scan
 from espjax.replay import Buffer, Priorities
 from espjax.replay.priorities import importance_weights
-from espjax.settings import LARGEST_INT, setting
-from espjax.types import Ahead, Scalar, Transition
+from espjax.settings import LARGEST_INT, group, setting
+from espjax.types import LaterStep, PyTree, Scalar, Transition
 
+# Iterations in a block. Each block costs a wait, and the end of a span wastes a part of one.
+_SHORTEST_BLOCK, _LONGEST_BLOCK = 4, 32
 _LEAST_ERROR = 1e-5  # so that every transition keeps some chance
 
 
 class Memory(NamedTuple):
     buffer: Buffer
     priorities: Priorities | None
-    held_key: jax.Array | None  # the exploration's, if it is kept for several steps
 
 
 class OffPolicy(Loop):
     """An iteration is one step of every environment, then the updates that have fallen due."""
+
+    batches = "steps"
 
     batch_size: int = setting(128, "Transitions in each update.", static=True, low=1)
     buffer_size: int = setting(50_000, "Transitions kept for replay.", static=True, low=1)
@@ -38,7 +45,9 @@ class OffPolicy(Loop):
     warmup_fraction: Scalar = setting(
         0.02, "The share of `steps` taken before the first update.", low=0, high=1
     )
-    warmup_steps: int | None = setting(None, "The same in steps, if given.", kind=int, low=0)
+    warmup_steps: int | None = setting(
+        None, "Steps before the first update, in place of `warmup_fraction`.", kind=int, low=0
+    )
     lookahead: int = setting(
         1,
         "Steps that a DQN target sums before it bootstraps.",
@@ -54,14 +63,11 @@ class OffPolicy(Loop):
     priority_correction: Scalar = setting(
         0.4, "First β of the importance weights; it rises to 1.", low=0, high=1
     )
-    cloning_updates: int = setting(0, "Updates that clone them first.", static=True, low=0)
-    demonstration_ratio: float = setting(
-        0.25, "Demonstrated steps added to a batch, for each of its own.", static=True, low=0
-    )
+    goals: Goals = group(Goals(ReplayedImitation()))
 
     @property
-    def iteration_steps(self) -> int:
-        return self.num_envs
+    def iteration_length(self) -> int:
+        return 1
 
     @property
     def warmup(self) -> Scalar:
@@ -71,7 +77,7 @@ class OffPolicy(Loop):
     def updates_before(self, iteration: int | jax.Array) -> jax.Array:
         """How many updates the iterations before this one make."""
         rate = self._updates_per_iteration
-        learning = jnp.maximum(iteration - jnp.int32(self.warmup // self.num_envs), 0)
+        learning = jnp.maximum(iteration - self._first_to_learn, 0)
         cycles, rest = jnp.divmod(learning, rate.denominator)  # apart, to stay within 32 bits
         return cycles * rate.numerator + rest * rate.numerator // rate.denominator
 
@@ -83,18 +89,16 @@ class OffPolicy(Loop):
         buffer = Buffer.empty(like, self.buffer_size, env.truncation_gap if images else None)
         prioritized = self.replay == "prioritized"
         priorities = Priorities.empty(len(buffer.rows)) if prioritized else None
-        held_key = stream_key(0, Stream.TRAIN) if self.exploration_hold > 1 else None
-        return Memory(buffer, priorities, held_key)
+        return Memory(buffer, priorities)
 
     def batch_like(self, like: Transition) -> Transition:
         batch = with_leading(like, (self.batch_size,))
-        return batch.replace(ahead=(Ahead(batch.terminated, batch),) * (self.lookahead - 1) or None)
+        later = (LaterStep(batch.terminated, batch),) * (self.lookahead - 1)
+        return batch.replace(ahead=later or None)
 
     def check(self, agent: Agent, env: Env) -> None:
         super().check(agent, env)
-        if self.demonstrations and self.demonstration_ratio:
-            self.demonstrations.check(env, replayed=True)
-        if self.lookahead > 1 and not isinstance(agent, DQN):
+        if self.lookahead > 1 and not agent.n_step:
             raise InputError(
                 f"loop.lookahead={self.lookahead} is for the DQN family, and "
                 f"{type(agent).__name__} learns from single steps; set it to 1."
@@ -118,70 +122,138 @@ class OffPolicy(Loop):
                 f"loop.steps / loop.steps_per_update is over the limit of {LARGEST_INT:,} updates."
             )
 
+    def pace(self, agents: Sequence[Agent], cpu: bool) -> Pace:
+        """Blocks that fill the time between two moves of the target network, if those are rare."""
+        if cpu:
+            return Pace()
+        periods = [a.target_period for a in agents if isinstance(a, HasTarget) and a.holds_target]
+        rate = self._updates_per_iteration
+        known = periods and all(isinstance(period, int) for period in periods)
+        between = math.gcd(*periods) / rate if known else fractions.Fraction(0)
+        if between < _SHORTEST_BLOCK or (between.denominator, rate.denominator) != (1, 1):
+            return Pace(True, _LONGEST_BLOCK)
+        return Pace(True, math.ceil(between / math.ceil(between / _LONGEST_BLOCK)), True)
+
+    def block(
+        self, agent: Agent, env: Env, key: jax.Array, pace: Pace, carry: Carry, span: Span
+    ) -> tuple[Carry, jax.Array]:
+        iterate = functools.partial(self.iterate, agent, env, key, pace)
+        first, stop = span
+
+        def up_to(stop: jax.Array) -> tuple[Carry, jax.Array]:
+            def turn(carry: Carry, iteration: jax.Array) -> tuple[Carry, None]:
+                return iterate(carry, jnp.minimum(iteration, stop), iteration < stop), None
+
+            stop = jnp.minimum(stop, first + pace.length)
+            return hoisting_scan(turn, carry, first + jnp.arange(pace.length))[0], stop
+
+        if not pace.in_blocks:
+            return iterate(carry, first), first + 1
+        if not (pace.holds_target and isinstance(agent, HasTarget)):
+            return up_to(stop)
+        # The block ends where any run's target moves.
+        before = carry.agent.updates
+        left = across_runs(jnp.min, agent.target_period - before % agent.target_period)
+        moves = jnp.maximum(first, self._first_to_learn) + left // int(self._updates_per_iteration)
+        carry, stop = up_to(jnp.minimum(stop, moves))
+        state = _select(carry.agent.updates > before, agent.follow(carry.agent), carry.agent)
+        return carry.replace(agent=state), stop
+
     def iterate(
-        self, agent: Agent, env: Env, key: jax.Array, carry: Carry, iteration: jax.Array
+        self,
+        agent: Agent,
+        env: Env,
+        train_key: jax.Array,
+        pace: Pace,
+        carry: Carry,
+        iteration: jax.Array,
+        real: jax.Array | bool = True,
     ) -> Carry:
-        step_key, sample_key = jax.random.split(key)
-        memory, held_key = carry.memory, carry.memory.held_key
-        if held_key is not None:  # the same noise makes the same choice (Dabney et al., 2021)
-            renewed = iteration % self.exploration_hold == 0
-            held_key = jax.lax.select(renewed, jax.random.fold_in(key, 2), held_key)
+        """One step, and the updates that follow it.
 
-        def policy(key: jax.Array, observation: jax.Array) -> jax.Array:
-            return agent.act(carry.agent, key if held_key is None else held_key, observation)
+        A turn that is not `real` fills up a block. It writes only the buffer's oldest rows, and the
+        next real one overwrites those before anything is sampled.
+        """
+        step_key, sample_key = jax.random.split(jax.random.fold_in(train_key, iteration))
+        policy = self._explorer(rollout.acting(agent, carry.agent), train_key, iteration)
+        envs, step = rollout.step(env, policy, step_key, carry.position)
+        envs, tally = _select(real, (envs, carry.tally.add(step)), (carry.position, carry.tally))
+        goals = self.goals.watch(
+            carry.goals, iteration, jax.tree.map(lambda x: x[None], step), real
+        )
+        memory = self._remember(carry.memory, iteration, step)
+        carry = carry.replace(position=envs, memory=memory, tally=tally, goals=goals)
 
-        position, transition = rollout.step(env, policy, step_key, carry.position)
-        memory = self.remember(memory._replace(held_key=held_key), iteration, transition)
-        carry = carry.replace(position=position, memory=memory, tally=carry.tally.add(transition))
-        if self.preferences:
-            carry = carry.watched(iteration, jax.tree.map(lambda array: array[None], transition))
-
-        first, stop = self.updates_before(iteration), self.updates_before(iteration + 1)
+        rate = self._updates_per_iteration
+        count = real * (self.updates_before(iteration + 1) - self.updates_before(iteration))
+        # A whole rate is a fixed count, and warm-up discards its updates. At any other rate that
+        # would waste more than the host's wait costs.
+        fixed = pace.in_blocks and rate.denominator == 1
+        due = count > 0 if fixed else True
         # Drawn outside the loop: inside, XLA would run the generator again for every column.
         # With a single row, it would gather the batch even when no update is due.
-        shape = max(2, math.ceil(self._updates_per_iteration)), self.batch_size
+        shape = max(2, math.ceil(rate)), self.batch_size
         uniform = memory.buffer.uniform(sample_key, iteration + 1, shape)
 
-        def update(number: jax.Array, carry: Carry) -> Carry:
-            own_key = jax.random.fold_in(sample_key, number)
+        def update(number: jax.Array, old: Carry) -> Carry:
+            key = jax.random.fold_in(sample_key, number)
             if memory.priorities is None:
                 batch = memory.buffer.get(uniform[number], iteration + 1, self.lookahead)
-                return learn(agent, carry, self.with_demonstrations(own_key, batch))[0]
-            return self.by_priority(agent, own_key, carry, iteration)
+                new = self.learn(agent, key, old, batch)[0]
+            else:
+                new = self._learn_by_priority(agent, key, old, iteration, due)
+            state = new.agent
+            if pace.holds_target:
+                state = state.replace(target_params=old.agent.target_params)
+            state, totals = _select(due, (state, new.totals), (old.agent, old.totals))
+            return new.replace(agent=state, totals=totals)
 
-        return jax.lax.fori_loop(0, stop - first, update, carry)
+        return jax.lax.fori_loop(0, int(rate) if fixed else count, update, carry)
 
-    def remember(self, memory: Memory, iteration: jax.Array, transition: Transition) -> Memory:
-        buffer, priorities, _ = memory
+    def _explorer(
+        self, policy: rollout.Policy, key: jax.Array, iteration: jax.Array
+    ) -> rollout.Policy:
+        """The same noise makes the same choice, so a held key holds it (Dabney et al., 2021)."""
+        if self.exploration_hold == 1:
+            return policy
+        renewed = jax.random.fold_in(key, iteration - iteration % self.exploration_hold)
+        held = jax.random.fold_in(renewed, 2)
+        return policy._replace(step=lambda _, *seen: policy.step(held, *seen))
+
+    def _remember(self, memory: Memory, iteration: jax.Array, step: Transition) -> Memory:
+        buffer, priorities = memory
         if priorities is not None:
             indices = buffer.first_index(iteration) + jnp.arange(self.num_envs)
             priorities = priorities.set(indices, jnp.full(self.num_envs, priorities.highest))
-        return memory._replace(buffer=buffer.add(iteration, transition), priorities=priorities)
+        return Memory(buffer.add(iteration, step), priorities)
 
-    def with_demonstrations(self, key: jax.Array, batch: Transition) -> Transition:
-        """Demonstrations are a part of replay that all runs share and no step overwrites."""
-        if not (self.demonstrations and self.demonstration_ratio):
-            return batch
-        count = math.ceil(self.demonstration_ratio * self.batch_size)
-        shown = self.demonstrations.sample(jax.random.fold_in(key, 0), count, batch)
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts), batch, shown)
-
-    def by_priority(
-        self, agent: Agent, key: jax.Array, carry: Carry, iteration: jax.Array
+    def _learn_by_priority(
+        self, agent: Agent, key: jax.Array, old: Carry, iteration: jax.Array, due: jax.Array | bool
     ) -> Carry:
         """One update on a prioritised sample, whose priorities it then renews."""
-        buffer, priorities, _ = carry.memory
+        buffer, priorities = old.memory
         indices, chosen = priorities.sample(key, self.batch_size)
         correction = ops.linear_schedule(self.priority_correction, 1.0, iteration / self.iterations)
         batch = buffer.get(indices, iteration + 1, self.lookahead)
         batch = batch.replace(weight=importance_weights(chosen, correction))
-        carry, info = learn(agent, carry, self.with_demonstrations(key, batch))
-        errors = info["td_error"][: self.batch_size]
-        fresh = (jnp.abs(errors) + _LEAST_ERROR) ** self.priority_exponent
-        return carry.replace(
-            memory=carry.memory._replace(priorities=priorities.set(indices, fresh))
-        )
+        new, info = self.learn(agent, key, old, batch)
+        if (errors := info.get("td_error")) is None:
+            errors = agent.td_errors(old.agent, self.goals.batch(old.goals, key, batch))
+        fresh = (jnp.abs(errors[: self.batch_size]) + _LEAST_ERROR) ** self.priority_exponent
+        priorities = priorities.set(indices, _select(due, fresh, chosen))
+        return new.replace(memory=Memory(buffer, priorities))
+
+    @property
+    def _first_to_learn(self) -> jax.Array:
+        """The iteration that ends the warm-up."""
+        return jnp.int32(self.warmup // self.num_envs)
 
     @property
     def _updates_per_iteration(self) -> fractions.Fraction:
         return self.num_envs / fractions.Fraction(self.steps_per_update).limit_denominator(1000)
+
+
+def _select(keep: jax.Array | bool, new: PyTree, old: PyTree) -> PyTree:
+    if keep is True:
+        return new
+    return jax.tree.map(lambda a, b: a if a is b else jax.lax.select(keep, a, b), new, old)

@@ -1,13 +1,11 @@
 """Collect a rollout with the current policy, learn from it, and discard it."""
 
-import functools
-
 import jax
 
 from espjax import rollout
 from espjax.agents import Agent
 from espjax.envs import Env
-from espjax.loops.base import Carry, Loop, learn, with_leading
+from espjax.loops.base import Carry, Loop, Pace, Span, with_leading
 from espjax.settings import setting
 from espjax.types import Transition
 
@@ -15,14 +13,13 @@ from espjax.types import Transition
 class OnPolicy(Loop):
     """An iteration is one rollout, and one update on transitions [time, environments]."""
 
+    batches = "rollouts"
+
     rollout_length: int = setting(128, "Steps of each environment per update.", static=True, low=1)
 
     @property
-    def iteration_steps(self) -> int:
-        return self.num_envs * self.rollout_length
-
-    def planned_updates(self) -> int:
-        return self.iterations
+    def iteration_length(self) -> int:
+        return self.rollout_length
 
     def batch_like(self, like: Transition) -> Transition:
         return with_leading(like, (self.rollout_length, self.num_envs))
@@ -31,10 +28,20 @@ class OnPolicy(Loop):
         super().check(agent, env)
         agent.check_batch(self.iteration_steps)
 
-    def iterate(
-        self, agent: Agent, env: Env, key: jax.Array, carry: Carry, iteration: jax.Array
-    ) -> Carry:
-        policy = functools.partial(agent.act, carry.agent)
-        position, batch = rollout.unroll(env, policy, key, carry.position, self.rollout_length)
-        carry = carry.replace(position=position, tally=carry.tally.add(batch))
-        return learn(agent, carry.watched(iteration, batch), batch)[0]
+    def block(
+        self, agent: Agent, env: Env, key: jax.Array, pace: Pace, carry: Carry, span: Span
+    ) -> tuple[Carry, jax.Array]:
+        """A rollout is long enough to be a block of its own."""
+        iteration, policy = span[0], rollout.acting(agent, carry.agent)
+        key = jax.random.fold_in(key, iteration)
+        carry, batch, seen = self.play(env, policy, key, pace, carry)
+        carry = carry.replace(goals=self.goals.watch(carry.goals, iteration, seen))
+        return self.learn(agent, key, carry, batch)[0], iteration + 1
+
+    def play(
+        self, env: Env, policy: rollout.Policy, key: jax.Array, pace: Pace, carry: Carry
+    ) -> tuple[Carry, Transition, Transition]:
+        """One rollout: as the agent learns from it, and as the goals see it."""
+        envs, length = carry.position, self.rollout_length
+        envs, batch = rollout.unroll(env, policy, key, envs, length, hoist=pace.in_blocks)
+        return carry.replace(position=envs, tally=carry.tally.add(batch)), batch, batch

@@ -15,18 +15,32 @@ def map_where(
     otherwise: jax.Array,  # shaped like `mask`, with any further axes of `fn`'s result
     block: int,
 ) -> jax.Array:
-    """`where(mask, fn(*indices), otherwise)`, paying only for blocks of true entries."""
+    """`where(mask, fn(*indices), otherwise)`, paying only for blocks of true entries.
+
+    A GPU's host waits to learn how many those are. With afterstates that is far cheaper than
+    computing every entry: in Tug-of-War about one action in 280 is legal.
+    """
     ranks = jnp.cumsum(mask.ravel())
-    search = "compare_all" if mask.size * block <= 2**14 else "scan"
+    search = "compare_all" if mask.size * block <= 2**14 else "scan_unrolled"
 
     def fill(number: jax.Array, result: jax.Array) -> jax.Array:
         # Past the last true entry, the search lands outside the array and the write is dropped.
         places = jnp.searchsorted(ranks, number * block + jnp.arange(1, block + 1), method=search)
         return result.at[places].set(fn(*jnp.unravel_index(places, mask.shape)), mode="drop")
 
-    blocks = (ranks[-1] + block - 1) // block
+    blocks = (across_runs(jnp.max, ranks[-1]) + block - 1) // block
     flat = otherwise.reshape(mask.size, *otherwise.shape[mask.ndim :])
     return jax.lax.fori_loop(0, blocks, fill, flat).reshape(otherwise.shape)
+
+
+def across_runs(reduce: Callable[[jax.Array], jax.Array], values: jax.Array) -> jax.Array:
+    """`reduce`, such as `jnp.any`, of these values and of those in every `vmap` around the call.
+
+    All runs get the one result, so a `cond` or a loop that it steers stays a real one.
+    """
+    reduced = jax.custom_batching.custom_vmap(lambda values: reduce(values))
+    reduced.def_vmap(lambda _, __, values: (across_runs(reduce, values), False))
+    return reduced(values)
 
 
 def minibatches(key: jax.Array, size: int, parts: int, epochs: int) -> jax.Array:

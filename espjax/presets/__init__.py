@@ -16,8 +16,8 @@ from espjax import agents, loops
 from espjax.envs import Env
 from espjax.envs.features import Feature
 from espjax.errors import InputError, match_name
-from espjax.experiment import Experiment
-from espjax.loops import self_play
+from espjax.experiment import Experiment, classes
+from espjax.goals import self_play
 from espjax.settings import flatten
 from espjax.store.given import with_files_read
 from espjax.store.values import resolve
@@ -41,7 +41,7 @@ ALGORITHMS: dict[str, tuple[agents.Agent, loops.Loop]] = {
     "esp_table": (agents.ESPTable(), _ONE_STEP_AT_A_TIME),
 }
 WITH_SELF_PLAY = ALGORITHMS | {
-    name + self_play.SUFFIX: (ALGORITHMS[name][0], self_play.with_self_play(ALGORITHMS[name][1]))
+    name + self_play.SUFFIX: (ALGORITHMS[name][0], self_play.added_to(ALGORITHMS[name][1]))
     for name in ("dqn", "esp_dqn", "dqn_full", "ppo")
 }
 
@@ -91,7 +91,7 @@ def blank(
         adapted = Env.create(own, params or own_params, env)
     else:
         adapted = Env.create(env, params)
-    return Experiment(agent, loop, adapted, algorithm, (type(agent), type(loop)))
+    return Experiment(agent, loop, adapted, algorithm, classes(agent, loop))
 
 
 def tuned_settings(algorithm: str, env: str, variant: str | None = None) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from espjax.ops.batches import pack, unpack
-from espjax.types import Ahead, Transition
+from espjax.types import LaterStep, Transition
 
 
 class Frames(flax.struct.PyTreeNode):
@@ -112,7 +112,7 @@ class Buffer(flax.struct.PyTreeNode):
             exists = ~(latest.done | newest)
             indices = jnp.where(exists, (indices + self.num_envs) % len(self.rows), indices)
             latest = self._read(indices, steps)
-            ahead.append(Ahead(exists, latest))
+            ahead.append(LaterStep(exists, latest))
         return batch.replace(ahead=tuple(ahead) or None)
 
     def _read(self, indices: jax.Array, steps: jax.Array) -> Transition:

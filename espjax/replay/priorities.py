@@ -26,10 +26,11 @@ class Priorities(flax.struct.PyTreeNode):
         return cls(tuple(levels), jnp.ones(()))
 
     def set(self, indices: jax.Array, priorities: jax.Array) -> "Priorities":
+        """An index that is given twice takes the larger priority, in whatever order threads run."""
         levels, values = [], priorities
         for level in self.levels:
             indices, branch = jnp.divmod(indices, _BRANCHES)
-            levels.append(level.at[indices, branch].set(values))
+            levels.append(level.at[indices, branch].set(0).at[indices, branch].max(values))
             values = _row_sums(levels[-1][indices])
         return Priorities(tuple(levels), jnp.maximum(self.highest, priorities.max()))
 
@@ -39,7 +40,7 @@ class Priorities(flax.struct.PyTreeNode):
         first, *draws = 1 - jax.random.uniform(key, (len(self.levels) + 1, count))
         top = _row_sums(self.levels[-1])
         totals = jax.lax.cummax(jnp.where(top > 0, jnp.cumsum(top), 0))  # whatever the rounding
-        indices = jnp.searchsorted(totals, first * totals[-1], method="scan")
+        indices = jnp.searchsorted(totals, first * totals[-1], method="scan_unrolled")
         up_to = jnp.triu(jnp.ones((_BRANCHES, _BRANCHES)))
         for level, draw in zip(reversed(self.levels), draws, strict=True):
             children = level.at[indices].get(mode="promise_in_bounds")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from espjax.errors import InputError
-from espjax.loops.preferences import Answers
+from espjax.goals.preferences import Answers
 from espjax.networks.reward import Segments
 from espjax.settings import Rule
 from espjax.store import files, sheets

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from espjax.errors import InputError
-from espjax.loops.demonstrations import FIELDS, FLAGS, Demonstrations
+from espjax.goals.demonstrations import FIELDS, FLAGS, Demonstrations
 from espjax.store import files, sheets
 
 # D4RL's and Minari's names among them. `done` is not: it may or may not include time limits.

@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from espjax.loops.given import Given
+from espjax.goals.data_file import DataFile
 from espjax.store import answers, demonstrations
 
-_READERS: dict[str, Callable[[Any], Given]] = {
+_READERS: dict[str, Callable[[Any], DataFile]] = {
     "loop.demonstrations": demonstrations.read,
     "loop.answers": answers.read,
 }

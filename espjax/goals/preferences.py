@@ -9,9 +9,10 @@ import jax.numpy as jnp
 
 from espjax.envs import Env
 from espjax.errors import InputError
-from espjax.loops.given import Given
+from espjax.goals.data_file import DataFile, file_setting
 from espjax.networks.reward import RewardEnsemble, Segments
 from espjax.ops.preferences import oracle_preferences
+from espjax.settings import setting
 from espjax.types import PyTree, Transition
 
 CANDIDATES = 10  # pairs drawn for each that is asked about, as in the paper
@@ -19,7 +20,7 @@ RECENT_STEPS = 8192  # the oracle's segments come from this many of the latest
 
 
 @dataclasses.dataclass(frozen=True)
-class Answers(Given):
+class Answers(DataFile):
     """The fields of `Segments` [pairs, 2, length, ...], and `label` [pairs]."""
 
     reader = "espjax.store.answers.read"
@@ -78,10 +79,12 @@ class Oracle(flax.struct.PyTreeNode):
         pairs = Segments(step.observation, step.action, step.done)
         return cls(_zeros(step, slots, envs), _zeros(pairs, budget, 2, length), jnp.zeros(budget))
 
-    def watch(self, iteration: jax.Array, steps: Transition) -> "Oracle":
-        """Remember an iteration's steps [time, envs]."""
+    def watch(self, iteration: jax.Array, steps: Transition, real: jax.Array | bool) -> "Oracle":
+        """Remember an iteration's steps [time, envs], if they are `real`."""
         first = iteration * len(steps.reward) % len(self.recent.reward)
         new = _Steps(steps.observation, steps.action, steps.reward, steps.done)
+        old = jax.tree.map(lambda ring: ring[first + jnp.arange(len(new.reward))], self.recent)
+        new = jax.tree.map(lambda a, b: jnp.where(real, a, b), new, old)
         return self.replace(recent=_insert(self.recent, new, first))
 
     def ask(
@@ -102,7 +105,7 @@ class Oracle(flax.struct.PyTreeNode):
         return Oracle(recent, *_insert((self.pairs, self.labels), new, first))
 
 
-class Teacher(flax.struct.PyTreeNode):
+class RewardLearner(flax.struct.PyTreeNode):
     """What a run that learns from preferences carries."""
 
     ensemble: RewardEnsemble
@@ -115,7 +118,9 @@ class Teacher(flax.struct.PyTreeNode):
         ahead = batch.ahead and tuple(a._replace(step=self.relabel(a.step)) for a in batch.ahead)
         return batch.replace(reward=jnp.where(self.labelled > 0, reward, 0), ahead=ahead)
 
-    def round(self, key: jax.Array, written: jax.Array, count: int, updates: int) -> "Teacher":
+    def round(
+        self, key: jax.Array, written: jax.Array, count: int, updates: int
+    ) -> "RewardLearner":
         """Ask the oracle about `count` more pairs, and go on fitting."""
         assert self.oracle is not None
         ask_key, fit_key = jax.random.split(key)
@@ -123,7 +128,59 @@ class Teacher(flax.struct.PyTreeNode):
         first = jnp.minimum(self.labelled, len(self.oracle.labels) - count)
         oracle = self.oracle.ask(self.ensemble, ask_key, written, first, count)
         ensemble = self.ensemble.fit(fit_key, oracle.pairs, oracle.labels, updates, first + count)
-        return Teacher(ensemble, self.labelled + count, oracle)
+        return RewardLearner(ensemble, self.labelled + count, oracle)
+
+
+class Preferences(flax.struct.PyTreeNode):
+    answers: Answers | None = file_setting(
+        Answers, "A folder of `espjax ask`. The agent sees only a reward learned from it."
+    )
+    preferences: int = setting(
+        0, "Oracle answers. The agent sees only a reward learned from them.", static=True, low=0
+    )
+    preference_rounds: int = setting(20, "Rounds of asking the oracle.", static=True, low=1)
+    segment_length: int = setting(20, "Steps in what the oracle compares.", static=True, low=1)
+    reward_hidden: tuple[int, ...] = setting((32, 32), "Layers of a reward network.", low=1)
+    reward_members: int = setting(3, "Reward networks in the ensemble.", static=True, low=1)
+    reward_updates: int = setting(
+        2000, "Updates of the reward networks, over all rounds.", static=True, low=1
+    )
+
+    @property
+    def rounds(self) -> int:
+        return min(self.preference_rounds, self.preferences)
+
+    def check(self, env: Env, iterations: int) -> None:
+        if self.answers and self.preferences:
+            raise InputError("loop.answers and loop.preferences both give a reward; keep one.")
+        if self.answers:
+            self.answers.check(env)
+        if self.preferences and iterations <= self.rounds:
+            raise InputError(
+                f"loop.steps gives {iterations} iterations, too few for "
+                f"{self.rounds} rounds of asking; raise it, or lower loop.preference_rounds."
+            )
+
+    def ensemble(self, env: Env, key: jax.Array) -> RewardEnsemble:
+        return RewardEnsemble.create(key, env.spec, self.reward_hidden, self.reward_members)
+
+    def learner(
+        self, env: Env, key: jax.Array, like: Transition, period: int
+    ) -> RewardLearner | None:
+        if not (self.answers or self.preferences):
+            return None
+        start_key, fit_key = jax.random.split(key)
+        ensemble = self.ensemble(env, start_key)
+        if self.answers:
+            count = jnp.int32(len(self.answers.needed()["label"]))
+            return RewardLearner(self.answers.teach(ensemble, fit_key, self.reward_updates), count)
+        oracle = Oracle.empty(like, period, self.preferences, self.segment_length)
+        return RewardLearner(ensemble, jnp.int32(0), oracle)
+
+    def ask(self, key: jax.Array, written: jax.Array, learner: RewardLearner) -> RewardLearner:
+        """One round of asking and fitting, once each environment has taken `written` steps."""
+        count, updates = self.preferences // self.rounds, -(-self.reward_updates // self.rounds)
+        return learner.round(key, written, count, updates)
 
 
 def _zeros(step: PyTree, *leading: int) -> PyTree:

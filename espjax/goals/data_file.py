@@ -16,7 +16,7 @@ _LABEL = re.compile(r".* \(sha256 [0-9a-f]{16}\)", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
-class Given:
+class DataFile:
     """Equal when name and numbers are. One from a run folder has no `arrays`."""
 
     reader: ClassVar[str]  # the function that reads a file of these
@@ -50,7 +50,7 @@ class Given:
 
 
 @dataclasses.dataclass(frozen=True)
-class _GivenRule(Rule):
+class _FileRule(Rule):
     def read(self, path: str, value: Any) -> Any:
         if value is None or isinstance(value, self.kind):
             return value
@@ -58,13 +58,13 @@ class _GivenRule(Rule):
             return None
         if isinstance(value, str) and _LABEL.fullmatch(value):
             return self.kind(value)
-        assert issubclass(self.kind, Given)
+        assert issubclass(self.kind, DataFile)
         raise InputError(
             f"{path}={value!r:.60} has not been read. Name the file in --set, [set] or "
             f"preset(changes=...), or pass what {self.kind.reader}(PATH) returns."
         )
 
 
-def given_setting(kind: type[Given], doc: str) -> Any:
-    rule = _GivenRule(kind, doc, optional=True)
+def file_setting(kind: type[DataFile], doc: str) -> Any:
+    rule = _FileRule(kind, doc, optional=True)
     return flax.struct.field(pytree_node=False, default=None, metadata={"rule": rule})

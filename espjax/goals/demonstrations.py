@@ -1,4 +1,4 @@
-"""Demonstrated steps, and their two uses: cloning the behaviour, and replay."""
+"""Demonstrated steps: making, checking and sampling them."""
 
 import dataclasses
 import math
@@ -8,25 +8,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from espjax import ops, rollout
+from espjax import rollout
 from espjax.envs import Env
 from espjax.errors import InputError, unknown
+from espjax.goals.data_file import DataFile
 from espjax.keys import Stream, stream_key
-from espjax.loops.given import Given
 from espjax.settings import Rule
-from espjax.types import Ahead, PyTree, Spec, Transition
+from espjax.types import LaterStep, Spec, Transition
 
 FLAGS = ("terminated", "truncated")
-_CLONED: tuple[str, ...] = ("observation", "action")
-_REPLAYED = (*_CLONED, "reward", "next_observation", "terminated")
+CLONED: tuple[str, ...] = ("observation", "action")
+_REPLAYED = (*CLONED, "reward", "next_observation", "terminated")
 FIELDS = (*_REPLAYED, "truncated", "features", "feature_discounts")
-_CLONING_BATCH = 128
 
 
 @dataclasses.dataclass(frozen=True)
-class Demonstrations(Given):
+class Demonstrations(DataFile):
     """Fields of `Transition`, each [steps, numbers]. The order of the steps does not matter."""
 
     reader = "espjax.store.demonstrations.read"
@@ -40,7 +38,7 @@ class Demonstrations(Given):
         """From arrays [steps, ...], checked as far as they can be without an environment."""
         for field in fields.keys() - set(FIELDS):
             raise unknown(f"field of {name}:", field, FIELDS)
-        for field in (field for field in _CLONED if field not in fields):
+        for field in (field for field in CLONED if field not in fields):
             raise InputError(f"{name} has no {field}; every step needs observation and action.")
         arrays = {field: _rows(name, field, value) for field, value in fields.items()}
         made, steps = cls.named(name, arrays, lines=lines), len(arrays["action"])
@@ -62,7 +60,8 @@ class Demonstrations(Given):
         @jax.jit
         def play(env: Env, seed: jax.Array) -> Transition:
             reset_key, play_key = jax.random.split(stream_key(seed, Stream.INSPECT))
-            return rollout.unroll(env, policy, play_key, env.reset(reset_key, 1), steps)[1]
+            first = rollout.start(env, policy, reset_key, 1)
+            return rollout.unroll(env, policy, play_key, first, steps)[1]
 
         played = vars(jax.device_get(play(env, Rule(int, low=0).read("seed", seed))))
         return cls.of({field: played[field] for field in FIELDS if played[field] is not None})
@@ -71,7 +70,7 @@ class Demonstrations(Given):
         """Raise `InputError` unless these steps could have come from `env`."""
         if self.arrays is None:
             return
-        spec, wanted = env.spec, _REPLAYED if replayed else _CLONED
+        spec, wanted = env.spec, _REPLAYED if replayed else CLONED
         if replayed and env.features:
             decays = any(feature.decay for feature in env.features)
             wanted += ("features", "feature_discounts") if decays else ("features",)
@@ -114,7 +113,7 @@ class Demonstrations(Given):
 
         step = like.replace(ahead=None)
         shown = step.replace(**{k: column(k, v) for k, v in vars(step).items() if v is not None})
-        alone = Ahead(jnp.zeros(count, bool), shown.replace(weight=None))  # rows have no order
+        alone = LaterStep(jnp.zeros(count, bool), shown.replace(weight=None))  # rows have no order
         return shown.replace(ahead=like.ahead and (alone,) * len(like.ahead))
 
     def _require(self, field: str, valid: np.ndarray, wanted: str) -> None:
@@ -123,48 +122,6 @@ class Demonstrations(Given):
             place = f"line {self.lines[step]}: {field}" if self.lines else f"{field}[{step}]"
             value = self.needed()[field][step, column]
             raise InputError(f"{self.name}, {place} has {value:g}, which is not {wanted}.")
-
-
-def clone(
-    agent: Any,
-    state: Any,
-    key: jax.Array,
-    demonstrations: Demonstrations,
-    like: Transition,
-    updates: int,
-    rate: float,
-) -> Any:
-    """The state after Adam has raised the likelihood of the demonstrated actions.
-
-    An agent without a policy of its own is read as the softmax of its Q-values.
-    """
-    optimizer = optax.flatten(optax.adam(rate))
-    like = like.replace(**{field: None for field in FIELDS if field not in _CLONED})
-    # Statistics come first, or the first update would move the inputs from under the clone.
-    seen = demonstrations.sample(key, 32 * _CLONING_BATCH, like).observation
-    if getattr(state, "moments", None):
-        state = state.replace(moments=state.moments.add(seen))
-    if getattr(agent, "standardize", False):
-        state = state.replace(params=state.params | {"scales": state.params["scales"].seeing(seen)})
-
-    def loss(params: PyTree, batch: Transition) -> jax.Array:
-        if hasattr(agent, "policy"):
-            policy = agent.policy(state.replace(params=params), batch.observation)
-        else:
-            values = agent.q_values(state.replace(params=params), batch.observation)
-            policy = ops.Categorical.masked(values, values > -jnp.inf)
-        return -policy.log_prob(batch.action).mean()
-
-    def update(number: jax.Array, carry: tuple) -> tuple:
-        params, moments = carry
-        batch = demonstrations.sample(jax.random.fold_in(key, number), _CLONING_BATCH, like)
-        steps, moments = optimizer.update(jax.grad(loss)(params, batch), moments)
-        return optax.apply_updates(params, steps), moments
-
-    params, _ = jax.lax.fori_loop(0, updates, update, (state.params, optimizer.init(state.params)))
-    if hasattr(state, "target_params"):
-        state = state.replace(target_params=jax.tree.map(jnp.copy, params))
-    return state.replace(params=params)
 
 
 def _rows(name: str, field: str, value: Any) -> np.ndarray:

@@ -1,0 +1,112 @@
+"""All that a loop knows of goals. Left at their defaults, they add nothing to a program."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+
+from espjax.agents import Agent
+from espjax.envs import Env
+from espjax.errors import InputError
+from espjax.goals.imitation import Imitation
+from espjax.goals.preferences import Preferences, RewardLearner
+from espjax.goals.self_play import League, SelfPlay, with_pool
+from espjax.settings import group
+from espjax.types import Info, Transition
+
+if TYPE_CHECKING:
+    from espjax.loops import Carry, Loop
+
+
+class GoalState(flax.struct.PyTreeNode):
+    """What the goals keep during a run."""
+
+    reward_learner: RewardLearner | None = None
+    league: League | None = None
+
+
+class Goals(flax.struct.PyTreeNode):
+    """The settings of each part count as the loop's own, such as `loop.preferences`."""
+
+    imitation: Imitation = group(Imitation())
+    feedback: Preferences = group(Preferences())
+    self_play: SelfPlay | None = group(None)
+
+    def check(self, loop: "Loop", agent: Agent, env: Env) -> None:
+        if (shaping := getattr(env.gymnax, "shaping_discount", None)) not in (None, agent.discount):
+            raise InputError(
+                f"agent.discount={agent.discount} differs from the potential's discount of "
+                f"{shaping}, so shaping would change the best policy; make them equal."
+            )
+        self.imitation.check(agent, env)
+        self.feedback.check(env, loop.iterations)
+        if self.self_play:
+            self.self_play.check(env)
+
+    def init(
+        self, loop: "Loop", agent: Agent, env: Env, key: jax.Array, state: Any, like: Transition
+    ) -> tuple[Any, GoalState]:
+        """The state with which the agent starts, and our own. `like` is shaped as one step."""
+        clone_key, reward_key = jax.random.split(key)
+        state = self.imitation.cloned(agent, state, clone_key, like)
+        learner = self.feedback.learner(env, reward_key, like, loop.iteration_length)
+        league = self.self_play.league(agent, state) if self.self_play else None
+        return state, GoalState(learner, league)
+
+    def train(
+        self,
+        loop: "Loop",
+        run: Callable[[Env, "Carry", jax.Array, jax.Array], "Carry"],  # from a start to a stop
+        env: Env,
+        key: jax.Array,
+        carry: "Carry",
+        start: jax.Array,
+        stop: jax.Array,
+    ) -> "Carry":
+        """`run` against the league, if there is one, pausing whenever the oracle is asked."""
+        env = with_pool(env, carry.goals.league.pool) if carry.goals.league else env
+        if not (rounds := self.feedback.rounds):
+            return run(env, carry, start, stop)
+        length = loop.iterations // (rounds + 1)  # the last stretch has every answer
+
+        def one_round(number: jax.Array, carry: "Carry") -> "Carry":
+            first = number * length
+            due = (start <= first) & (number > 0) & (number <= rounds)
+            round_key, written = jax.random.fold_in(key, -number), first * loop.iteration_length
+            ask = functools.partial(self.feedback.ask, round_key, written)
+            learner = jax.lax.cond(due, ask, lambda same: same, carry.goals.reward_learner)
+            carry = carry.replace(goals=carry.goals.replace(reward_learner=learner))
+            return run(env, carry, jnp.maximum(first, start), jnp.minimum(first + length, stop))
+
+        return jax.lax.fori_loop(start // length, -(-stop // length), one_round, carry)
+
+    def watch(
+        self, own: GoalState, iteration: jax.Array, steps: Transition, real: jax.Array | bool = True
+    ) -> GoalState:
+        """See an iteration's steps [time, envs]. Those that are not `real` leave no trace."""
+        if not (own.reward_learner and (oracle := own.reward_learner.oracle)):
+            return own
+        learner = own.reward_learner.replace(oracle=oracle.watch(iteration, steps, real))
+        return own.replace(reward_learner=learner)
+
+    def batch(self, own: GoalState, key: jax.Array, batch: Transition) -> Transition:
+        """What the agent learns from, in place of this batch of its own steps."""
+        batch = self.imitation.mixed(key, batch)
+        return own.reward_learner.relabel(batch) if own.reward_learner else batch
+
+    def evaluate(
+        self, own: GoalState, agent: Agent, env: Env, state: Any, score: Callable[[Env], jax.Array]
+    ) -> tuple[GoalState, Info]:
+        """Our columns of the curves. `score` gives the agent's return in an environment."""
+        report = {}
+        if own.reward_learner:
+            report["answers"] = jnp.float32(own.reward_learner.labelled)
+        if self.self_play and own.league:
+            result = score(with_pool(env, own.league.pool))
+            league = self.self_play.after_trial(own.league, agent, state, result)
+            own = own.replace(league=league)
+            report |= {"pool_return": result, "promotions": league.promotions}
+        return own, report

@@ -1,0 +1,105 @@
+"""The two uses of demonstrations: cloning the behaviour before training, and replay during it."""
+
+import math
+from typing import Any
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import optax
+
+from espjax import ops
+from espjax.agents import Agent, HasPolicy, HasQValues
+from espjax.envs import Env
+from espjax.errors import InputError
+from espjax.goals.data_file import file_setting
+from espjax.goals.demonstrations import CLONED, FIELDS, Demonstrations
+from espjax.settings import setting
+from espjax.types import PyTree, Transition
+
+_CLONING_BATCH = 128
+_CLONING_HELP = "Updates that clone the demonstrations before training."
+
+
+class Imitation(flax.struct.PyTreeNode):
+    demonstrations: Demonstrations | None = file_setting(
+        Demonstrations, "A .npz or CSV file of steps, to clone or to replay."
+    )
+    cloning_updates: int = setting(1000, _CLONING_HELP, static=True, low=0)
+    cloning_rate: float = setting(1e-3, "Adam's step size in cloning.", static=True, above=0)
+
+    def check(self, agent: Agent, env: Env) -> None:
+        if not self.demonstrations:
+            return
+        self.demonstrations.check(env, replayed=False)
+        if self.cloning_updates and agent.uses_features:
+            raise InputError(
+                "Cloning would bend this agent's GVFs away from what they predict; set "
+                "loop.cloning_updates=0, which leaves the demonstrations in replay."
+            )
+
+    def cloned(self, agent: Agent, state: Any, key: jax.Array, like: Transition) -> Any:
+        """The state after Adam has raised the likelihood of the demonstrated actions."""
+        if self.demonstrations and like.carry is not None:
+            raise InputError(
+                f"{type(agent).__name__} remembers its episode, and loop.demonstrations are "
+                "single steps without an order; use an agent that has no recurrent carry."
+            )
+        if not (self.demonstrations and self.cloning_updates):
+            return state
+        sample, optimizer = self.demonstrations.sample, optax.flatten(optax.adam(self.cloning_rate))
+        like = like.replace(**{field: None for field in FIELDS if field not in CLONED})
+        # Statistics come first, or the first update would move the inputs from under the clone.
+        state = agent.observe(state, sample(key, 32 * _CLONING_BATCH, like).observation)
+
+        def loss(params: PyTree, batch: Transition) -> jax.Array:
+            policy = _policy(agent, state.replace(params=params), batch.observation)
+            return -policy.log_prob(batch.action).mean()
+
+        def update(number: jax.Array, carry: tuple) -> tuple:
+            params, moments = carry
+            batch = sample(jax.random.fold_in(key, number), _CLONING_BATCH, like)
+            steps, moments = optimizer.update(jax.grad(loss)(params, batch), moments)
+            return optax.apply_updates(params, steps), moments
+
+        first = state.params, optimizer.init(state.params)
+        params, _ = jax.lax.fori_loop(0, self.cloning_updates, update, first)
+        return agent.with_params(state, params)
+
+    def mixed(self, key: jax.Array, batch: Transition) -> Transition:
+        return batch
+
+
+class ReplayedImitation(Imitation):
+    """Demonstrations as a part of replay that all runs share and no step overwrites."""
+
+    cloning_updates: int = setting(0, _CLONING_HELP, static=True, low=0)
+    demonstration_ratio: float = setting(
+        0.25, "Demonstrated steps added to a batch, for each of its own.", static=True, low=0
+    )
+
+    def check(self, agent: Agent, env: Env) -> None:
+        super().check(agent, env)
+        if self.demonstrations and self.demonstration_ratio:
+            self.demonstrations.check(env, replayed=True)
+
+    def mixed(self, key: jax.Array, batch: Transition) -> Transition:
+        """The batch, followed by demonstrated steps."""
+        if not (self.demonstrations and self.demonstration_ratio):
+            return batch
+        count = math.ceil(self.demonstration_ratio * len(batch.reward))
+        shown = self.demonstrations.sample(jax.random.fold_in(key, 0), count, batch)
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), batch, shown)
+
+
+def _policy(agent: Agent, state: Any, observation: jax.Array) -> Any:
+    """An agent without a policy of its own is read as the softmax of its Q-values."""
+    if isinstance(agent, HasPolicy):
+        return agent.policy(state, observation)
+    if isinstance(agent, HasQValues):
+        values = agent.q_values(state, observation)
+        return ops.Categorical.masked(values, values > -jnp.inf)
+    raise InputError(
+        f"{type(agent).__name__} has neither a policy nor Q-values to clone into; set "
+        "loop.cloning_updates=0."
+    )
