@@ -25,7 +25,7 @@ def choose(experiment: Experiment, device: jax.Device) -> Literal["fused", "plai
 
 def uses(signature: tuple) -> frozenset[Use]:
     """The kernels that training calls. Raises an error if it needs a derivative that they lack."""
-    inputs, loop = programs._shapes(signature)
+    inputs, loop = programs.shapes(signature)
     carry, iteration = programs._carry_shapes(signature), jax.ShapeDtypeStruct((), np.int32)
     with fused.recording() as found:
         traced = jax.jit(programs.advance).trace(carry, inputs, loop, iteration, iteration)
