@@ -1,16 +1,15 @@
 """Time espjax beside its peers, on the same work, interleaved in one run.
 
     python scripts/benchmark.py                 # the table of docs/performance.md, on this machine
-    python scripts/benchmark.py --gpu           # 1,024 and 4,096 seeds; needs the `cuda` extra
     python scripts/benchmark.py --algorithm ppo --env Acrobot-v1 --seeds 128
 
-rejax is installed from PyPI into an environment of its own. Another peer joins with
+rejax is installed from PyPI into a folder of its own, and runs on espjax's JAX. Another peer joins with
 `--peer NAME=COMMAND`: it gets a case as JSON in its last argument, and for each line of input
 trains it and prints {"seconds": ..., "return": ...}. Cases already in the output are skipped.
+benchmark_gpu.py is the command for a GPU.
 """
 
 import argparse
-import importlib.metadata
 import itertools
 import json
 import os
@@ -58,6 +57,16 @@ WORK = {"dqn": DQN, "ppo": PPO}
 ESP = {"agent.combiner_hidden": [32]}
 STEPS = {"dqn": 30_720, "ppo": 51_200}  # at 16 seeds, on small observations
 ENVS = ["CartPole-v1", "Acrobot-v1", "Breakout-MinAtar"]
+# rejax, the gymnax that it needs, and those of their dependencies that espjax lacks.
+REJAX = (
+    "rejax==0.1.3 gymnax==0.0.9 distrax tfp-nightly attrs cloudpickle decorator dm-tree gast wrapt"
+)
+REJAX_FOLDER = platformdirs.user_cache_path("espjax") / "peers"
+FRESH = {
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # several processes share a GPU
+    "PYTHONWARNINGS": "ignore",
+}
 
 
 class Worker:
@@ -65,19 +74,20 @@ class Worker:
 
     def __init__(self, command, case):
         began = time.perf_counter()
-        environment = os.environ | {
-            "JAX_ENABLE_COMPILATION_CACHE": "false",
-            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # several workers share a GPU
-            "PYTHONWARNINGS": "ignore",
-        }
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self.process = subprocess.Popen([*command, json.dumps(case)], env=environment, **pipes)
+        self.process = subprocess.Popen(
+            [*command, json.dumps(case)], env=os.environ | FRESH, **pipes
+        )
         self.case, self.first, self.warm = case, self.train(), []
         self.whole = time.perf_counter() - began
 
     def train(self):
         print(file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline())
+        if not (answer := self.process.stdout.readline()):
+            raise ChildProcessError(
+                f"{shlex.join(map(str, self.process.args[:-1]))} gave no result"
+            )
+        return json.loads(answer)
 
     def finish(self):
         self.process.stdin.close()
@@ -91,60 +101,73 @@ class Worker:
         }
 
 
-def rejax_command(gpu):
-    home = platformdirs.user_cache_path("espjax") / ("rejax-cuda" if gpu else "rejax")
-    if not (home / "ready").exists():
-        jax = f"jax{'[cuda12]' * gpu}=={importlib.metadata.version('jax')}"
-        subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        install = [home / "bin/python", "-m", "pip", "install", "-q"]
-        subprocess.run([*install, "rejax==0.1.3", "gymnax==0.0.9", jax], check=True)
-        (home / "ready").touch()
-    return [home / "bin/python", WORKERS / "rejax_worker.py"]
+def install_rejax(folder):
+    if not (folder / "ready").exists():
+        install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--upgrade"]
+        subprocess.run([*install, "--target", folder, *REJAX.split()], check=True)
+        (folder / "ready").touch()
 
 
-def measure(algorithm, env, seeds, peers, options):
-    slower = 1 if options.gpu else max(1, seeds // 16) * (4 if "MinAtar" in env else 1)
-    steps = STEPS[algorithm] * (10 if options.gpu or seeds == 1 else 1) // slower
-    key = {"algorithm": algorithm, "env": env, "seeds": seeds, "steps": steps}
-    case = key | {"work": WORK[algorithm], "spread": not options.gpu}
+def peer_commands(options):
+    rejax = ["env", f"PYTHONPATH={options.rejax}", sys.executable, WORKERS / "rejax_worker.py"]
+    given = (peer.split("=", 1) for peer in options.peer)
+    return {"rejax": rejax} | {name: shlex.split(line) for name, line in given}
+
+
+def entrants(key, peers, spread, esp):
+    """The command and the case of each library, given the algorithm, env, seeds and steps."""
+    case = key | {"work": WORK[key["algorithm"]], "spread": spread}
     ours = [sys.executable, WORKERS / "espjax_worker.py"]
-    entrants = {"espjax": (ours, case)} | {name: (peer, case) for name, peer in peers.items()}
-    if (env, seeds) == (ENVS[0], 16):
-        plain = case | {"spread": False}
-        entrants |= {f"{name}, one vmap": (peer, plain) for name, peer in peers.items()}
-    if algorithm == "dqn" and seeds in (16, 1024):
-        entrants["espjax esp_dqn"] = ours, case | {"algorithm": "esp_dqn", "work": DQN | ESP}
-    workers = {name: Worker(*entrant) for name, entrant in entrants.items()}
-    for _, worker in itertools.product(range(options.repeats), workers.values()):
+    found = {"espjax": (ours, case)} | {name: (peer, case) for name, peer in peers.items()}
+    if esp and key["algorithm"] == "dqn":
+        found["espjax esp_dqn"] = ours, case | {"algorithm": "esp_dqn", "work": DQN | ESP}
+    return found
+
+
+def race(key, workers, repeats):
+    """Time workers in turn: a row for each."""
+    for _, worker in itertools.product(range(repeats), workers.values()):
         worker.warm.append(worker.train()["seconds"])
     return [key | {"library": name} | worker.finish() for name, worker in workers.items()]
 
 
-def main():
+def measure(algorithm, env, seeds, peers, repeats):
+    slower = max(1, seeds // 16) * (4 if "MinAtar" in env else 1)
+    steps = STEPS[algorithm] * (10 if seeds == 1 else 1) // slower
+    key = {"algorithm": algorithm, "env": env, "seeds": seeds, "steps": steps}
+    found = entrants(key, peers, spread=True, esp=seeds == 16)
+    if (env, seeds) == (ENVS[0], 16):
+        plain = entrants(key, peers, spread=False, esp=False)
+        found |= {f"{name}, one vmap": plain[name] for name in peers}
+    return race(key, {name: Worker(*entrant) for name, entrant in found.items()}, repeats)
+
+
+def peer_parser(description):
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        description=description, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND")
+    parser.add_argument("--rejax", type=Path, default=REJAX_FOLDER, metavar="FOLDER")
+    return parser
+
+
+def main():
+    parser = peer_parser(__doc__)
     parser.add_argument("--algorithm", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--env", nargs="+", default=ENVS)
-    parser.add_argument("--seeds", nargs="+", type=int)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[16, 1, 128])
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND")
-    parser.add_argument("--out", type=Path)
+    parser.add_argument("--out", type=Path, default=Path("results/speed_cpu.csv"))
     options = parser.parse_args()
-    out = options.out or Path("results") / f"speed_{'gpu' if options.gpu else 'cpu'}.csv"
-    peers = {name: shlex.split(line) for name, line in (p.split("=", 1) for p in options.peer)}
-    if "rejax" not in peers:
-        peers["rejax"] = rejax_command(options.gpu)
+    install_rejax(options.rejax)
 
-    rows = pd.read_csv(out).to_dict("records") if out.exists() else []
-    counts = options.seeds or ([1024, 4096] if options.gpu else [16, 1, 128])
-    for seeds, env, algorithm in itertools.product(counts, options.env, options.algorithm):
+    rows = pd.read_csv(options.out).to_dict("records") if options.out.exists() else []
+    for seeds, env, algorithm in itertools.product(options.seeds, options.env, options.algorithm):
         if (algorithm, env, seeds) not in {(r["algorithm"], r["env"], r["seeds"]) for r in rows}:
-            new = measure(algorithm, env, seeds, peers, options)
+            new = measure(algorithm, env, seeds, peer_commands(options), options.repeats)
             print(pd.DataFrame(new).to_string(index=False), flush=True)
             rows += new
-            pd.DataFrame(rows).to_csv(out, index=False)
+            pd.DataFrame(rows).to_csv(options.out, index=False)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time rejax on one case. It runs in rejax's own environment; see ../benchmark.py."""
+"""Time rejax on one case. It needs rejax's folder on its path; see ../benchmark.py."""
 
 import json
 import os

@@ -1,0 +1,220 @@
+"""Check and time espjax on one NVIDIA GPU. It needs no network, and is sized for ten minutes.
+
+    python scripts/benchmark_gpu.py --prepare    # once, with a network: installs rejax
+    python scripts/benchmark_gpu.py --rehearse   # on a CPU, at tiny sizes, into a scratch folder
+    python scripts/benchmark_gpu.py              # on the GPU
+
+It compares the fused kernel with the plain network, races the peers, repeats commands with fresh
+compilations, and compares the returns of the two paths. Each result is written as it comes, to
+speed_gpu.csv, checks_gpu.csv and networks_gpu.csv. A part that fails does not stop the others.
+For `--peer`, see benchmark.py.
+"""
+
+import functools
+import hashlib
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import benchmark
+import pandas as pd
+from scipy import stats
+
+# Algorithm, environment, seeds and steps. The slowest peer takes under ten seconds on an H100.
+RACES = [
+    ("dqn", "CartPole-v1", 1024, 61_440),
+    ("ppo", "CartPole-v1", 1024, 102_400),
+    ("dqn", "CartPole-v1", 16, 102_400),
+    ("ppo", "CartPole-v1", 16, 102_400),
+    ("dqn", "Breakout-MinAtar", 256, 51_200),
+    ("dqn", "Acrobot-v1", 1024, 61_440),
+    ("ppo", "Acrobot-v1", 1024, 102_400),
+    ("dqn", "Acrobot-v1", 16, 102_400),
+    ("ppo", "Acrobot-v1", 16, 102_400),
+]
+REPEATED = [("ppo", "Acrobot-v1"), ("esp_dqn", "CartPole-v1"), ("q_learning", "GridWorld-v0")]
+COMPARED = ["dqn", "esp_dqn", "ppo"]
+LEAST_LEAD, MOST_ESP_COST = 2.0, 1.5
+REHEARSAL_SEEDS, REHEARSAL_STEPS = 2, 1024
+CORES = len(os.sched_getaffinity(0))
+DEVICE = "import jax; print(f'{jax.devices()[0].device_kind}, jax {jax.__version__}')"
+
+
+class Report:
+    def __init__(self, folder, device):
+        self.folder, self.device, self.speeds, self.checks = folder, device, [], []
+
+    def speed(self, rows):
+        self.speeds += rows
+        self._write("speed_gpu.csv", self.speeds)
+
+    def check(self, name, passed, found):
+        print(f"{'ok    ' if passed else 'FAILED'} {name}: {found}", flush=True)
+        self.checks.append({"check": name, "passed": bool(passed), "found": found})
+        self._write("checks_gpu.csv", self.checks)
+
+    def attempt(self, name, work):
+        try:
+            work()
+        except Exception as error:
+            traceback.print_exc()
+            self.check(name, False, f"did not finish: {error}")
+
+    def _write(self, name, rows):
+        pd.DataFrame(rows).assign(device=self.device).to_csv(self.folder / name, index=False)
+
+
+def python(*arguments):
+    """What a fresh process prints."""
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | benchmark.FRESH
+    return subprocess.run(
+        command, env=environment, stdout=subprocess.PIPE, text=True, check=True, timeout=600
+    ).stdout
+
+
+def check_kernel(report, options):
+    script, out = Path(__file__).with_name("benchmark_networks.py"), "networks_gpu.csv"
+    print(python(script, "--out", report.folder / out, *["--rehearse"] * options.rehearse))
+    report.check("kernel against the plain network", True, f"see {out}")
+
+
+def race_peers(report, options):
+    """Entrants compile side by side, as many as there are cores. Each is then timed alone."""
+    peers, fields = benchmark.peer_commands(options), ("algorithm", "env", "seeds", "steps")
+    tiny = {"seeds": REHEARSAL_SEEDS, "steps": REHEARSAL_STEPS} if options.rehearse else {}
+    keys = [dict(zip(fields, case, strict=True)) | tiny for case in RACES]
+    keys = list({tuple(key.values()): key for key in keys}.values())
+    size = max(1, CORES // (1 + len(peers)))
+    for heat in (keys[first : first + size] for first in range(0, len(keys), size)):
+        with ThreadPoolExecutor(CORES) as pool:
+            started = [start(pool, key, peers) for key in heat]
+        for key, workers in zip(heat, started, strict=True):
+            name = "{algorithm}, {env}, {seeds} seeds".format(**key)
+            report.attempt(name, functools.partial(judge, report, name, key, workers))
+
+
+def start(pool, key, peers):
+    found = benchmark.entrants(key, peers, spread=False, esp=key["env"] == "CartPole-v1")
+    return {name: pool.submit(benchmark.Worker, *entrant) for name, entrant in found.items()}
+
+
+def judge(report, name, key, started):
+    failed = {library: error for library, job in started.items() if (error := job.exception())}
+    for library, error in failed.items():
+        report.check(f"{name}: {library}", False, f"did not start: {error}")
+    workers = {library: job.result() for library, job in started.items() if library not in failed}
+    rows = benchmark.race(key, workers, repeats=2)
+    report.speed(rows)
+    speeds = {row["library"]: row["steps_per_second"] for row in rows}
+    ours = speeds.pop("espjax")
+    if esp := speeds.pop("espjax esp_dqn", None):
+        report.check(f"{name}: cost of ESP", ours / esp <= MOST_ESP_COST, f"{ours / esp:.2f}× DQN")
+    leads = ", ".join(f"{ours / speed:.2f}× {peer}" for peer, speed in speeds.items())
+    report.check(f"{name}: speed", ours >= LEAST_LEAD * max(speeds.values()), leads)
+
+
+def repeat_commands(report, options):
+    seeds, steps = (REHEARSAL_SEEDS, REHEARSAL_STEPS) if options.rehearse else (32, 50_000)
+
+    def digest(command):
+        with tempfile.TemporaryDirectory() as scratch:
+            out = Path(scratch) / "runs"
+            python(
+                "-m",
+                "espjax",
+                "train",
+                *command,
+                f"--seeds={seeds}",
+                f"--steps={steps}",
+                "--out",
+                out,
+            )
+            return hashlib.sha256((out / "curves.csv").read_bytes()).hexdigest()[:8]
+
+    with ThreadPoolExecutor(CORES) as pool:
+        jobs = {command: [pool.submit(digest, command) for _ in range(3)] for command in REPEATED}
+        for command, three in jobs.items():
+            found = [job.result() for job in three]
+            name = f"three compilations of {' on '.join(command)}"
+            report.check(name, len(set(found)) == 1, f"curves.csv hashes to {', '.join(found)}")
+
+
+def compare_paths(report, options):
+    seeds, changes = (256, {})
+    if options.rehearse:
+        seeds, changes = REHEARSAL_SEEDS, {"loop.steps": REHEARSAL_STEPS}
+
+    def train(algorithm, network):
+        case = {"algorithm": algorithm, "network": network, "seeds": seeds, "changes": changes}
+        return json.loads(python(benchmark.WORKERS / "returns_worker.py", json.dumps(case)))
+
+    with ThreadPoolExecutor(CORES) as pool:
+        jobs = {a: [pool.submit(train, a, path) for path in ("fused", "plain")] for a in COMPARED}
+        for (algorithm, pair), part in itertools.product(jobs.items(), ("final", "mean")):
+            both = [job.result() for job in pair]
+            (mean, margin), (other, other_margin) = (interval(each[part]) for each in both)
+            ran = ["+".join(each["networks"]) for each in both]
+            sound = options.rehearse or ran == ["fused", "plain"]
+            diverged = sum(each["diverged"] for each in both)
+            report.check(
+                f"{algorithm}, {part} return over {seeds} seeds",
+                sound and not diverged and abs(mean - other) <= margin + other_margin,
+                f"{ran[0]} {mean:.1f} ± {margin:.1f}, {ran[1]} {other:.1f} ± {other_margin:.1f}, "
+                f"{diverged} diverged",
+            )
+
+
+def interval(values):
+    """The mean, and half the width of its 95% interval."""
+    return pd.Series(values).mean(), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+
+
+PARTS = {
+    "kernel": check_kernel,
+    "race": race_peers,
+    "repeat": repeat_commands,
+    "returns": compare_paths,
+}
+
+
+def main():
+    parser = benchmark.peer_parser(__doc__)
+    parser.add_argument("--prepare", action="store_true", help="install rejax, and stop")
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--out", type=Path, metavar="FOLDER", help="by default, results")
+    options = parser.parse_args()
+    if options.prepare:
+        return benchmark.install_rejax(options.rejax)
+    if "race" in options.only and not (options.rejax / "ready").exists():
+        parser.error(f"rejax is not in {options.rejax}; run --prepare where there is a network.")
+    os.environ["JAX_PLATFORMS"] = "cpu" if options.rehearse else "cuda,cpu"
+    try:
+        device = python("-c", DEVICE).strip()
+    except subprocess.CalledProcessError:
+        device = None
+    if not (options.rehearse or (device and not device.startswith("cpu"))):
+        parser.error("JAX finds no NVIDIA GPU. On a CPU, use --rehearse.")
+    folder = options.out or Path(tempfile.mkdtemp() if options.rehearse else "results")
+    folder.mkdir(parents=True, exist_ok=True)
+
+    report = Report(folder, device)
+    for name in options.only:
+        began = time.perf_counter()
+        report.attempt(name, functools.partial(PARTS[name], report, options))
+        print(f"{name} took {time.perf_counter() - began:.0f} s", flush=True)
+    failed = [row for row in report.checks if not row["passed"]]
+    print(f"{len(failed)} of {len(report.checks)} checks failed on {device}; see {folder}.")
+    # A rehearsal's speeds mean nothing.
+    return any(not (options.rehearse and "×" in row["found"]) for row in failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,20 @@
+"""Train a preset with the fused kernel or without, and print its returns; see ../benchmark_gpu.py."""
+
+import contextlib
+import json
+import sys
+from unittest import mock
+
+import espjax
+
+case = json.loads(sys.argv[1])
+plain = mock.patch("espjax.training.kernel.choose", return_value="plain")
+with plain if case["network"] == "plain" else contextlib.nullcontext():
+    experiment = espjax.preset(case["algorithm"], "CartPole-v1", changes=case["changes"])
+    runs = espjax.train(experiment, case["seeds"], progress=False)
+
+# The mean over a curve tells two ways of learning apart even where both end at the top score.
+curves = runs.curves.groupby("run")["eval_return"]
+found = {"final": curves.last().tolist(), "mean": curves.mean().tolist()}
+networks = sorted({wave.network for wave in runs.plan.waves})
+print(json.dumps(found | {"networks": networks, "diverged": len(runs.diverged)}))
