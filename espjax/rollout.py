@@ -47,7 +47,7 @@ def overruled(
     propose, initial_carry = _as_policy(policy)
 
     def choice(key: jax.Array, carry: PyTree, observations: jax.Array) -> tuple:
-        carry, proposed = propose(jax.random.fold_in(key, -1), carry, observations)
+        carry, proposed = propose(jax.random.fold_in(key, 2**31 - 1), carry, observations)
         return carry, choose(key_for(choose, key), observations, proposed)
 
     return Policy(choice, initial_carry)

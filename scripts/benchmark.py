@@ -3,8 +3,8 @@
     python scripts/benchmark.py                 # the table of docs/performance.md, on this machine
     python scripts/benchmark.py --algorithm ppo --env Acrobot-v1 --seeds 128
 
-rejax is installed from PyPI into a folder of its own, and runs on espjax's JAX. Another peer joins with
-`--peer NAME=COMMAND`: it gets a case as JSON in its last argument, and for each line of input
+rejax is installed from PyPI into a folder of its own, and runs on espjax's JAX. Another peer joins
+with `--peer NAME=COMMAND`: it gets a case as JSON in its last argument, and for each line of input
 trains it and prints {"seconds": ..., "return": ...}. Cases already in the output are skipped.
 benchmark_gpu.py is the command for a GPU.
 """

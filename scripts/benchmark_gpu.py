@@ -1,4 +1,4 @@
-"""Check and time espjax on one NVIDIA GPU. It needs no network, and is sized for ten minutes.
+"""Check and time espjax on one NVIDIA GPU. It needs no network, and ends within ten minutes.
 
     python scripts/benchmark_gpu.py --prepare    # once, with a network: installs rejax
     python scripts/benchmark_gpu.py --rehearse   # on a CPU, at tiny sizes, into a scratch folder
@@ -10,6 +10,7 @@ speed_gpu.csv, checks_gpu.csv and networks_gpu.csv. A part that fails does not s
 For `--peer`, see benchmark.py.
 """
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -18,6 +19,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +27,7 @@ from pathlib import Path
 
 import benchmark
 import pandas as pd
+import psutil
 from scipy import stats
 
 # Algorithm, environment, seeds and steps. The slowest peer takes under ten seconds on an H100.
@@ -48,17 +51,18 @@ DEVICE = "import jax; print(f'{jax.devices()[0].device_kind}, jax {jax.__version
 
 
 class Report:
+    """A new row replaces that of the same case and device, and leaves the others in the file."""
+
     def __init__(self, folder, device):
-        self.folder, self.device, self.speeds, self.checks = folder, device, [], []
+        self.folder, self.device, self.checks = folder, device, []
 
     def speed(self, rows):
-        self.speeds += rows
-        self._write("speed_gpu.csv", self.speeds)
+        self._write("speed_gpu.csv", rows, ["algorithm", "env", "seeds", "library"])
 
     def check(self, name, passed, found):
         print(f"{'ok    ' if passed else 'FAILED'} {name}: {found}", flush=True)
         self.checks.append({"check": name, "passed": bool(passed), "found": found})
-        self._write("checks_gpu.csv", self.checks)
+        self._write("checks_gpu.csv", self.checks[-1:], ["check"])
 
     def attempt(self, name, work):
         try:
@@ -67,15 +71,18 @@ class Report:
             traceback.print_exc()
             self.check(name, False, f"did not finish: {error}")
 
-    def _write(self, name, rows):
-        pd.DataFrame(rows).assign(device=self.device).to_csv(self.folder / name, index=False)
+    def _write(self, name, rows, key):
+        path = self.folder / name
+        earlier = [pd.read_csv(path)] if path.exists() else []
+        table = pd.concat([*earlier, pd.DataFrame(rows).assign(device=self.device)])
+        table.drop_duplicates([*key, "device"], keep="last").to_csv(path, index=False)
 
 
 def python(*arguments):
     """What a fresh process prints."""
     command, environment = [sys.executable, *map(str, arguments)], os.environ | benchmark.FRESH
     return subprocess.run(
-        command, env=environment, stdout=subprocess.PIPE, text=True, check=True, timeout=600
+        command, env=environment, stdout=subprocess.PIPE, text=True, check=True
     ).stdout
 
 
@@ -176,6 +183,14 @@ def interval(values):
     return pd.Series(values).mean(), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
 
 
+def give_up(report, minutes):
+    report.check("time", False, f"stopped after {minutes:g} minutes; run the rest with --only")
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.kill()
+    os._exit(1)
+
+
 PARTS = {
     "kernel": check_kernel,
     "race": race_peers,
@@ -190,6 +205,7 @@ def main():
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--out", type=Path, metavar="FOLDER", help="by default, results")
+    parser.add_argument("--minutes", type=float, default=9.5, help="stop after this long")
     options = parser.parse_args()
     if options.prepare:
         return benchmark.install_rejax(options.rejax)
@@ -206,6 +222,9 @@ def main():
     folder.mkdir(parents=True, exist_ok=True)
 
     report = Report(folder, device)
+    alarm = threading.Timer(60 * options.minutes, give_up, (report, options.minutes))
+    alarm.daemon = True
+    alarm.start()
     for name in options.only:
         began = time.perf_counter()
         report.attempt(name, functools.partial(PARTS[name], report, options))

@@ -112,7 +112,7 @@ class Loop(flax.struct.PyTreeNode):
         policy = rollout.acting(agent, state)
         envs = rollout.start(env, policy, env_key, self.num_envs)
         like = jax.eval_shape(lambda: rollout.step(env, policy, any_key, envs)[1])
-        info = jax.eval_shape(_update, agent, state, self.batch_like(like))[1]
+        info = _update.eval_shape(type(agent), agent, state, self.batch_like(like))[1]
         totals = {name: Sum.of(jnp.zeros(())) for name in _counted(info)}
         state, goals = self.goals.init(self, agent, env, any_key, state, like)
         tally = rollout.EpisodeStats.empty(self.num_envs)
@@ -150,7 +150,9 @@ class Loop(flax.struct.PyTreeNode):
         self, agent: Agent, key: jax.Array, carry: Carry, batch: Transition
     ) -> tuple[Carry, Info]:
         """Update the agent, and add what it reports to the totals."""
-        state, info = _update(agent, carry.agent, self.goals.batch(carry.goals, key, batch))
+        state, info = _update(
+            type(agent), agent, carry.agent, self.goals.batch(carry.goals, key, batch)
+        )
         totals = {name: carry.totals[name].plus(value) for name, value in _counted(info).items()}
         return carry.replace(agent=state, totals=totals), info
 
@@ -183,8 +185,9 @@ class Loop(flax.struct.PyTreeNode):
         return carry.replace(tally=tally, totals=totals, goals=goals), report
 
 
-@jax.jit  # so that finding the shapes of the info does not trace the update a second time
-def _update(agent: Agent, state: Any, batch: Transition) -> tuple[Any, Info]:
+# Jitted, so that finding the shapes of the info does not trace the update a second time.
+@functools.partial(jax.jit, static_argnums=0)
+def _update(kind: type, agent: Agent, state: Any, batch: Transition) -> tuple[Any, Info]:
     return agent.update(state, batch)
 
 

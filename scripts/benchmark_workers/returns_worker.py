@@ -1,4 +1,4 @@
-"""Train a preset with the fused kernel or without, and print its returns; see ../benchmark_gpu.py."""
+"""Print the returns of a preset, with the fused kernel or without; see ../benchmark_gpu.py."""
 
 import contextlib
 import json
