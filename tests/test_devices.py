@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pytest
 from sweeping import assert_same_bits, weights, write_sweep
 
 import espjax
@@ -22,6 +23,7 @@ espjax.train(experiment, 7, out=sys.argv[1] + "/moved", callback=stop)
 """
 
 
+@pytest.mark.cpu_only
 def test_four_devices_agree_with_one_and_hand_over_to_it(tiny, tmp_path):
     one = espjax.train(tiny(), 8, out=tmp_path / "one")[:7]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
@@ -38,6 +40,7 @@ def test_four_devices_agree_with_one_and_hand_over_to_it(tiny, tmp_path):
             np.testing.assert_allclose(found[name], expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.cpu_only
 def test_two_hosts_share_a_sweep(cli, spawn, tmp_path):
     file = write_sweep(tmp_path / "s.toml", tables="[grid]\nloop.warmup_fraction = [0.1, 0.2]")
     cli("sweep", file, "--out", tmp_path / "whole")

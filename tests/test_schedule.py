@@ -17,8 +17,9 @@ from espjax.training.machine import Machine
 from espjax.training.request import Request
 from espjax.training.schedule import Schedule
 
+pytestmark = pytest.mark.cpu_only
 GIB = 2**30
-CPU = Machine((jax.devices("cpu")[0],), 2)
+CPU = Machine((jax.devices()[0],), 2)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,6 +36,7 @@ def commands(tmp_path, monkeypatch):
     return folder / "calls"
 
 
+@pytest.mark.cpu_only
 def test_local_tasks_give_the_unsharded_sweep(cli, tmp_path):
     file = write_sweep(tmp_path / "s.toml", tables=GRID)
     cli("sweep", file, "--out", tmp_path / "whole")
@@ -46,6 +47,7 @@ def test_local_tasks_give_the_unsharded_sweep(cli, tmp_path):
     assert_same_bits(tmp_path / "array", tmp_path / "whole")
 
 
+@pytest.mark.cpu_only
 def test_a_warned_task_saves_and_is_requeued(tiny, tmp_path):
     def train(shard):
         def note(rows):

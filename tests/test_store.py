@@ -280,6 +280,7 @@ def test_a_folder_of_an_earlier_version_opens_and_goes_on(tmp_path, version):
     assert not list(folder.rglob("damaged-*"))
 
 
+@pytest.mark.cpu_only
 def test_a_sharded_and_part_trained_folder_of_format_1_goes_on(tmp_path):
     whole, folder = (shutil.copytree(FIXTURES / "format-1", tmp_path / name) for name in "ab")
     experiment = espjax.load(whole)[0].experiment

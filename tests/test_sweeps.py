@@ -20,6 +20,7 @@ from espjax.training.machine import Machine
 RATES = {"agent.learning_rate": [1e-3, 1e-2]}
 
 
+@pytest.mark.cpu_only
 def test_a_point_of_a_grid_is_the_run_that_train_gives(tiny):
     swept = espjax.sweep(tiny(), RATES, seeds=4)
     alone = espjax.train(tiny().set({"agent.learning_rate": 1e-2}), seeds=8)
@@ -31,6 +32,7 @@ def test_a_point_of_a_grid_is_the_run_that_train_gives(tiny):
     assert (swept.final["loss"][:4].to_numpy() != swept.final["loss"][4:].to_numpy()).all()
 
 
+@pytest.mark.cpu_only
 def test_traced_settings_share_one_compilation(tiny):
     grid = RATES | {"agent.discount": [0.9, 0.99], "env.gravity": [9.8, 5.0]}
     espjax.train(tiny(), seeds=8)
@@ -72,6 +74,7 @@ def test_seeds_and_values_can_be_added_and_runs_keep_their_ids(tiny, tmp_path):
     pd.testing.assert_frame_equal(runs.curves, pd.read_csv(tmp_path / "curves.csv"))
 
 
+@pytest.mark.cpu_only
 def test_three_shards_at_once_give_the_unsharded_sweep(tiny, tmp_path):
     def sweep(name, shard=None):
         grid = {"loop.warmup_fraction": [0.1, 0.2, 0.3]}
@@ -89,6 +92,7 @@ def test_three_shards_at_once_give_the_unsharded_sweep(tiny, tmp_path):
     assert_same_bits(tmp_path / "mixed", tmp_path / "whole")
 
 
+@pytest.mark.cpu_only
 def test_a_sweep_too_large_for_the_device_runs_in_waves(tiny, monkeypatch):
     grid = {"agent.discount": [0.9, 0.95, 0.99]}
     whole = espjax.sweep(tiny(), RATES | grid, seeds=8)

@@ -38,13 +38,16 @@ def preview(request: Request, folder: Folder | None, shard: Shard) -> Preview:
     for wave in schedule.own:
         wanted = next(run for run in wave.runs if run in schedule.group_of)
         grouped[schedule.group_of[wanted]].append(wave)
-    compiled = {
-        (programs.signature(schedule.experiment_of(waves[0].runs[0])), wave.width)
-        for waves in grouped.values()
-        for wave in {wave.width: wave for wave in waves}.values()
-    }
+    compiled = {program for waves in grouped.values() for program in _programs(schedule, waves)}
     groups = [_group(schedule, waves) for waves in grouped.values()]
     return Preview(schedule.machine, len(schedule.group_of), len(compiled), groups)
+
+
+def _programs(schedule: Schedule, waves: Sequence[Wave]) -> set[tuple]:
+    signature = programs.signature(schedule.experiment_of(waves[0].runs[0]))
+    each = ((wave.width, [*map(schedule.experiment_of, wave.runs)]) for wave in waves)
+    platform = schedule.machine.platform
+    return {(signature, width, programs.pace_of(own, platform)) for width, own in each}
 
 
 def _group(schedule: Schedule, waves: Sequence[Wave]) -> Group:

@@ -11,11 +11,13 @@ import numpy as np
 from espjax import repeatable
 from espjax.errors import InputError
 from espjax.experiment import Experiment
+from espjax.loops import Pace
 from espjax.training import programs
 from espjax.training.machine import Machine
 
 # The most state in an accelerator's wave: what a disk of 100 MB/s writes in under three minutes.
-LARGEST_CHECKPOINT = 16 * 2**30
+_LARGEST_CHECKPOINT = 16 * 2**30
+_WIDEST = 65_535  # the fused kernel has an axis of CUDA's grid for the runs
 _SMALL_CARD = 6 * 2**30  # what is planned for where a device does not tell
 
 
@@ -44,20 +46,22 @@ def capacity(experiment: Experiment, machine: Machine) -> int:
         )
     fitting = (machine.memory or _SMALL_CARD) // run_bytes(experiment, machine)
     # A resume reads a whole checkpoint into the host's memory, one wave at a time.
-    storable = min(machine.host_memory // 2, LARGEST_CHECKPOINT) // state
-    return max(1, min(fitting, storable))
+    storable = min(machine.host_memory // 2, _LARGEST_CHECKPOINT) // state
+    return max(1, min(fitting, storable, _WIDEST))
 
 
 def working_bytes(experiment: Experiment, platform: str) -> int:
     """The most that an iteration holds at once beside its state, if nothing were fused."""
-    return _working_bytes(programs.signature(experiment), platform)
+    pace = programs.pace_of([experiment], platform)
+    return _working_bytes(programs.signature(experiment), platform, pace)
 
 
 @functools.lru_cache(maxsize=256)
-def _working_bytes(signature: tuple, platform: str) -> int:
+def _working_bytes(signature: tuple, platform: str, pace: Pace) -> int:
     inputs, loop = programs.shapes(signature)
     carry = jax.eval_shape(programs.start, inputs, loop)
-    traced = jax.make_jaxpr(programs.advance)(carry, inputs, loop, np.int32(0), np.int32(1))
+    advance = functools.partial(programs.advance, pace=pace)
+    traced = jax.make_jaxpr(advance)(carry, inputs, loop, np.int32(0), np.int32(1))
     state = {(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(carry)}  # updated in place
 
     def size(variable: Any) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 
 from espjax import repeatable
 from espjax.experiment import Experiment
-from espjax.loops import Carry, Loop
+from espjax.loops import Carry, Loop, Pace
 from espjax.networks.fused import using_kernel
 from espjax.training.machine import cores
 from espjax.types import Info, PyTree
@@ -46,8 +46,15 @@ def start(inputs: Inputs, loop: Loop) -> Carry:
     return loop.init(*inputs)
 
 
-def advance(carry: Carry, inputs: Inputs, loop: Loop, first: jax.Array, stop: jax.Array) -> Carry:
-    return loop.advance(*inputs, carry, first, stop)
+def advance(
+    carry: Carry,
+    inputs: Inputs,
+    loop: Loop,
+    first: jax.Array,
+    stop: jax.Array,
+    pace: Pace | None = None,
+) -> Carry:
+    return loop.advance(*inputs, carry, first, stop, pace)
 
 
 def evaluate(carry: Carry, inputs: Inputs, loop: Loop, iteration: jax.Array) -> tuple[Carry, Info]:
@@ -98,8 +105,15 @@ def over_runs(fn: Callable, per_run: int, width: int, cpu: bool = True) -> Calla
     return mapped
 
 
-def compiled(experiment: Experiment, width: int, device: jax.Device, fused: bool) -> Programs:
-    return _compiled(signature(experiment), width, device, fused)
+def pace_of(experiments: Sequence[Experiment], platform: str) -> Pace:
+    """How these runs, which train in step, lay out their iterations."""
+    return experiments[0].loop.pace([each.agent for each in experiments], cpu=platform == "cpu")
+
+
+def compiled(
+    experiment: Experiment, width: int, device: jax.Device, fused: bool, pace: Pace
+) -> Programs:
+    return _compiled(signature(experiment), width, device, fused, pace)
 
 
 def shapes(signature: tuple) -> tuple[Inputs, Loop]:
@@ -119,7 +133,9 @@ def _carry_shapes(signature: tuple) -> Carry:
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(signature: tuple, width: int, device: jax.Device, fused: bool) -> Programs:
+def _compiled(
+    signature: tuple, width: int, device: jax.Device, fused: bool, pace: Pace
+) -> Programs:
     def stacked(one: PyTree) -> PyTree:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype), one)
 
@@ -133,6 +149,7 @@ def _compiled(signature: tuple, width: int, device: jax.Device, fused: bool) -> 
             over_runs(fn, len(own), width, is_cpu),
             in_shardings=place,
             out_shardings=place,
+            static_argnums=(len(own) + len(shared) - 1,) if shared[-1] is pace else (),
             donate_argnums=(0,) if own[0] is carry else (),
         ).trace(*own, *shared)
         options = repeatable.options(traced.jaxpr, device.platform)
@@ -141,7 +158,7 @@ def _compiled(signature: tuple, width: int, device: jax.Device, fused: bool) -> 
         )
 
     with using_kernel(fused):
-        advancing = compiling(advance, (carry, inputs), (loop, _ITERATION, _ITERATION))
+        advancing = compiling(advance, (carry, inputs), (loop, _ITERATION, _ITERATION, pace))
     starting = compiling(_start_in_turn if is_cpu else _traced_start, (inputs,), (loop,), **_BRIEF)
     evaluating = compiling(evaluate, (carry, inputs), (loop, _ITERATION), **_BRIEF)
     pool.shutdown(wait=False)

@@ -41,6 +41,7 @@ class LiveWave:
         experiments = [schedule.experiment_of(run) for run in wave.runs]
         self.loop, self.iteration = experiments[0].loop, 0
         loop, fused = jax.tree.map(programs.as_array, self.loop), wave.network == "fused"
+        pace = programs.pace_of(experiments, devices[0].platform)
         self._vmaps = []
         for first, device in zip(range(0, len(wave.runs), wave.width), itertools.cycle(devices)):
             rows = range(first, min(first + wave.width, len(wave.runs)))
@@ -48,7 +49,7 @@ class LiveWave:
                 [experiments[row] for row in self._padded(rows)],
                 [schedule.plan.runs[wave.runs[row]][1] for row in self._padded(rows)],
             )
-            compiled = programs.compiled(experiments[0], wave.width, device, fused)
+            compiled = programs.compiled(experiments[0], wave.width, device, fused, pace)
             self._vmaps.append(
                 _Vmap(rows, device, compiled, jax.device_put((inputs, loop), device))
             )
