@@ -104,8 +104,8 @@ def assert_close(found, exact, axis=None):
     [
         (Use("relu", (4, 64, 64, 2), 128), 2),
         (Use("tanh", (7, 32, 1), 150), 1),  # the second block is partly empty
-        (Use("swish", (132, 100, 19, 67), 40), 1),  # no tile is whole
-        (Use("relu", (6, 256, 80, 208, 3), 48), 1),  # shared memory holds only 32 rows
+        (Use("relu", (132, 100, 19, 67), 40), 1),  # no tile is whole
+        (Use("swish", (6, 256, 80, 208, 3), 48), 1),  # shared memory holds only 32 rows
     ],
 )
 def test_outputs_and_gradients_are_right(use, seeds):

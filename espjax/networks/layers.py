@@ -50,7 +50,7 @@ class MLP(nn.Module):
             if self.is_initializing():
                 gain = self.output_gain if is_last else _hidden_gain(self.output_gain)
                 _Weights(gain, name=name)(*shape)
-            layer = self.get_variable("params", name)
+            layer: PyTree = self.get_variable("params", name)
             layers.append((layer["kernel"], layer["bias"]))
 
         rows = inputs.reshape(-1, sizes[0])

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from espjax.experiment import Experiment
+from espjax.loops import Pace
 from espjax.networks import fused
 from espjax.networks.fused import Use, comparison
 from espjax.training import programs
@@ -18,7 +19,7 @@ _log = logging.getLogger("espjax")
 def choose(experiment: Experiment, device: jax.Device) -> Literal["fused", "plain"]:
     """The kernel, if the run can use it and it agrees with the plain networks on this device."""
     # Whoever asks JAX for a precision gets XLA's products, which heed it.
-    if not fused.runs_on(device) or jax.config.jax_default_matmul_precision:
+    if not fused.runs_on(device) or jax.default_matmul_precision.value:
         return "plain"
     return "fused" if _passes(programs.signature(experiment), device) else "plain"
 
@@ -27,8 +28,9 @@ def uses(signature: tuple) -> frozenset[Use]:
     """The kernels that training calls. Raises an error if it needs a derivative that they lack."""
     inputs, loop = programs.shapes(signature)
     carry, iteration = programs._carry_shapes(signature), jax.ShapeDtypeStruct((), np.int32)
+    advance = jax.jit(functools.partial(type(loop).advance, pace=Pace(in_blocks=True)))
     with fused.recording() as found:
-        traced = jax.jit(programs.advance).trace(carry, inputs, loop, iteration, iteration)
+        traced = advance.trace(loop, *inputs, carry, iteration, iteration)
         if found:
             traced.lower(lowering_platforms=("cuda",))  # forward mode fails only here
     return frozenset(found)

@@ -44,11 +44,11 @@ def runs_on(device: jax.Device) -> bool:
 
 def covers(activation: str, layers: Layers, inputs: jax.Array) -> bool:
     """Whether the kernel takes these layers on inputs [batch, inputs]."""
-    from espjax.networks.fused import kernels
+    from espjax.networks.fused import block
 
     sizes = sizes_of(layers)
     return (
-        activation in kernels.ACTIVATIONS
+        activation in block.ACTIVATIONS
         and 1 <= len(sizes[1:-1]) <= _MAX_HIDDEN
         and max(sizes[1:-1]) <= _MAX_WIDTH
         and len(inputs) >= _MIN_BATCH
@@ -63,8 +63,7 @@ def layer_stack(activation: str, layers: Layers, inputs: jax.Array) -> jax.Array
     """Hidden layers and a linear output: [batch, inputs] to [batch, outputs]."""
     from espjax.networks.fused import kernels
 
-    _note(Use(activation, sizes_of(layers), len(inputs)))
-    return kernels.forward(activation, layers, inputs)
+    return kernels.forward(_noted(Use(activation, sizes_of(layers), len(inputs))), layers, inputs)
 
 
 def _forward(
@@ -81,14 +80,14 @@ def _backward(activation: str, residuals: tuple, cotangents: jax.Array) -> tuple
     if isinstance(cotangents, jax.custom_derivatives.SymbolicZero):
         return None, None
     layers, inputs, wanted = residuals
-    of_inputs = wanted is not None
-    _note(Use(activation, sizes_of(layers), len(inputs), backward=True, of_inputs=of_inputs))
-    return kernels.backward(activation, layers, inputs, cotangents, of_inputs)
+    use = Use(activation, sizes_of(layers), len(inputs), True, of_inputs=wanted is not None)
+    return kernels.backward(_noted(use), layers, inputs, cotangents)
 
 
 layer_stack.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _note(use: Use) -> None:
+def _noted(use: Use) -> Use:
     if isinstance(MODE.value, _Record):
         MODE.value.uses.add(use)
+    return use

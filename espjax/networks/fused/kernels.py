@@ -1,9 +1,4 @@
-"""The two kernels of a layer stack, in Pallas for Mosaic GPU.
-
-A block of threads takes some rows of the batch through all layers. Their activations stay in
-shared memory, as [units, rows], and the backward kernel makes them again. Weights pass through
-registers a tile at a time, as the left factor, so their size is no limit.
-"""
+"""The two kernels of a layer stack, in Pallas for Mosaic GPU: their grids and their memory."""
 
 import functools
 import math
@@ -15,21 +10,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from espjax.networks.fused.block import Block
 from espjax.networks.fused.memory import Ref
-from espjax.networks.fused.stack import Layers, sizes_of
-from espjax.networks.fused.tiles import (
-    STEP,
-    TILE,
-    Factor,
-    Index,
-    Matrix,
-    each_tile,
-    extent,
-    product,
-    rounded,
-    shared,
-    spread,
-)
+from espjax.networks.fused.stack import Layers, Use
+from espjax.networks.fused.tiles import STEP, TILE, Index, extent, rounded, shared
 
 _SHARED_BYTES = 227 * 1024
 _OPTIONS = plgpu.CompilerParams(
@@ -37,232 +21,84 @@ _OPTIONS = plgpu.CompilerParams(
 )
 
 
-def _relu(z: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return jnp.maximum(z, 0), (z > 0).astype(z.dtype)
+@functools.partial(jax.jit, static_argnums=0)
+def forward(use: Use, layers: Layers, inputs: jax.Array) -> jax.Array:
+    """[batch, inputs] to [batch, outputs]."""
 
+    def body(block: Block, _: Index, inputs: Ref, outputs: Ref) -> None:
+        block.forward(inputs, outputs)
 
-def _tanh(z: jax.Array) -> tuple[jax.Array, jax.Array]:
-    value = jnp.tanh(z)
-    return value, 1 - value * value
-
-
-def _swish(z: jax.Array) -> tuple[jax.Array, jax.Array]:
-    gate = jax.lax.rsqrt(1 + jnp.exp(-z)) ** 2  # a sigmoid, without the cost of a division
-    return z * gate, gate + z * gate * (1 - gate)
-
-
-# Each gives its value and its slope, and is zero at zero, which keeps padding out of the sums.
-ACTIVATIONS = {"relu": _relu, "tanh": _tanh, "swish": _swish}
-
-
-class _Resident:
-    """A hidden layer's activations, and later their cotangents, in shared memory."""
-
-    def __init__(self, size: int, values: Ref, slopes: Ref = None):
-        self.size, self.values, self.slopes = size, values, slopes
-
-    def whole(self, tile: Index) -> Factor:
-        """[64 units, rows]"""
-        return Factor.at(self.values, tile)
-
-    def by_unit(self, tile: Index) -> Factor:
-        return Factor.at(self.values, tile, pl.ds(0, extent(self.size)))
-
-    def by_row(self, tile: Index) -> Factor:
-        return self.by_unit(tile).transposed()
-
-
-class _Streamed:
-    """The inputs, or the outputs' cotangents. Each tile takes the place of the one before."""
-
-    def __init__(self, ref: Ref, first_row: Index, rows: int, stage: Ref):
-        self.matrix, self.size = Matrix.of(ref), ref.shape[1]
-        self.first_row, self.rows, self.stage = first_row, rows, stage
-
-    def by_unit(self, tile: Index) -> Factor:
-        return self.by_row(tile).transposed()
-
-    def by_row(self, tile: Index) -> Factor:
-        columns = pl.ds(0, extent(self.size))
-        room = Factor.at(self.stage, slice(None), columns)
-        room.store(self.matrix.read((self.first_row, tile * TILE), room.high.shape))
-        return Factor.at(self.stage, pl.ds(0, self.rows), columns)
-
-
-_Units = _Resident | _Streamed
-
-
-def _weighted(weights: Matrix, tile: Index, units: _Units, rows: int) -> jax.Array:
-    """A tile of weights @ units: [64, rows]."""
-
-    def factors(inner: Index) -> tuple[Factor, Factor]:
-        left = weights.read((tile * TILE, inner * TILE), (TILE, extent(units.size)))
-        return Factor.of(left), units.by_unit(inner)
-
-    return product((TILE, rows), units.size, factors)
-
-
-def _affine(layer: tuple[Ref, Ref], tile: Index, inputs: _Units, rows: int) -> jax.Array:
-    kernel, bias = map(Matrix.of, layer)
-    shift = spread(bias.read((tile * TILE,), (TILE,)), (TILE, rows), 0)
-    return _weighted(kernel.transposed(), tile, inputs, rows) + shift
-
-
-def _activate(
-    activation: str, layer: tuple[Ref, Ref], inputs: _Units, outputs: _Resident, rows: int
-) -> None:
-    @each_tile(outputs.size)
-    def _(tile: Index) -> None:
-        values, slopes = ACTIVATIONS[activation](_affine(layer, tile, inputs, rows))
-        if outputs.slopes is not None:
-            outputs.slopes[tile] = slopes.astype(outputs.slopes.dtype)
-        outputs.whole(tile).store(values)
-
-
-def _write_outer_product(gradient: Matrix, left: _Resident, right: _Units) -> None:
-    """The sum over rows of left ⊗ right."""
-
-    @each_tile(right.size)
-    def _(column: Index) -> None:
-        second = right.by_row(column)
-
-        @each_tile(left.size)
-        def _(row: Index) -> None:
-            total = product((TILE, extent(right.size)), 1, lambda _: (left.whole(row), second))
-            gradient.write((row * TILE, column * TILE), total)
-
-
-def _pull_back(kernel: Ref, above: _Units, below: _Resident, d_bias: Ref, rows: int) -> None:
-    """Replace a layer's activations by the cotangents of its sums."""
-
-    @each_tile(below.size)
-    def _(tile: Index) -> None:
-        pulled = _weighted(Matrix.of(kernel), tile, above, rows)
-        pulled *= below.slopes[tile].astype(jnp.float32)
-        Matrix.of(d_bias).write((tile * TILE,), pulled.sum(axis=1))
-        below.whole(tile).store(pulled)
+    outputs = jax.ShapeDtypeStruct((use.batch, use.sizes[-1]), jnp.float32)
+    return _launch(use, body, layers, inputs, outputs)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def forward(activation: str, layers: Layers, inputs: jax.Array) -> jax.Array:
-    """[batch, inputs] to [batch, outputs]."""
-    sizes = sizes_of(layers)
-    rows = block_rows(sizes, len(inputs), backward=False)
-
-    def fused_forward(layers: Layers, inputs: Ref, outputs: Ref, stage: Ref, hidden: list) -> None:
-        first_row = _block(inputs, rows) * rows
-        units = _hidden_layers(
-            activation, layers, _Streamed(inputs, first_row, rows, stage), hidden
-        )
-
-        @each_tile(sizes[-1])
-        def _(tile: Index) -> None:
-            values = _affine(layers[-1], tile, units[-1], rows)
-            Matrix.of(outputs).transposed().write((tile * TILE, first_row), values)
-
-    outputs = jax.ShapeDtypeStruct((len(inputs), sizes[-1]), jnp.float32)
-    scratch = _scratch(sizes, rows, backward=False)
-    return _launch(fused_forward, (layers, inputs), outputs, scratch, pl.cdiv(len(inputs), rows))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 4))
 def backward(
-    activation: str, layers: Layers, inputs: jax.Array, cotangents: jax.Array, of_inputs: bool
+    use: Use, layers: Layers, inputs: jax.Array, cotangents: jax.Array
 ) -> tuple[Layers, jax.Array | None]:
-    """The gradients of the layers and, if asked, of the inputs."""
-    sizes = sizes_of(layers)
-    rows = block_rows(sizes, len(inputs), backward=True)
-    blocks = pl.cdiv(len(inputs), rows)
+    """The gradients of the layers and, if the use has them, of the inputs."""
 
-    def fused_backward(
-        layers: Layers, ends: tuple, results: tuple, stage: Ref, hidden: list
-    ) -> None:
-        block = _block(ends[0], rows)
-        first, last = (_Streamed(ref, block * rows, rows, stage) for ref in ends)
-        units = [*_hidden_layers(activation, layers, first, hidden), last]
-        d_kernels, d_biases = ([ref.at[block] for ref in refs] for refs in results[:2])
-        for index in reversed(range(len(layers))):
-            below, above, d_kernel = units[index], units[index + 1], Matrix.of(d_kernels[index])
-            if above is last:
-                _write_outer_product(d_kernel, below, above)
-            else:  # of the two orders, this one writes whole sectors of memory
-                _write_outer_product(d_kernel.transposed(), above, below)
-            if index:
-                _pull_back(layers[index][0], above, below, d_biases[index - 1], rows)
-        if of_inputs:
+    def body(block: Block, number: Index, given: tuple, results: tuple) -> None:
+        (inputs, cotangents), (*parts, d_inputs) = given, results
+        d_kernels, d_biases = ([ref.at[number] for ref in refs] for refs in parts)
+        block.backward(inputs, cotangents, d_kernels, d_biases, d_inputs)
 
-            @each_tile(sizes[0])
-            def _(tile: Index) -> None:
-                pulled = _weighted(Matrix.of(layers[0][0]), tile, units[1], rows)
-                Matrix.of(results[2]).transposed().write((tile * TILE, block * rows), pulled)
-
-    def per_block(arrays: Sequence[jax.Array]) -> list:
-        return [jax.ShapeDtypeStruct((blocks, *array.shape), array.dtype) for array in arrays]
+    def per_block(arrays: Sequence[jax.Array]) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct((_blocks(use), *x.shape), x.dtype) for x in arrays]
 
     kernels, biases = zip(*layers, strict=True)
-    d_inputs = jax.ShapeDtypeStruct(inputs.shape, inputs.dtype) if of_inputs else None
+    d_inputs = jax.ShapeDtypeStruct(inputs.shape, inputs.dtype) if use.of_inputs else None
     results = per_block(kernels), per_block(biases[:-1]), d_inputs
-    scratch = _scratch(sizes, rows, backward=True)
-    *parts, d_inputs = _launch(
-        fused_backward, (layers, (inputs, cotangents)), results, scratch, blocks
-    )
+    *parts, d_inputs = _launch(use, body, layers, (inputs, cotangents), results)
     # Summed here, not by atomic adds, so that the order is fixed.
     d_kernels, d_biases = jax.tree.map(lambda part: part.sum(axis=0), parts)
     return list(zip(d_kernels, [*d_biases, cotangents.sum(axis=0)], strict=True)), d_inputs
 
 
-def _hidden_layers(activation: str, layers: Layers, inputs: _Streamed, buffers: list) -> list:
-    """The inputs, and each hidden layer's activations."""
-    units: list = [inputs]
-    for layer, refs in zip(layers[:-1], buffers, strict=True):
-        units.append(_Resident(layer[0].shape[1], *refs))
-        _activate(activation, layer, units[-2], units[-1], inputs.rows)
-    return units
-
-
-def _block(inputs: Ref, rows: int) -> Index:
-    return jax.lax.axis_index("blocks") if inputs.shape[0] > rows else 0
-
-
-def _launch(body: Callable, operands: tuple, results: Any, scratch: tuple, blocks: int) -> Any:
-    """Run `body(*operands, results, *scratch)` on references to these pytrees."""
-    arrays, structure = jax.tree.flatten(operands)
+def _launch(use: Use, body: Callable, layers: Layers, given: Any, results: Any) -> Any:
+    """Call `body(block, its number, given, results)` for each block, on pytrees of references."""
+    rows = _rows(use)
+    arrays, structure = jax.tree.flatten((layers, given))
     shapes, result_structure = jax.tree.flatten(results)
 
-    @functools.wraps(body)
-    def flat(*refs: Ref) -> None:
-        given, written = refs[: len(arrays)], refs[len(arrays) : -len(scratch)]
-        body(
-            *structure.unflatten(given), result_structure.unflatten(written), *refs[-len(scratch) :]
-        )
+    def layer_stack(*refs: Ref) -> None:
+        layers, given = jax.tree.unflatten(structure, refs[: len(arrays)])
+        number = jax.lax.axis_index("blocks") if _blocks(use) > 1 else 0  # a constant folds masks
+        block = Block(use.activation, layers, number * rows, rows, *refs[-2:])
+        body(block, number, given, jax.tree.unflatten(result_structure, refs[len(arrays) : -2]))
 
     call = plgpu.kernel(
-        flat,
+        layer_stack,
         out_type=shapes,
-        scratch_types=scratch,
-        grid=(blocks,),
+        scratch_types=_shared_memory(use, rows),
+        grid=(_blocks(use),),
         grid_names=("blocks",),
         compiler_params=_OPTIONS,
     )
-    return result_structure.unflatten(call(*arrays))
+    return jax.tree.unflatten(result_structure, call(*arrays))
 
 
-def _scratch(sizes: Sequence[int], rows: int, backward: bool) -> tuple:
-    streamed = max(sizes[0], sizes[-1]) if backward else sizes[0]
-    stage = shared((2, rounded(rows, TILE), extent(streamed)), jnp.bfloat16)
-    hidden = []
-    for size in sizes[1:-1]:
+def _shared_memory(use: Use, rows: int) -> tuple:
+    """Room for one tile of streamed values, and for each hidden layer."""
+    streamed = max(use.sizes[0], use.sizes[-1]) if use.backward else use.sizes[0]
+    stage, hidden = shared((2, rounded(rows, TILE), extent(streamed)), jnp.bfloat16), []
+    for size in use.sizes[1:-1]:
         shape = pl.cdiv(size, TILE), TILE, rows
-        slopes = [shared(shape, jnp.float16)] if backward else []
+        # Slopes are near or below one, so float16 has the range for them.
+        slopes = [shared(shape, jnp.float16)] if use.backward and use.activation != "relu" else []
         hidden.append([shared((2, *shape), jnp.bfloat16), *slopes])
     return stage, hidden
 
 
-def block_rows(sizes: Sequence[int], batch: int, backward: bool) -> int:
-    """The rows of a block: as many as shared memory holds, up to 128."""
+def _rows(use: Use) -> int:
+    """The rows of a block: as many as its shared memory holds, up to 128."""
 
     def fits(rows: int) -> bool:
-        buffers = jax.tree.leaves(_scratch(sizes, rows, backward))
+        buffers = jax.tree.leaves(_shared_memory(use, rows))
         return sum(2 * math.prod(buffer.shape) for buffer in buffers) <= _SHARED_BYTES
 
-    return min(next(filter(fits, (128, 64, 32))), rounded(batch, STEP))
+    return min(next(filter(fits, (128, 64, 32))), rounded(use.batch, STEP))
+
+
+def _blocks(use: Use) -> int:
+    return pl.cdiv(use.batch, _rows(use))

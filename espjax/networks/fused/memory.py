@@ -19,7 +19,7 @@ Ref = Any  # Pallas's references and their views share no public type
 _LOAD = "{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.f32 $0, 0.0; @p ld.global.nc.f32 $0, [$1]; }"
 _STORE = "{ .reg .pred p; setp.ne.b32 p, $1, 0; @p st.global.f32 [$0], $2; }"
 _GLOBAL = 1  # LLVM's address space for main memory
-_READ_ONLY = {"write": False} if jax.__version_info__ >= (0, 12) else {}
+_READ_ONLY: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12) else {}
 
 
 def layout(rank: int) -> Any:
@@ -65,7 +65,7 @@ def scatter(ref: Ref, offsets: jax.Array, inside: jax.Array, values: jax.Array) 
     store(ref, offsets, inside.astype(jnp.int32), values)
 
 
-def _elements(array: mgpu.FragmentedArray) -> list[ir.Value]:
+def _elements(array: Any) -> list[ir.Value]:
     """The numbers that one thread holds."""
     return [
         vector.extract(register, [], [index])

@@ -106,7 +106,9 @@ class Matrix(NamedTuple):
     def write(self, corner: Sequence[Index], values: jax.Array) -> None:
         memory.scatter(self.ref, *self._locate(corner, values.shape), values)
 
-    def _locate(self, corner: Sequence[Index], shape: tuple[int, ...]) -> tuple[jax.Array, ...]:
+    def _locate(
+        self, corner: Sequence[Index], shape: tuple[int, ...]
+    ) -> tuple[jax.Array, jax.Array]:
         """The offset of each element of a tile, and whether the matrix has it."""
         offsets, inside = [], []
         for axis, (start, length) in enumerate(zip(corner, shape, strict=True)):
