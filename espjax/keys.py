@@ -43,10 +43,13 @@ def standard_key(key: jax.Array) -> jax.Array:
 
 def key_for(user: Any, key: jax.Array) -> jax.Array:
     """The key to hand to a function or a class: a standard one, unless it is espjax's own."""
-    while isinstance(user, functools.partial):
-        user = user.func
-    ours = getattr(user, "__module__", "").partition(".")[0] == "espjax"
-    return key if ours or jax.random.key_impl(key) != _GENERATOR else standard_key(key)
+    return key if is_ours(user) or jax.random.key_impl(key) != _GENERATOR else standard_key(key)
+
+
+def is_ours(code: Any) -> bool:
+    while isinstance(code, functools.partial):
+        code = code.func
+    return (getattr(code, "__module__", None) or "").partition(".")[0] == "espjax"
 
 
 def philox(key: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:

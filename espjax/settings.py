@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 import flax.struct
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from espjax.errors import InputError, match_name, unknown
 
 T = TypeVar("T")
 LARGEST_INT = 2**31 - 1
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_LOOSE = (str, list, np.ndarray, jax.Array)
 _WORDS = {"true": True, "false": False}
 
 
@@ -23,13 +25,14 @@ _WORDS = {"true": True, "false": False}
 class Rule:
     """Which values a setting takes."""
 
-    kind: type  # bool, int, float, str, tuple (of ints), np.ndarray, or object (the user's own)
+    kind: type  # bool, int, float, str, tuple (of ints), np.ndarray, or a Python object's
     doc: str = ""
     low: float = -math.inf
     high: float = math.inf
     above: float = -math.inf
     choices: Collection[str] = ()
     optional: bool = False
+    schedule: bool = False  # a function of the step's number will do for the number
 
     def read(self, path: str, value: Any) -> Any:
         """`value` as this setting's type. Text is parsed, so `"1e5"` is a valid integer."""
@@ -38,7 +41,12 @@ class Rule:
             return None
         if self.choices and (text is not None or self.kind is str):
             return match_name(f"{path} value", value, self.choices)
-        if self.kind is object and callable(value):
+        if self.schedule and callable(value):  # as a pytree with no leaves, it passes through jit
+            return value if isinstance(value, Partial) else Partial(value)
+        plain = self.kind in (bool, int, float, str, tuple, np.ndarray)
+        if not plain and (
+            callable(value) or (self.kind is not object and isinstance(value, self.kind))
+        ):
             return value
         if self.kind is str and text is not None:
             return value
@@ -66,7 +74,9 @@ class Rule:
             words = f"one of {named}" if self.kind is str else f"one of {named}, or {words}"
         limits = {"above": self.above, "at least": self.low, "at most": self.high}
         bounds = [f"{word} {limit:,}" for word, limit in limits.items() if math.isfinite(limit)]
-        return ", ".join([words, *bounds] + ["or none"] * self.optional)
+        return ", ".join(
+            [words, *bounds] + ["or a schedule"] * self.schedule + ["or none"] * self.optional
+        )
 
     def _number(self, path: str, value: Any, kind: type = float) -> Any:
         try:
@@ -172,6 +182,25 @@ def _inferred(value: Any, annotation: Any) -> Rule:
         return Rule(float)
     plain = isinstance(value, bool | int | float | str)
     return Rule(type(value)) if plain else Rule(object, optional=True)
+
+
+def normalize(holder: Any, prefix: str) -> None:
+    """Spell the settings of a holder under construction as `replace` would, or refuse them.
+
+    Every pytree operation constructs one, so this reads only what is quick and never traced:
+    words and lists in static fields, and schedules.
+    """
+    for field in holder.__dataclass_fields__.values():
+        rule, value = field.metadata.get("rule"), getattr(holder, field.name)
+        if rule is None:
+            continue
+        if field.metadata["pytree_node"]:
+            due = rule.schedule and callable(value)
+        else:
+            due = isinstance(value, _LOOSE) and not (type(value) is str and value in rule.choices)
+            due = due or (rule.kind is tuple and type(value) is not tuple)
+        if due:
+            object.__setattr__(holder, field.name, rule.read(f"{prefix}.{field.name}", value))
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

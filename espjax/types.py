@@ -35,6 +35,14 @@ class Transition(flax.struct.PyTreeNode):
         """Whether the episode ended here, for either reason."""
         return jnp.logical_or(self.terminated, self.truncated)
 
+    def path(self) -> tuple["Transition", jax.Array]:
+        """All steps but the last of `ahead` [steps, ...], and whether another followed each."""
+        assert self.ahead
+        steps = self, *(later.step for later in self.ahead[:-1])
+        alike = (step.replace(ahead=None, weight=None) for step in steps)
+        stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *alike)
+        return stacked, jnp.stack([later.exists for later in self.ahead])
+
     def feature_signal(self, discounts: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The features, and the discounts of what follows them, given each GVF's own."""
         assert self.features is not None
@@ -47,9 +55,6 @@ class LaterStep(NamedTuple):
 
     exists: jax.Array  # []
     step: Transition
-
-
-Ahead = LaterStep
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,11 +43,10 @@ def test_targets_stop_at_the_end_of_an_episode_and_of_the_buffer(gap, steps):
     written = history(steps)
     batch = jax.jit(replayed, static_argnums=1)(written, gap)
 
-    def one_step(step):
-        value = step.next_observation[:, 0, 0].astype("f")
-        return ops.td_target(step.reward, 0.9, step.terminated, value)
-
-    found = ops.n_step_target(batch, one_step, lambda step: (step.reward, 0.9))
+    last, (steps, goes_on) = batch.ahead[-1].step, batch.path()
+    value = last.next_observation[:, 0, 0].astype("f")
+    one_step = ops.td_target(last.reward, 0.9, last.terminated, value)
+    found = ops.n_step_return(steps.reward, 0.9, goes_on, one_step)
     expected = by_plain_loop(written, batch.action, 0.9, lambda image: image[0, 0])
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 

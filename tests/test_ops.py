@@ -82,12 +82,6 @@ def test_map_where_equals_where(share):
     np.testing.assert_allclose(fill(table, mask), np.where(mask, table, 0), rtol=1e-6)
 
 
-def test_minibatches_use_every_sample_once_and_place_it_anywhere():
-    splits = np.asarray(jax.jit(lambda: ops.minibatches(KEY, 12, 3, 3000))())
-    assert (np.sort(splits.reshape(3000, 12)) == np.arange(12)).all()
-    np.testing.assert_allclose((splits == 5).sum(axis=(0, 2)) / 3000, 1 / 3, atol=0.03)
-
-
 def test_binary_images_survive_packing():
     images = RANDOM.random((3, 5, 7, 2)) < 0.5
     like = jax.ShapeDtypeStruct(images.shape[1:], bool)

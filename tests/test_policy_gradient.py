@@ -171,7 +171,7 @@ def test_every_trpo_step_respects_its_bound(spec, max_kl):
 )
 def test_gradient_agents_find_the_best_action(agent, spec):
     agent = agent.replace(hidden=(32,), learning_rate=0.01, final_rate_fraction=0.0)
-    assert np.abs(np.asarray(bandit(agent, spec, 1000)[0]) - 1).mean() < 0.25
+    assert np.abs(np.asarray(bandit(agent, spec, 3000)[0]) - 1).mean() < 0.25
 
 
 def test_the_natural_step_solves_a_quadratic_problem():

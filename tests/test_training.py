@@ -117,8 +117,12 @@ def test_a_loaded_run_has_the_same_settings_actions_and_statistics(tiny, tmp_pat
     trained = train(experiment, out=tmp_path)
     loaded = espjax.load(tmp_path)
     assert loaded[0].experiment.settings == experiment.settings
-    assert loaded[0].state.moments.count == 400
-    assert (loaded[0].state.moments.variance == trained[0].state.moments.variance).all()
+
+    def moments(runs):
+        return runs[0].state.params["statistics"]["observations"]
+
+    assert moments(loaded).count == 400
+    assert (moments(loaded).variance == moments(trained).variance).all()
     assert (loaded[0].act(OBSERVATIONS) == train(experiment)[0].act(OBSERVATIONS)).all()
     pd.testing.assert_frame_equal(loaded.curves, pd.read_csv(tmp_path / "curves.csv"))
     assert loaded.plan.versions["jax"] == jax.__version__

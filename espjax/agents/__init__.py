@@ -5,10 +5,13 @@ from espjax.agents.base import Agent, AgentState, Explainable, HasPolicy, HasQVa
 from espjax.agents.dqn import DQN
 from espjax.agents.esp import ESPDQN, DQNFull
 from espjax.agents.esp_table import ESPTable
-from espjax.agents.policy_gradient import Reinforce
+from espjax.agents.neural import DeepQ, NeuralAgent, NeuralState, QState
+from espjax.agents.policy_based import PolicyBased, PolicyState
+from espjax.agents.policy_gradient import PolicyGradient, Reinforce
 from espjax.agents.ppo import PPO
-from espjax.agents.tabular import MonteCarlo, QLearning, Sarsa
+from espjax.agents.tabular import MonteCarlo, QLearning, Sarsa, TableState, Tabular
 from espjax.agents.trpo import TRPO
+from espjax.agents.value_based import ValueBased
 
 __all__ = [
     "DQN",
@@ -20,13 +23,23 @@ __all__ = [
     "AgentState",
     "Critic",
     "DQNFull",
+    "DeepQ",
     "ESPTable",
     "Explainable",
     "HasPolicy",
     "HasQValues",
     "HasTarget",
     "MonteCarlo",
+    "NeuralAgent",
+    "NeuralState",
+    "PolicyBased",
+    "PolicyGradient",
+    "PolicyState",
     "QLearning",
+    "QState",
     "Reinforce",
     "Sarsa",
+    "TableState",
+    "Tabular",
+    "ValueBased",
 ]

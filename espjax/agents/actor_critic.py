@@ -1,20 +1,20 @@
 """A critic of V or of Q: beside an actor that learns from it, or watching a fixed policy."""
 
 from collections.abc import Callable
+from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 
 from espjax import ops
-from espjax.agents.base import State, legal, over_batch
+from espjax.agents.base import Layout, over_batch
 from espjax.agents.policy_based import PolicyState
 from espjax.agents.policy_gradient import PolicyGradient
 from espjax.errors import InputError
-from espjax.networks import forward
+from espjax.networks import Network, apply
 from espjax.settings import setting
-from espjax.types import PyTree, Scalar, Spec, Transition
+from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
 
 class ActorCritic(PolicyGradient):
@@ -24,16 +24,6 @@ class ActorCritic(PolicyGradient):
     action_input: bool = setting(False, "Q reads a discrete action, as it does a continuous one.")
     center_q: bool = setting(True, "The actor follows Q(s, a) - V(s), not Q(s, a) itself.")
     actor_pace: Scalar = setting(1.0, "The actor's step size over the critic's.", low=0, high=1)
-
-    def init(self, key: jax.Array, spec: Spec) -> PolicyState:
-        own_key, critic_key = jax.random.split(key)
-        state = super().init(own_key, spec)
-        if self.estimate == "v":
-            return state
-        observation = jnp.zeros((1, *spec.observation_shape))
-        inputs = self._q_inputs(state, observation, self.greedy(state, observation))
-        params = state.params | {"critic": self.critic(spec).init(critic_key, *inputs)["params"]}
-        return state.replace(params=params, optimizer_state=self.transformation().init(params))
 
     def action_value(
         self, state: PolicyState, observation: jax.Array, action: jax.Array
@@ -52,35 +42,50 @@ class ActorCritic(PolicyGradient):
     def credit(self, state: PolicyState, batch: Transition) -> tuple[jax.Array, jax.Array]:
         if self.estimate == "v":
             return self.advantages(state, batch)
-        key = jax.random.fold_in(state.key, state.updates)
-        drawn = self.act(state, key, batch.next_observation, batch.next_mask)
+        drawn = self.act(state, state.key, batch.next_observation, batch.next_mask)
         following = ops.next_actions(batch.action, batch.done, drawn)
         q = self.action_value(state, batch.observation, batch.action)
         next_q = self.action_value(state, batch.next_observation, following)
-        errors = ops.td_target(batch.reward, self.discount, batch.terminated, next_q) - q
-        targets = q + ops.discounted_sums(errors, self.discount * self.trace_decay, batch.done)
         credit = q - self.value(state, batch.observation) if self.center_q else q
-        return credit * self.reward_scale, targets * self.reward_scale
+        rewards, q, next_q, credit = (
+            x * self.reward_scale for x in (batch.reward, q, next_q, credit)
+        )
+        errors = ops.td_target(rewards, self.discount, batch.terminated, next_q, state.bounds) - q
+        traced = ops.generalized_advantages(errors, self.discount, self.trace_decay, batch.done)
+        return credit, q + traced
 
-    def descend(self, state: State, gradients: PyTree) -> State:
-        moved = super().descend(state, gradients)
-        slowed: PyTree = optax.incremental_update(moved.params, state.params, self.actor_pace)
-        return moved.replace(params=slowed | {"critic": moved.params["critic"]})
+    def descend(self, state: Any, loss: Callable, batch: PyTree) -> tuple[Any, Info]:
+        moved, info = super().descend(state, loss, batch)
+        actor = {name: moved.params[name] for name in ("actor", "log_std") if name in moved.params}
+        before = {name: state.params[name] for name in actor}
+        slowed: PyTree = optax.incremental_update(actor, before, self.actor_pace)
+        return moved.replace(params=moved.params | slowed), info
 
     def prediction(self, params: PyTree, state: PolicyState, steps: Transition) -> jax.Array:
         if self.estimate == "v":
             return super().prediction(params, state, steps)
         return self._q(params, state, steps.observation, steps.action)
 
-    def critic(self, spec: Spec) -> nn.Module:
+    def networks(self, spec: Spec) -> tuple[Network, Network]:
+        actor, critic = super().networks(spec)
         per_action = self.estimate == "q" and not self._reads_action(spec)
-        return self.build(spec, spec.num_actions if per_action else 1, output_gain=1.0)
+        return actor, critic.clone(outputs=spec.num_actions) if per_action else critic
+
+    def critic_inputs(
+        self, spec: Spec, observation: jax.Array, action: jax.Array | None = None
+    ) -> tuple[jax.Array, ...]:
+        if self.estimate == "v" or not self._reads_action(spec):
+            return (observation,)
+        if action is None:  # only the shape matters
+            return observation, jnp.zeros((1, spec.num_actions or len(spec.action_low)))
+        encoded = jax.nn.one_hot(action, spec.num_actions) if spec.discrete else spec.clip(action)
+        return observation, encoded
 
     def scaled_value(self, params: PyTree, state: PolicyState, observation: jax.Array) -> jax.Array:
         """From a Q critic: Σ π(a|s) Q(s, a), or Q of the mean of a continuous action."""
         if self.estimate == "v":
             return super().scaled_value(params, state, observation)
-        policy = self.distribution(params, state, observation, legal(state.spec, observation, None))
+        policy = self.distribution(params, state, observation, None)
         if isinstance(policy, ops.Gaussian):
             return self._q(params, state, observation, policy.mean)
         actions = jnp.indices(policy.logits.shape)[1]
@@ -90,19 +95,9 @@ class ActorCritic(PolicyGradient):
     def _q(
         self, params: PyTree, state: PolicyState, observation: jax.Array, action: jax.Array
     ) -> jax.Array:
-        inputs = self._q_inputs(state, observation, action)
-        outputs = forward(self.critic(state.spec), params["critic"], *inputs)
+        inputs = self.critic_inputs(state.spec, observation, action)
+        outputs = apply(self.networks(state.spec)[1], params, "critic", *inputs)
         return outputs[:, 0] if self._reads_action(state.spec) else ops.select(outputs, action)
-
-    def _q_inputs(
-        self, state: PolicyState, observation: jax.Array, action: jax.Array
-    ) -> tuple[jax.Array, ...]:
-        spec = state.spec
-        observation = state.moments.standardize(observation) if state.moments else observation
-        if not self._reads_action(spec):
-            return (observation,)
-        encoded = jax.nn.one_hot(action, spec.num_actions) if spec.discrete else spec.clip(action)
-        return observation, encoded
 
     def _reads_action(self, spec: Spec) -> bool:
         return self.action_input or not spec.discrete
@@ -117,6 +112,10 @@ class Critic(ActorCritic):
     target: str = setting("td", "What the critic moves towards.", choices=("td", "monte_carlo"))
     trace_decay: Scalar = setting(0.0, "λ of the TD target.", low=0, high=1)
 
+    @property
+    def batches(self) -> tuple[Layout, ...]:  # type: ignore[override]
+        return ("episodes",) if self.target == "monte_carlo" else ("rollouts", "episodes")
+
     def distribution(
         self, params: PyTree, state: PolicyState, observation: jax.Array, mask: jax.Array | None
     ) -> ops.Distribution:
@@ -124,7 +123,7 @@ class Critic(ActorCritic):
         policy = self.fixed_policy(observation) if self.fixed_policy else uniform
         if isinstance(policy, ops.Gaussian):
             return policy
-        return ops.Categorical.masked(policy.logits, mask)
+        return ops.Categorical.masked(policy.logits, state.spec.legal(observation, mask))
 
     def credit(self, state: PolicyState, batch: Transition) -> tuple[jax.Array, jax.Array]:
         if self.target == "td":

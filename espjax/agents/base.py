@@ -7,13 +7,13 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from espjax import ops
+from espjax import ops, settings
 from espjax.errors import InputError
-from espjax.keys import key_for
-from espjax.settings import setting
+from espjax.keys import is_ours, key_for
+from espjax.settings import LARGEST_INT, setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
-DEFAULT_UPDATES = 10_000
+UNPLANNED = LARGEST_INT  # as the number of updates, it keeps a schedule at its start
 # Transitions [batch] in no order; [time, environments] in order; the same, of whole episodes.
 Layout = Literal["steps", "rollouts", "episodes"]
 
@@ -29,12 +29,13 @@ class AgentState(flax.struct.PyTreeNode):
 
     @classmethod
     def start(cls, spec: Spec, params: PyTree, optimizer_state: PyTree, **more: PyTree) -> Any:
-        counts = jnp.int32(0), jnp.int32(DEFAULT_UPDATES)
+        counts = jnp.int32(0), jnp.int32(UNPLANNED)
         return cls(spec, params, optimizer_state, *counts, **more)
 
     @property
     def progress(self) -> jax.Array:
-        return self.updates / jnp.maximum(self.planned_updates, 1)
+        """The share of the planned updates that is done. With no plan, it stays near 0."""
+        return self.updates / self.planned_updates
 
 
 State = TypeVar("State", bound=AgentState)
@@ -57,6 +58,9 @@ class Agent(flax.struct.PyTreeNode):
         1.0, "The step size falls linearly to this fraction of itself.", low=0, high=1
     )
 
+    def __post_init__(self) -> None:
+        settings.normalize(self, "agent")
+
     def init(self, key: jax.Array, spec: Spec) -> Any:
         """A new state."""
         raise NotImplementedError
@@ -78,8 +82,11 @@ class Agent(flax.struct.PyTreeNode):
         raise NotImplementedError
 
     def plan(self, state: State, updates: int | jax.Array) -> State:
-        """Stretch the schedules over this many calls of `update`, instead of 10,000."""
-        return state.replace(planned_updates=jnp.int32(updates))
+        """Stretch the schedules over this many calls of `update`.
+
+        Until then the step size stays as it is, and exploration falls as if there were 10,000.
+        """
+        return state.replace(planned_updates=jnp.maximum(jnp.int32(updates), 1))
 
     def initial_carry(self, state: Any) -> PyTree:
         """A recurrent agent's memory at the start of one episode."""
@@ -101,11 +108,6 @@ class Agent(flax.struct.PyTreeNode):
 
     def observe(self, state: State, observations: jax.Array) -> State:
         """Fold a batch of observations into the running statistics, if there are any."""
-        if getattr(state, "moments", None):
-            return state.replace(moments=state.moments.add(observations))
-        if getattr(self, "standardize", False):
-            scales = state.params["scales"].seeing(observations)
-            return state.replace(params=state.params | {"scales": scales})
         return state
 
     def with_params(self, state: State, params: PyTree) -> State:
@@ -124,12 +126,20 @@ class Agent(flax.struct.PyTreeNode):
         )
 
     def diverged(self, state: Any) -> jax.Array:
-        """Whether the state holds a number that is not finite."""
+        """Whether learning has blown up. Here: a number in the state is not finite."""
         leaves = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.floating)]
         return ~jnp.isfinite(jnp.concatenate([jnp.zeros(1), *map(jnp.ravel, leaves)])).all()
 
     def check(self, spec: Spec) -> None:
         """Raise `InputError` unless these settings suit each other and the task."""
+
+    def validate(self, spec: Spec) -> None:
+        """Check every setting of an agent that was built by hand, as `init` does."""
+        settings.checked(self, "agent").check(spec)
+
+    def overrides(self, *methods: str) -> bool:
+        """Whether any of these methods is the user's own."""
+        return not all(is_ours(getattr(self, method)) for method in methods)
 
     def check_batch(self, size: int) -> None:
         """Raise `InputError` unless `update` can take this many transitions."""
@@ -192,11 +202,7 @@ class HasTarget(Protocol):
         """Move the target network, if `state.updates` is a multiple of its period."""
 
 
-def legal(spec: Spec, observation: jax.Array, mask: jax.Array | None) -> jax.Array | None:
-    """The given mask, or else the task's own for this batch of observations, if it has one."""
-    if mask is None and spec.legal_actions is not None:
-        return jax.vmap(spec.legal_actions)(observation)
-    return mask
+legal = Spec.legal
 
 
 def over_batch(
@@ -218,9 +224,5 @@ def over_batch(
     if mask is not None:
         mask = jnp.broadcast_to(jnp.asarray(mask, bool), (*leading, spec.num_actions))
         mask = mask.reshape(-1, spec.num_actions)
-    result = fn(observation, legal(spec, observation, mask))
+    result = fn(observation, spec.legal(observation, mask))
     return jax.tree.map(lambda array: array.reshape(leading + array.shape[1:]), result)
-
-
-def weighted_mean(values: jax.Array, weight: jax.Array | None) -> jax.Array:
-    return jnp.mean(values if weight is None else values * weight)

@@ -6,25 +6,22 @@ import jax
 import jax.numpy as jnp
 
 from espjax import ops
-from espjax.agents.base import weighted_mean
+from espjax.agents.esp import PredictsFeatures
 from espjax.agents.tabular import TableState, Tabular, report, state_indices
 from espjax.errors import InputError
 from espjax.settings import setting
 from espjax.types import Info, Scalar, Spec, Transition
 
 
-class ESPTable(Tabular):
+class ESPTable(Tabular, PredictsFeatures):
     """Q(s, a) = Σ_i C_i(Q_F(s, a)_i), where C_i interpolates a table over quantised GVFs.
 
     One table over all features at once would be empty between the GVFs of any two actions,
     which is where an explanation looks. `initial_value` and `initial_table` are of GVFs.
     """
 
-    uses_features: ClassVar[bool] = True
-    explains: ClassVar[bool] = True
     gvf_epsilon: ClassVar[float] = 0.0
 
-    gvf_discount: Scalar = setting(0.99, "Discount of features without their own.", low=0, high=1)
     combiner_learning_rate: Scalar = setting(0.3, "The combiner's step size.", low=0, high=1)
     resolution: Scalar = setting(
         1.0, "GVFs are quantised at 0, at ± this, and at its doublings.", above=0
@@ -35,7 +32,7 @@ class ESPTable(Tabular):
 
     def init(self, key: jax.Array, spec: Spec) -> TableState:
         state = super().init(key, spec)
-        combiner = jnp.zeros((len(spec.features), 2 * self.levels + 1))
+        combiner = self._as_declared(spec, jnp.zeros((len(spec.features), 2 * self.levels + 1)))
         return state.replace(params=state.params | {"combiner": combiner})
 
     def gvfs(
@@ -45,12 +42,6 @@ class ESPTable(Tabular):
         if action is None:
             return state.params["table"][state_indices(state.spec, observation)]
         return self.lookup(state, observation, action)
-
-    def gvf_discounts(self, spec: Spec) -> jax.Array:
-        """The discount of each feature: [features]."""
-        return jnp.array(
-            [self.gvf_discount if f.discount is None else f.discount for f in spec.features], "f"
-        )
 
     def combiner_layers(self, state: TableState) -> list[tuple[jax.Array, jax.Array]]:
         """The combiner as a ReLU network, which has exact integrated gradients.
@@ -71,13 +62,13 @@ class ESPTable(Tabular):
             raise InputError("ESP-Table learns from Transition.features, which this batch lacks.")
         next_q = self.q_values(state, batch.next_observation, batch.next_mask)
         next_gvfs = self.lookup(state, batch.next_observation, next_q.argmax(axis=-1))
-        features, discounts = batch.feature_signal(self.gvf_discounts(state.spec))
+        discounts = self.gvf_discounts(state.spec, batch)
         gvfs = self.lookup(state, batch.observation, batch.action)
-        errors = ops.gvf_target(features, discounts, batch.terminated, next_gvfs) - gvfs
+        errors = ops.gvf_target(batch.features, discounts, batch.terminated, next_gvfs) - gvfs
         target = ops.td_target(batch.reward, self.discount, batch.terminated, next_q.max(axis=-1))
 
         q = self.combine(state, gvfs)
-        gvf_loss = weighted_mean(jnp.mean(errors**2, axis=-1) / 2, batch.weight)
+        gvf_loss = report(batch, q, jnp.sqrt(jnp.mean(errors**2, axis=-1)))["loss"]
         info = report(batch, q, target - q) | {"gvf_loss": gvf_loss}
         moved = self.move(state, batch, errors)
         # Fitted where the GVFs now stand, or C would take the blame for their lag.
@@ -90,11 +81,6 @@ class ESPTable(Tabular):
     def combine(self, state: TableState, entries: jax.Array) -> jax.Array:
         return jnp.sum(self._shares(entries) * state.params["combiner"], axis=(-2, -1))
 
-    def check(self, spec: Spec) -> None:
-        super().check(spec)
-        if not spec.features:
-            raise InputError("ESPTable needs features; set env.features or Spec's.")
-
     def _fit(
         self, state: TableState, gvfs: jax.Array, target: jax.Array, weight: jax.Array | None
     ) -> TableState:
@@ -105,7 +91,19 @@ class ESPTable(Tabular):
         shares = shares if weight is None else shares * weight.reshape(-1, 1, 1)
         step = jnp.sum(shares * errors, axis=0) / jnp.maximum(shares.sum(axis=0), 1)
         rate = self.combiner_learning_rate * self.rate_fraction(state) / len(table)
-        return state.replace(params=state.params | {"combiner": table + rate * step})
+        moved = self._as_declared(state.spec, table + rate * step)
+        return state.replace(params=state.params | {"combiner": moved})
+
+    def _as_declared(self, spec: Spec, table: jax.Array) -> jax.Array:
+        """A feature's row is a line if it declares its weight, and monotone if its sign."""
+        for row, feature in enumerate(spec.features):
+            if feature.weight is not None:
+                table = table.at[row].set(feature.weight * self._levels())
+            elif feature.sign:
+                rising = feature.sign * table[row]
+                between = jax.lax.cummax(rising) + jax.lax.cummin(rising, reverse=True)
+                table = table.at[row].set(feature.sign * between / 2)
+        return table
 
     def _levels(self) -> jax.Array:
         positive = self.resolution * jnp.array([2.0**level for level in range(self.levels)])

@@ -1,20 +1,29 @@
-"""The settings and the gradient step of every agent that has a network."""
+"""Learning with networks: the gradient step, and the target network that Q-learning adds to it."""
 
 import functools
 from collections.abc import Callable
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
+import chex
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import optax
 
-from espjax import settings
-from espjax.agents.base import Agent, State
+from espjax import ops
+from espjax.agents.base import Agent, AgentState, Layout, over_batch
+from espjax.agents.value_based import ValueBased
 from espjax.errors import InputError
-from espjax.networks import ACTIVATIONS, Network
+from espjax.keys import key_for
+from espjax.networks import ACTIVATIONS, Network, own
+from espjax.networks.q import legal_values
 from espjax.settings import setting
-from espjax.types import PyTree, Scalar, Spec
+from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
-Optimizer = str | Callable[[Scalar], optax.GradientTransformation]
-OPTIMIZERS: dict[str, Callable[[Scalar], optax.GradientTransformation]] = {
+Optimizer: TypeAlias = (
+    str | optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
+)
+OPTIMIZERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
     "adam": functools.partial(optax.adam, eps=1e-5),
     "adamw": optax.adamw,
     "rmsprop": optax.rmsprop,
@@ -22,53 +31,232 @@ OPTIMIZERS: dict[str, Callable[[Scalar], optax.GradientTransformation]] = {
 }
 
 
+def optimizer_setting(doc: str) -> Any:
+    return setting("adam", doc, kind=optax.GradientTransformation, choices=OPTIMIZERS)
+
+
+def rate_setting(default: float | None, doc: str = "Step size at the start.") -> Any:
+    return setting(default, doc, kind=float, low=0, schedule=True)
+
+
+class NeuralState(AgentState):
+    """`params` has an entry for each network. Its "statistics" are moved by no gradient."""
+
+    key: jax.Array  # a loss gets a new one at every step
+    bounds: ops.Bounds | None  # of the values
+
+
+class QState(NeuralState):
+    target_params: PyTree
+
+
+State = TypeVar("State", bound=NeuralState)
+
+
 class NeuralAgent(Agent):
+    learning_rate: Scalar = rate_setting(1e-3)
     hidden: tuple[int, ...] = setting((64, 64), "Sizes of the hidden layers.", low=1)
-    activation: str = setting("relu", "Their activation.", choices=ACTIVATIONS)
+    activation: str = setting("relu", "Activation of the hidden layers.", choices=ACTIVATIONS)
     channels: tuple[int, ...] = setting(
         (16,), "Channels of the 3×3 convolutions that image observations pass first.", low=1
+    )
+    strides: tuple[int, ...] = setting(
+        (), "Strides of the first convolutions; others have 1.", low=1
     )
     network: nn.Module | None = setting(
         None, "Your own flax module, in place of the hidden layers.", kind=object
     )
-    optimizer: Optimizer = setting(
-        "adam",
-        "A name, or a function from the step size to an optax optimiser.",
-        kind=object,
-        choices=OPTIMIZERS,
+    optimizer: Optimizer = optimizer_setting(
+        "A name, an optax optimiser, or a function from the step size to one."
     )
     max_grad_norm: Scalar | None = setting(
         None, "Gradients are scaled down to this global norm.", kind=float, above=0
     )
+    bound_values: bool = setting(True, "Bootstrap only values that the rewards so far allow.")
 
-    def check(self, spec: Spec) -> None:
-        if not isinstance(self.network, nn.Module | None):
-            raise InputError(f"agent.network={self.network!r} is not an instance of a flax module.")
-
-    def validate(self, spec: Spec) -> None:
-        """Check an agent that was built by hand, as `init` does."""
-        settings.checked(self, "agent").check(spec)
-
-    def build(self, spec: Spec, outputs: int, output_gain: float | None = None) -> nn.Module:
+    def build(self, spec: Spec, outputs: int, output_gain: float | None = None) -> Network:
         """A network from a batch of this task's observations to [batch, outputs]."""
-        layers = tuple(self.hidden), self.activation, tuple(self.channels)
-        return Network(outputs, *layers, self.network, spec.num_states, output_gain)
+        layers = self.hidden, self.activation, self.channels
+        return Network(outputs, *layers, self.network, spec.num_states, output_gain, self.strides)
 
-    def transformation(self, rate_fraction: Scalar = 1.0) -> optax.GradientTransformation:
-        return self.clipped(self.optimizer, self.learning_rate * rate_fraction)
+    def start(
+        self, kind: type[State], key: jax.Array, spec: Spec, params: PyTree, **more: PyTree
+    ) -> State:
+        """A state of this kind for new parameters."""
+        trained = {name: part for name, part in params.items() if name != "statistics"}
+        more = {"bounds": ops.Bounds.unset(enforced=self.bound_values), **more}
+        moments = self.transformation(self.optimizer, self.learning_rate).init(trained)
+        return kind.start(spec, params, moments, key=key_for(type(self), key), **more)
 
-    def clipped(self, optimizer: Optimizer, rate: Scalar) -> optax.GradientTransformation:
-        transformation = (OPTIMIZERS[optimizer] if isinstance(optimizer, str) else optimizer)(rate)
+    def descend(self, state: State, loss: Callable, batch: PyTree) -> tuple[State, Info]:
+        """One step of the optimiser on `loss(params, state, batch)`, which also gives the info."""
+        key, next_key = jax.random.split(state.key)
+        now, params = state.replace(key=key), state.params
+        if self.network is not None:
+            now = self.with_noise(now, jax.random.fold_in(key, 2**30))
+            params = own.with_noise(params, jax.random.fold_in(key, 2**30 + 1), training=True)
+        gradients, info = jax.grad(loss, has_aux=True, allow_int=True)(params, now, batch)
+        trained = dict(state.params)
+        for fixed in ("statistics", "mode"):
+            gradients.pop(fixed, None), trained.pop(fixed, None)
+
+        progress = jnp.minimum(state.updates / state.planned_updates, 1)
+        fraction = 1 - (1 - self.final_rate_fraction) * progress
+        optimizer = self.transformation(self.optimizer, self.learning_rate, fraction)
+        steps, moments = optimizer.update(gradients, state.optimizer_state, trained)
+        params = state.params | optax.apply_updates(trained, steps)  # type: ignore[operator]
+        return state.replace(params=params, optimizer_state=moments, key=next_key), info
+
+    def transformation(
+        self, optimizer: Optimizer, rate: Scalar | optax.Schedule, fraction: Scalar = 1.0
+    ) -> optax.GradientTransformation:
+        """A ready optimiser or schedule is taken as it is; a plain rate is annealed."""
+        make = OPTIMIZERS[optimizer] if isinstance(optimizer, str) else optimizer
+        made = make(rate if callable(rate) else rate * fraction) if callable(make) else make
         if self.max_grad_norm is not None:
-            clip = optax.clip_by_global_norm(self.max_grad_norm)
-            transformation = optax.chain(clip, transformation)
+            made = optax.chain(optax.clip_by_global_norm(self.max_grad_norm), made)
         # Ours treat every parameter alike, so one vector serves: a few kernels, not a few per
         # layer. The user's own may need the shapes.
-        return optax.flatten(transformation) if isinstance(optimizer, str) else transformation
+        return optax.flatten(made) if isinstance(optimizer, str) else made
 
-    def descend(self, state: State, gradients: PyTree) -> State:
-        """One step of the optimiser."""
-        transformation = self.transformation(self.rate_fraction(state))
-        steps, moved = transformation.update(gradients, state.optimizer_state, state.params)
-        params = optax.apply_updates(state.params, steps)
-        return state.replace(params=params, optimizer_state=moved)
+    def observe(self, state: Any, observations: jax.Array) -> Any:
+        """Fold a batch into the normaliser, and into the collections of the user's module."""
+        params = state.params
+        if moments := params.get("statistics", {}).get("observations"):
+            params = own.with_statistics(params, observations=moments.add(observations))
+            observations = moments.standardize(observations)
+        if self.network is not None:
+            params = own.refreshed(self.build(state.spec, 1), params, state.key, observations)
+        return state.replace(params=params)
+
+    def with_noise(self, state: State, key: jax.Array) -> State:
+        """A state in which the user's module draws noise, if it has any."""
+        return state.replace(params=own.with_noise(state.params, key))
+
+    def for_acting(self, state: Any) -> Any:
+        return state.replace(optimizer_state=None, key=None, bounds=None)
+
+    def diverged(self, state: NeuralState) -> jax.Array:
+        return super().diverged(state) | (state.bounds is not None and state.bounds.broken)
+
+    def check(self, spec: Spec) -> None:
+        super().check(spec)
+        if not isinstance(self.network, nn.Module | None):
+            raise InputError(f"agent.network={self.network!r} is not an instance of a flax module.")
+        if len(self.strides) > len(self.channels):
+            raise InputError(
+                f"agent.strides={self.strides} is longer than agent.channels={self.channels}; "
+                "give at most one stride for each convolution."
+            )
+
+
+class DeepQ(NeuralAgent, ValueBased):
+    """What DQN and ESP-DQN share. Each gives a `q_network`, a `loss` and a `target`."""
+
+    batches: ClassVar[tuple[Layout, ...]] = ("steps",)
+    n_step: ClassVar[bool] = True
+
+    target_period: int = setting(100, "Updates between moves of the target network.", low=1)
+    polyak: Scalar = setting(
+        1.0, "How far the target moves towards the online network; 1 copies.", above=0, high=1
+    )
+    double_q: bool = setting(False, "The online network chooses the next action.")
+    huber: Scalar | None = setting(
+        None, "Errors beyond this count linearly, not squared.", kind=float, above=0
+    )
+    action_input: bool = setting(False, "The action is an input, not one of the outputs.")
+    dueling: bool = setting(False, "Split the outputs into a state part and action differences.")
+    standardize: bool = setting(False, "Scale vector observations, Q and GVFs by running moments.")
+
+    def q_network(self, spec: Spec) -> Any:
+        raise NotImplementedError
+
+    def loss(self, params: PyTree, state: Any, batch: Transition) -> tuple[jax.Array, Info]:
+        raise NotImplementedError
+
+    def target(self, state: Any, batch: Transition) -> jax.Array:
+        raise NotImplementedError
+
+    def init(self, key: jax.Array, spec: Spec) -> QState:
+        self.validate(spec)
+        params = self.q_network(spec).init(key)
+        target = jax.tree.map(jnp.copy, params)  # its own buffers, so that both can be donated
+        state = self.start(QState, jax.random.fold_in(key, 3), spec, params, target_params=target)
+        # The user's own target may add a bonus, which the rewards say nothing of.
+        return state.replace(bounds=None) if self.overrides("loss", "target") else state
+
+    def update(self, state: Any, batch: Transition) -> tuple[Any, Info]:
+        """One gradient step on transitions [batch]. `info["td_error"]` is per transition."""
+        chex.assert_rank([batch.action, batch.reward, batch.terminated], 1)
+        if "statistics" in state.params:
+            state = self._tracking(state, batch)
+        state, info = self.descend(state, self.loss, batch)
+        if state.bounds is not None:
+            discounts = jnp.where(batch.terminated, 0.0, self.discount)
+            state = state.replace(bounds=state.bounds.after(batch.reward, discounts, info["q"]))
+        return self.follow(state.replace(updates=state.updates + 1)), info
+
+    def follow(self, state: State) -> State:
+        """Move the target network towards the online one, if that is due."""
+        target = state.target_params  # type: ignore[attr-defined]
+        move = functools.partial(optax.incremental_update, state.params, target, self.polyak)
+        due = state.updates % self.target_period == 0
+        return state.replace(target_params=jax.lax.cond(due, move, target.copy))
+
+    def next_action(self, state: Any, batch: Transition) -> jax.Array:
+        """a' = argmax Q(s', ·), under the target network or, with `double_q`, the online one."""
+        params = state.params if self.double_q else state.target_params
+        values = self.values(params, state.spec, batch.next_observation, batch.next_mask)
+        return ops.best(values) if state.spec.afterstate else values.argmax(axis=-1)
+
+    def values(
+        self, params: PyTree, spec: Spec, observation: jax.Array, mask: jax.Array | None
+    ) -> jax.Array:
+        """Q of every action under any parameters, -inf for an illegal one: [batch, actions]."""
+        network = self.q_network(spec)
+        mask = spec.legal(observation, mask) if spec.legal_actions else mask
+        if mask is None:
+            return network(params, observation)
+        return legal_values(network, params, spec, observation, mask)
+
+    def q_values(
+        self, state: QState, observation: jax.Array, mask: jax.Array | None = None
+    ) -> jax.Array:
+        values = functools.partial(self.values, state.params, state.spec)
+        return over_batch(values, state.spec, observation, mask)
+
+    def act(
+        self, state: Any, key: jax.Array, observation: jax.Array, mask: jax.Array | None = None
+    ) -> jax.Array:
+        if self.network is not None:
+            state = NeuralAgent.with_noise(self, state, jax.random.fold_in(key, 2**30))
+        return super().act(state, key, observation, mask)
+
+    def td_errors(self, state: QState, batch: Transition) -> jax.Array:
+        q = ops.select(self.q_values(state, batch.observation, batch.mask), batch.action)
+        return self.target(state, batch) - q
+
+    @property
+    def holds_target(self) -> bool:
+        return not self.overrides("update", "follow")
+
+    def observe(self, state: Any, observations: jax.Array) -> Any:
+        return state if state.spec.afterstate else super().observe(state, observations)
+
+    def with_noise(self, state: Any, key: jax.Array) -> Any:
+        own_key, target_key = jax.random.split(key)
+        state = state.replace(target_params=own.with_noise(state.target_params, target_key))
+        return super().with_noise(state, own_key)
+
+    def with_params(self, state: Any, params: PyTree) -> Any:
+        return state.replace(params=params, target_params=jax.tree.map(jnp.copy, params))
+
+    def for_acting(self, state: Any) -> Any:
+        return super().for_acting(state).replace(target_params=None)
+
+    def _tracking(self, state: QState, batch: Transition) -> QState:
+        """The state with a batch in all of its statistics."""
+        spec, seen = state.spec, batch.observation
+        seen = jax.vmap(spec.afterstate)(seen, batch.action) if spec.afterstate else seen
+        state = super().observe(state, seen)
+        return state.replace(params=self.q_network(spec).tracking(state.params, batch))

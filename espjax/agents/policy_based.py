@@ -1,23 +1,23 @@
 """An actor and a critic: what every policy-gradient agent is made of."""
 
-from typing import ClassVar
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from espjax import ops
-from espjax.agents.base import AgentState, Layout, State, over_batch
-from espjax.agents.neural import NeuralAgent
-from espjax.networks import ACTIVATIONS, forward
+from espjax.agents.base import Layout, over_batch
+from espjax.agents.neural import NeuralAgent, NeuralState
+from espjax.networks import ACTIVATIONS, Network, apply, own
+from espjax.ops.batches import pack, unpack
 from espjax.settings import setting
-from espjax.types import PyTree, Scalar, Spec, Transition
+from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
 
-class PolicyState(AgentState):
-    key: jax.Array  # for shuffling, folded with the update's number
-    moments: ops.Moments | None  # of observations, if they are normalised
+class PolicyState(NeuralState):
     kl_penalty: jax.Array  # [], β of the adaptive objective
 
 
@@ -29,7 +29,7 @@ class PolicyBased(NeuralAgent):
 
     batches: ClassVar[tuple[Layout, ...]] = ("rollouts", "episodes")
 
-    activation: str = setting("tanh", "Their activation.", choices=ACTIVATIONS)
+    activation: str = setting("tanh", "Activation of the hidden layers.", choices=ACTIVATIONS)
     max_grad_norm: Scalar | None = setting(
         0.5, "Gradients are scaled down to this global norm.", above=0, optional=True
     )
@@ -45,40 +45,32 @@ class PolicyBased(NeuralAgent):
     def init(self, key: jax.Array, spec: Spec) -> PolicyState:
         self.validate(spec)
         actor_key, critic_key, own_key = jax.random.split(key, 3)
-        observation = jnp.zeros((1, *spec.observation_shape))
-        params = {
-            "actor": self.actor(spec).init(actor_key, observation)["params"],
-            "critic": self.critic(spec).init(critic_key, observation)["params"],
-        }
+        observation, (actor, critic) = jnp.zeros((1, *spec.observation_shape)), self.networks(spec)
+        params = own.added({}, "actor", actor, actor_key, observation)
+        params = own.added(
+            params, "critic", critic, critic_key, *self.critic_inputs(spec, observation)
+        )
         if not spec.discrete:
             params["log_std"] = jnp.full(len(spec.action_low), jnp.log(self.initial_std), "float32")
-        normalizes = self.normalize_observations and spec.observation_shape != ()
-        return PolicyState.start(
-            spec,
-            params,
-            self.transformation().init(params),
-            key=own_key,
-            moments=ops.Moments.empty(spec.observation_shape) if normalizes else None,
-            kl_penalty=jnp.ones(()),
-        )
+        if self.normalize_observations and spec.observation_shape:
+            moments = ops.Moments.empty(spec.observation_shape)
+            params = own.with_statistics(params, observations=moments)
+        return self.start(PolicyState, own_key, spec, params, kl_penalty=jnp.ones(()))
 
     def policy(
         self, state: PolicyState, observation: jax.Array, mask: jax.Array | None = None
     ) -> ops.Distribution:
         """π(· | s)."""
-
-        def distribution(batch: jax.Array, legal: jax.Array | None) -> ops.Distribution:
-            return self.distribution(state.params, state, batch, legal)
-
+        distribution = functools.partial(self.distribution, state.params, state)
         return over_batch(distribution, state.spec, observation, mask)
 
     def value(self, state: PolicyState, observation: jax.Array) -> jax.Array:
         """V(s), in units of reward."""
-
-        def estimate(batch: jax.Array, _: jax.Array | None) -> jax.Array:
-            return self.scaled_value(state.params, state, batch) / self.reward_scale
-
-        return over_batch(estimate, state.spec, observation)
+        estimate = functools.partial(self.scaled_value, state.params, state)
+        return (
+            over_batch(lambda batch, _: estimate(batch), state.spec, observation)
+            / self.reward_scale
+        )
 
     def act(
         self,
@@ -93,26 +85,28 @@ class PolicyBased(NeuralAgent):
     def greedy(
         self, state: PolicyState, observation: jax.Array, mask: jax.Array | None = None
     ) -> jax.Array:
-        action = self.policy(state, observation, mask).mode()
-        return state.spec.clip(action)
+        return state.spec.clip(self.policy(state, observation, mask).mode())
 
-    def for_acting(self, state: State) -> State:
-        return state.replace(optimizer_state=None, key=None)
+    def networks(self, spec: Spec) -> tuple[Network, Network]:
+        """The actor and the critic."""
+        actor = self.build(spec, spec.num_actions or len(spec.action_low), output_gain=0.01)
+        return actor, self.build(spec, 1, output_gain=1.0)
 
-    def actor(self, spec: Spec) -> nn.Module:
-        return self.build(spec, spec.num_actions or len(spec.action_low), output_gain=0.01)
-
-    def critic(self, spec: Spec) -> nn.Module:
-        return self.build(spec, 1, output_gain=1.0)
+    def critic_inputs(
+        self, spec: Spec, observation: jax.Array, action: jax.Array | None = None
+    ) -> tuple[jax.Array, ...]:
+        return (observation,)
 
     def distribution(
         self, params: PyTree, state: PolicyState, observation: jax.Array, mask: jax.Array | None
     ) -> ops.Distribution:
         """The policy under any parameters, for observations [batch, ...]."""
         spec = state.spec
-        outputs = forward(self.actor(spec), params["actor"], _read(state, observation))
-        if spec.discrete:
-            return ops.Categorical.masked(outputs, mask)
+        outputs = apply(self.networks(spec)[0], params, "actor", observation)
+        if spec.legal_actions or mask is not None:
+            return ops.Categorical.masked(outputs, spec.legal(observation, mask))
+        if spec.num_actions:
+            return ops.Categorical(outputs)
         # The network works in [-1, 1] whatever the bounds, or unscaled where there are none.
         bounds = np.array([spec.action_low, spec.action_high], np.float32)
         low, high = np.where(np.abs(bounds).max(axis=0) < 1e30, bounds, [[-1.0], [1.0]])
@@ -122,40 +116,53 @@ class PolicyBased(NeuralAgent):
 
     def scaled_value(self, params: PyTree, state: PolicyState, observation: jax.Array) -> jax.Array:
         """The critic's output under any parameters: [batch]."""
-        critic = self.critic(state.spec)
-        return forward(critic, params["critic"], _read(state, observation))[:, 0]
+        return apply(self.networks(state.spec)[1], params, "critic", observation)[:, 0]
 
     def advantages(self, state: PolicyState, batch: Transition) -> tuple[jax.Array, jax.Array]:
         """GAE and the critic's targets, in the critic's units: each [time, environments]."""
-        values = self.scaled_value(state.params, state, flatten(batch).observation)
-        values = values.reshape(batch.reward.shape)
-
-        def value_after(time: jax.Array, env: jax.Array) -> jax.Array:
-            return self.scaled_value(state.params, state, batch.next_observation[time, env])
-
-        # The next step's value is the next value, except at a time limit or the rollout's end.
-        cut = jnp.asarray(batch.truncated, bool).at[-1].set(True)
-        block = 2 * values.shape[1]
-        next_values = ops.map_where(value_after, cut, jnp.roll(values, -1, axis=0), block)
-        rewards = batch.reward * self.reward_scale
-        errors = ops.td_target(rewards, self.discount, batch.terminated, next_values) - values
-        advantages = ops.generalized_advantages(errors, self.discount, self.trace_decay, batch.done)
+        steps, shape = flatten(batch), batch.reward.shape
+        values = self.scaled_value(state.params, state, steps.observation).reshape(shape)
+        following = self.scaled_value(state.params, state, steps.next_observation).reshape(shape)
+        rewards, done = batch.reward * self.reward_scale, batch.terminated | batch.truncated
+        targets = ops.td_target(rewards, self.discount, batch.terminated, following, state.bounds)
+        advantages = ops.discounted_sums(targets - values, self.discount * self.trace_decay, done)
         return advantages, advantages + values
 
-    def finish(self, state: PolicyState, batch: Transition) -> PolicyState:
+    def passes(
+        self, state: Any, loss: Callable, samples: Any, epochs: int, parts: int
+    ) -> tuple[Any, Info]:
+        """A step on each of `parts` minibatches, `epochs` times. The info is the last pass's mean.
+
+        Each run of `parts` neighbouring samples is dealt out, one to a minibatch, from a random
+        start. That needs no sort, and gives every minibatch an even share of the rollout.
+        """
+        runs, image = len(samples.observation) // parts, samples.observation[0]
+        starts = jax.random.bits(jax.random.fold_in(state.key, 2), (epochs, 1, runs)) % parts
+        places = jnp.arange(runs) * parts + (jnp.int32(starts) + jnp.arange(parts)[:, None]) % parts
+        if packed := image.dtype == bool:  # gathering bits is many times faster
+            samples = samples._replace(observation=pack(samples.observation))
+
+        def step(state: Any, chosen: jax.Array) -> tuple[Any, Info]:
+            take = functools.partial(jnp.take, indices=chosen, axis=0, mode="clip")
+            minibatch = jax.tree.map(take, samples)
+            if packed:
+                minibatch = minibatch._replace(observation=unpack(minibatch.observation, image))
+            return self.descend(state, loss, minibatch)
+
+        state, infos = jax.lax.scan(step, state, places.reshape(epochs * parts, runs))
+        last_pass = jnp.arange(epochs * parts) >= (epochs - 1) * parts
+        return state, jax.tree.map(functools.partial(jnp.average, axis=0, weights=last_pass), infos)
+
+    def finish(self, state: Any, steps: Transition, values: jax.Array) -> Any:
         """End an update. Statistics move only now, so acting and learning used the same ones."""
-        moments = state.moments and state.moments.add(flatten(batch).observation)
-        return state.replace(updates=state.updates + 1, moments=moments)
+        if "statistics" in state.params:
+            state = self.observe(state, steps.observation)
+        discounts = jnp.where(steps.terminated, 0.0, self.discount)
+        bounds = state.bounds.after(steps.reward * self.reward_scale, discounts, values)
+        return state.replace(updates=state.updates + 1, bounds=bounds)
 
 
-def flatten(batch: PyTree) -> PyTree:
-    """[time, environments, ...] as [samples, ...]."""
-    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), batch)
-
-
-def standardized(values: jax.Array) -> jax.Array:
-    return (values - values.mean()) / (values.std() + 1e-8)
-
-
-def _read(state: PolicyState, observation: jax.Array) -> jax.Array:
-    return state.moments.standardize(observation) if state.moments else observation
+# [time, environments, ...] as [samples, ...], for every array of a tree.
+flatten = functools.partial(
+    jax.tree.map, functools.partial(jax.lax.collapse, start_dimension=0, stop_dimension=2)
+)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from espjax import ops
-from espjax.agents.base import Layout, legal, weighted_mean
+from espjax.agents.base import Layout
 from espjax.agents.policy_based import PolicyBased, PolicyState, flatten
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
@@ -22,22 +22,22 @@ class PolicyGradient(PolicyBased):
     def update(self, state: PolicyState, batch: Transition) -> tuple[PolicyState, Info]:
         """One step on transitions [time, environments]."""
         chex.assert_rank([batch.reward, batch.terminated, batch.truncated], 2)
-        gradients, info = jax.grad(self.loss, has_aux=True)(state.params, state, batch)
-        return self.finish(self.descend(state, gradients), batch), info
+        moved, info = self.descend(state, self.loss, batch)
+        return self.finish(moved, flatten(batch), info.pop("values")), info
 
     def loss(self, params: PyTree, state: PolicyState, batch: Transition) -> tuple[jax.Array, Info]:
         """A mean over steps. The number of episodes is random, and dividing by it adds a bias."""
         steps, (credit, targets) = flatten((batch, self.credit(state, batch)))
-        mask = legal(state.spec, steps.observation, steps.mask)
-        policy = self.distribution(params, state, steps.observation, mask)
+        policy = self.distribution(params, state, steps.observation, steps.mask)
         entropy = policy.entropy()
         gain = credit * policy.log_prob(steps.action) + self.entropy_weight * entropy
-        value_loss = optax.l2_loss(self.prediction(params, state, steps), targets)
-        loss = weighted_mean(self.value_weight * value_loss - gain, steps.weight)
+        values = self.prediction(params, state, steps)
+        value_loss = optax.l2_loss(values, targets)
+        weight = 1.0 if steps.weight is None else steps.weight
+        loss = jnp.mean(weight * (self.value_weight * value_loss - gain))
         info = {"value_loss": value_loss, "entropy": entropy}
-        return loss, {"loss": loss} | {
-            name: jnp.average(values, weights=steps.weight) for name, values in info.items()
-        }
+        means = {name: jnp.average(each, weights=steps.weight) for name, each in info.items()}
+        return loss, means | {"loss": loss, "values": values}
 
     def credit(self, state: PolicyState, batch: Transition) -> tuple[jax.Array, jax.Array]:
         """The factor on each ∇ log π, and the critic's targets: each [time, environments]."""
@@ -81,9 +81,10 @@ class Reinforce(PolicyGradient):
             credit = credit * self.discount ** ops.episode_ages(batch.done)
         return credit, returns
 
-    def finish(self, state: PolicyState, batch: Transition) -> PolicyState:
+    def update(self, state: PolicyState, batch: Transition) -> tuple[PolicyState, Info]:
+        state, info = super().update(state, batch)
         mean = jnp.average(self._returns(batch), weights=batch.weight)
-        return super().finish(state, batch).replace(mean_return=mean)
+        return state.replace(mean_return=mean), info
 
     def _returns(self, batch: Transition) -> jax.Array:
         total = ops.discounted_sums if self.returns == "to_go" else ops.episode_returns

@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chex
 import jax
@@ -8,14 +8,11 @@ import jax.numpy as jnp
 import optax
 
 from espjax import ops
-from espjax.agents.base import legal
-from espjax.agents.policy_based import PolicyBased, PolicyState, flatten, standardized
+from espjax.agents.neural import rate_setting
+from espjax.agents.policy_based import PolicyBased, PolicyState, flatten
 from espjax.errors import InputError
-from espjax.ops.batches import minibatches, pack, unpack
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Transition
-
-_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 class Samples(NamedTuple):
@@ -32,7 +29,7 @@ class Samples(NamedTuple):
 class PPO(PolicyBased):
     """Several passes over each rollout, held near the policy that made it."""
 
-    learning_rate: Scalar = setting(2.5e-4, "Step size at the start.", low=0)
+    learning_rate: Scalar = rate_setting(2.5e-4)
     final_rate_fraction: Scalar = setting(
         0.0, "The step size falls linearly to this fraction of itself.", low=0, high=1
     )
@@ -47,38 +44,22 @@ class PPO(PolicyBased):
     def update(self, state: PolicyState, batch: Transition) -> tuple[PolicyState, Info]:
         """All epochs on transitions [time, environments]."""
         chex.assert_rank([batch.reward, batch.terminated, batch.truncated], 2)
-        self.check_batch(batch.reward.size)
-        samples = self.samples(state, batch)
-        packed = samples._replace(observation=pack(samples.observation))
-        like = jax.ShapeDtypeStruct(state.spec.observation_shape, samples.observation.dtype)
-
-        def step(state: PolicyState, chosen: jax.Array) -> tuple[PolicyState, Info]:
-            minibatch = jax.tree.map(lambda array: array.at[chosen].get(**_IN_BOUNDS), packed)
-            minibatch = minibatch._replace(observation=unpack(minibatch.observation, like))
-            gradients, info = jax.grad(self.loss, has_aux=True)(state.params, state, minibatch)
-            return self.descend(state, gradients), info
-
-        key = jax.random.fold_in(state.key, state.updates)
-        splits = minibatches(key, batch.reward.size, self.minibatches, self.epochs)
-        state, infos = jax.lax.scan(step, state, flatten(splits))
-        info = {name: values[-self.minibatches :].mean() for name, values in infos.items()}
+        chex.assert_is_divisible(batch.reward.size, self.minibatches)
+        steps, (advantages, targets) = flatten((batch, self.advantages(state, batch)))
+        old = self.distribution(state.params, state, steps.observation, steps.mask)
+        standard = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        samples = Samples(steps.observation, steps.mask, steps.action, old, standard, targets)
+        state, info = self.passes(state, self.loss, samples, self.epochs, self.minibatches)
         if self.objective == "kl":
-            policy = self.distribution(state.params, state, samples.observation, samples.mask)
-            kl = samples.old_policy.kl(policy).mean()  # type: ignore[arg-type]
+            policy = self.distribution(state.params, state, steps.observation, steps.mask)
+            kl = old.kl(policy).mean()  # type: ignore[arg-type]
             penalty = ops.adapt_penalty(state.kl_penalty, kl, self.target_kl)
             state = state.replace(kl_penalty=penalty)
             info |= {"kl": kl, "kl_penalty": penalty}
-        return self.finish(state, batch), info
-
-    def samples(self, state: PolicyState, batch: Transition) -> Samples:
-        steps, (advantages, targets) = flatten((batch, self.advantages(state, batch)))
-        mask = legal(state.spec, steps.observation, steps.mask)
-        policy = self.distribution(state.params, state, steps.observation, mask)
-        return Samples(
-            steps.observation, mask, steps.action, policy, standardized(advantages), targets
-        )
+        return self.finish(state, steps, targets - advantages), info
 
     def loss(self, params: PyTree, state: PolicyState, samples: Samples) -> tuple[jax.Array, Info]:
+        """The critic's squared error, less the policy's objective and its entropy bonus."""
         policy = self.distribution(params, state, samples.observation, samples.mask)
         old = samples.old_policy
         ratio = jnp.exp(policy.log_prob(samples.action) - old.log_prob(samples.action))

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from espjax import ops, settings
-from espjax.agents.base import AgentState, Layout, over_batch, weighted_mean
+from espjax.agents.base import AgentState, Layout, over_batch
 from espjax.agents.value_based import ValueBased
 from espjax.errors import InputError
+from espjax.keys import key_for
 from espjax.settings import setting
 from espjax.types import Info, Scalar, Spec, Transition
 
@@ -50,12 +51,12 @@ class Tabular(ValueBased):
     )
 
     def init(self, key: jax.Array, spec: Spec) -> TableState:
-        agent = settings.checked(self, "agent")
-        agent.check(spec)
+        self.validate(spec)
         shape = self.table_shape(spec)
         table = jnp.full(shape, self.initial_value, jnp.float32)
-        if agent.initial_table is not None:
-            table += np.array(agent.initial_table, np.float32).reshape(agent._given_shape(spec))
+        if self.initial_table is not None:
+            table += np.array(self.initial_table, np.float32).reshape(self._given_shape(spec))
+        key = key_for(type(self), key)
         return TableState.start(spec, {"table": table}, jnp.zeros(shape[:2]), key=key)
 
     def q_values(
@@ -171,5 +172,5 @@ def state_indices(spec: Spec, observation: jax.Array) -> jax.Array:
 
 
 def report(batch: Transition, q: jax.Array, error: jax.Array) -> Info:
-    loss = weighted_mean(error**2 / 2, batch.weight)
+    loss = ops.td_loss(error.ravel(), None if batch.weight is None else batch.weight.ravel())
     return {"loss": loss, "q_value": q.mean(), "td_error": error}

@@ -1,6 +1,7 @@
 """Trust region policy optimisation (Schulman et al., 2015)."""
 
 import operator
+from typing import NamedTuple
 
 import chex
 import jax
@@ -9,11 +10,15 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from espjax import ops
-from espjax.agents.base import legal
-from espjax.agents.policy_based import PolicyBased, PolicyState, flatten, standardized
+from espjax.agents.policy_based import PolicyBased, PolicyState, flatten
 from espjax.errors import InputError
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
+
+
+class _Targets(NamedTuple):
+    observation: jax.Array
+    value: jax.Array
 
 
 class TRPO(PolicyBased):
@@ -27,22 +32,29 @@ class TRPO(PolicyBased):
         3, "The Fisher matrix reads one sample in this many.", static=True, low=1
     )
     epochs: int = setting(4, "The critic's passes over each rollout.", static=True, low=1)
-    minibatches: int = setting(4, "Its gradient steps in each pass.", static=True, low=1)
+    minibatches: int = setting(4, "The critic's gradient steps in each pass.", static=True, low=1)
 
     def init(self, key: jax.Array, spec: Spec) -> PolicyState:
         state = super().init(key, spec)
-        return state.replace(optimizer_state=self.transformation().init(_split(state.params)[1]))
+        optimizer = self.transformation(self.optimizer, self.learning_rate)
+        return state.replace(optimizer_state=optimizer.init({"critic": state.params["critic"]}))
 
     def update(self, state: PolicyState, batch: Transition) -> tuple[PolicyState, Info]:
         """One step of the actor, and the critic's epochs, on transitions [time, environments]."""
         chex.assert_rank([batch.reward, batch.terminated, batch.truncated], 2)
         self.check_batch(batch.reward.size)
         steps, (advantages, targets) = flatten((batch, self.advantages(state, batch)))
-        steps = steps.replace(mask=legal(state.spec, steps.observation, steps.mask))
-        actor, info = self._improve_actor(state, steps, standardized(advantages))
-        fitted, value_loss = self._fit_critic(state, steps.observation, targets)
+        standard = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        actor, info = self._improve_actor(state, steps, standard)
+        alone, samples = (
+            state.replace(params=_split(state.params)[1]),
+            _Targets(steps.observation, targets),
+        )
+        fitted, losses = self.passes(
+            alone, self._critic_loss, samples, self.epochs, self.minibatches
+        )
         state = fitted.replace(params=fitted.params | actor)
-        return self.finish(state, batch), info | {"value_loss": value_loss}
+        return self.finish(state, steps, targets - advantages), info | losses
 
     def check_batch(self, size: int) -> None:
         if size < self.minibatches:
@@ -57,7 +69,8 @@ class TRPO(PolicyBased):
         start, unravel = ravel_pytree(_split(state.params)[0])
 
         def policy(vector: jax.Array, steps: Transition) -> ops.Distribution:
-            return self.distribution(unravel(vector), state, steps.observation, steps.mask)
+            params = state.params | unravel(vector)
+            return self.distribution(params, state, steps.observation, steps.mask)
 
         old = policy(start, steps)
         few, old_few = jax.tree.map(lambda array: array[:: self.fisher_stride], (steps, old))
@@ -86,26 +99,15 @@ class TRPO(PolicyBased):
         moved, fraction = ops.line_search(lambda v: judge(measure(v)), start, step, bound)
         return unravel(moved), measure(moved) | {"step_fraction": fraction}
 
-    def _fit_critic(
-        self, state: PolicyState, observation: jax.Array, targets: jax.Array
-    ) -> tuple[PolicyState, jax.Array]:
-        """A state that holds the fitted critic alone, and the loss of the last pass."""
-
-        def loss(params: PyTree, chosen: jax.Array) -> jax.Array:
-            values = self.scaled_value(params, state, observation[chosen])
-            return self.value_weight * optax.l2_loss(values, targets[chosen]).mean()
-
-        def step(state: PolicyState, chosen: jax.Array) -> tuple[PolicyState, jax.Array]:
-            value, gradients = jax.value_and_grad(loss)(state.params, chosen)
-            return self.descend(state, gradients), value
-
-        key = jax.random.fold_in(state.key, state.updates)
-        splits = ops.minibatches(key, len(targets), self.minibatches, self.epochs)
-        alone = state.replace(params=_split(state.params)[1])
-        fitted, losses = jax.lax.scan(step, alone, flatten(splits))
-        return fitted, losses[-self.minibatches :].mean()
+    def _critic_loss(
+        self, params: PyTree, state: PolicyState, targets: _Targets
+    ) -> tuple[jax.Array, Info]:
+        values = self.scaled_value(params, state, targets.observation)
+        loss = self.value_weight * optax.l2_loss(values, targets.value).mean()
+        return loss, {"value_loss": loss}
 
 
 def _split(params: PyTree) -> tuple[PyTree, PyTree]:
-    """The policy's parameters, and the critic's."""
-    return {k: v for k, v in params.items() if k != "critic"}, {"critic": params["critic"]}
+    """The policy's parameters, and the rest."""
+    policy = {name: params[name] for name in ("actor", "log_std") if name in params}
+    return policy, {name: part for name, part in params.items() if name not in policy}

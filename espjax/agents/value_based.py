@@ -3,12 +3,15 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from espjax import ops
-from espjax.agents.base import Agent
+from espjax.agents.base import UNPLANNED, Agent
 from espjax.errors import InputError
 from espjax.settings import setting
 from espjax.types import Scalar, Spec
+
+_USUAL_UPDATES = 10_000
 
 
 class ValueBased(Agent):
@@ -38,7 +41,10 @@ class ValueBased(Agent):
             "epsilon_greedy": (ops.epsilon_greedy, self.epsilon_start, self.epsilon_end),
             "boltzmann": (ops.boltzmann, self.temperature_start, self.temperature_end),
         }[self.exploration]
-        level = ops.linear_schedule(start, end, state.progress, self.exploration_fraction)
+        planned = jnp.where(
+            state.planned_updates == UNPLANNED, _USUAL_UPDATES, state.planned_updates
+        )
+        level = ops.linear_schedule(start, end, state.updates / planned, self.exploration_fraction)
         return choose(key, self.q_values(state, observation, mask), level)
 
     def greedy(

@@ -6,6 +6,8 @@ A feature set is a sequence of features, so sets compose with `+` or `*` unpacki
 import collections
 import dataclasses
 import itertools
+import math
+import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -43,6 +45,7 @@ class Feature(FeatureSpec):
 
     read: OfStep
     decay: OfStep | None = None  # a factor on this feature's discount, for this step
+    unit: str = dataclasses.field(default="", kw_only=True)  # for sentences, such as "m/s"
 
     @property
     def spec(self) -> FeatureSpec:
@@ -120,7 +123,20 @@ def checked(features: Any) -> tuple[Feature, ...]:
         if feature.head not in (heads := ("linear", "sigmoid", "softmax")):
             raise unknown(f"head of feature {feature.name!r}:", feature.head, heads)
         _DISCOUNT.read(f"The discount of feature {feature.name!r}", feature.discount)
+        _check_worth(feature)
     return tuple(features)
+
+
+def _check_worth(feature: Feature) -> None:
+    name, weight, sign = feature.name, feature.weight, feature.sign
+    if sign not in (-1, 0, 1):
+        raise InputError(f"Feature {name!r} has sign={sign!r}; give -1, 1, or 0 for either.")
+    if weight is None:
+        return
+    if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
+        raise InputError(f"Feature {name!r} has weight={weight!r}; give a finite number.")
+    if weight * sign < 0:
+        raise InputError(f"Feature {name!r} has weight={weight} against sign={sign}; keep one.")
 
 
 def read(features: Sequence[Feature], step: Step) -> tuple[jax.Array, jax.Array | None]:

@@ -1,6 +1,7 @@
-"""Flax modules, and the shapes in which a network can give values per action."""
+"""Flax modules, and the networks that score actions."""
 
-from espjax.networks.layers import ACTIVATIONS, MLP, Network, apply, forward
-from espjax.networks.predictor import Predictor
+from espjax.networks.esp import ESPNetwork
+from espjax.networks.layers import ACTIVATIONS, MLP, Network, apply
+from espjax.networks.q import QNetwork
 
-__all__ = ["ACTIVATIONS", "MLP", "Network", "Predictor", "apply", "forward"]
+__all__ = ["ACTIVATIONS", "MLP", "ESPNetwork", "Network", "QNetwork", "apply"]

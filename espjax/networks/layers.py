@@ -9,7 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from espjax.networks import fused
+from espjax.networks import fused, own
 from espjax.types import PyTree
 
 ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh, "swish": nn.swish, "gelu": nn.gelu, "elu": nn.elu}
@@ -18,17 +18,11 @@ _LARGE = 2**16  # beyond the cache, a separate transpose costs more than it save
 _THIN = 16  # with fewer outputs than this, transposing δ is much cheaper than transposing x
 
 
-def forward(module: nn.Module, params: PyTree, *inputs: jax.Array) -> jax.Array:
-    return cast(jax.Array, module.apply({"params": params}, *inputs))
-
-
 def apply(network: "Network", params: PyTree, name: str, *inputs: jax.Array) -> jax.Array:
     """Run the network `params[name]`. It reads observations through the normaliser, if any."""
     if moments := params.get("statistics", {}).get("observations"):
         inputs = moments.standardize(inputs[0]), *inputs[1:]
     if network.torso is not None:
-        from espjax.networks import own  # type: ignore[attr-defined]
-
         return own.apply(network, params, name, *inputs)[0]
     return cast(jax.Array, network.apply({"params": params[name]}, *inputs))
 

@@ -1,13 +1,25 @@
 """Array-in, array-out mathematics. Everything here works under `jit` and `vmap`."""
 
 from espjax.ops.attribution import integrated_gradients
-from espjax.ops.batches import map_where, minibatches
+from espjax.ops.batches import map_where
 from espjax.ops.distributions import Categorical, Distribution, Gaussian
 from espjax.ops.episodes import episode_ages, episode_returns, episode_starts, next_actions
 from espjax.ops.exploration import best, boltzmann, epsilon_greedy, linear_schedule, select
 from espjax.ops.importance import effective_sample_size, importance_estimate
+from espjax.ops.losses import (
+    Bounds,
+    adapt_penalty,
+    clipped_objective,
+    discounted_sums,
+    generalized_advantages,
+    gvf_target,
+    n_step_return,
+    penalized_objective,
+    soft_value,
+    td_loss,
+    td_target,
+)
 from espjax.ops.moments import Moments
-from espjax.ops.objectives import adapt_penalty, clipped_objective, penalized_objective
 from espjax.ops.piecewise import relu_integrated_gradients
 from espjax.ops.planning import (
     action_values,
@@ -23,22 +35,18 @@ from espjax.ops.preferences import (
     preference_logits,
     preference_loss,
 )
+from espjax.ops.regression import Regression
 from espjax.ops.sufficiency import msx, msx_minus
 from espjax.ops.tables import monte_carlo_estimate, table_step, td_estimate
-from espjax.ops.targets import (
-    discounted_sums,
-    generalized_advantages,
-    gvf_target,
-    n_step_target,
-    td_target,
-)
 from espjax.ops.trust_region import line_search, natural_step
 
 __all__ = [
+    "Bounds",
     "Categorical",
     "Distribution",
     "Gaussian",
     "Moments",
+    "Regression",
     "action_values",
     "adapt_penalty",
     "best",
@@ -59,11 +67,10 @@ __all__ = [
     "line_search",
     "linear_schedule",
     "map_where",
-    "minibatches",
     "monte_carlo_estimate",
     "msx",
     "msx_minus",
-    "n_step_target",
+    "n_step_return",
     "natural_step",
     "next_actions",
     "oracle_preferences",
@@ -75,8 +82,10 @@ __all__ = [
     "preference_loss",
     "relu_integrated_gradients",
     "select",
+    "soft_value",
     "table_step",
     "td_estimate",
+    "td_loss",
     "td_target",
     "value_iteration",
 ]

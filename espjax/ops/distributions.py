@@ -6,8 +6,6 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from espjax.ops.exploration import select
-
 _ILLEGAL = -1e9  # finite, so that 0 * log 0 is 0 and so is its gradient
 _LOG_TAU = math.log(2 * math.pi)
 
@@ -31,14 +29,17 @@ class Categorical:
         return jnp.argmax(self.logits, axis=-1)
 
     def log_prob(self, action: jax.Array) -> jax.Array:
-        return select(self.log_probs, action)
+        taken = jnp.arange(self.logits.shape[-1]) == action[..., None]
+        return jnp.where(taken, jax.nn.log_softmax(self.logits), 0).sum(axis=-1)
 
     def entropy(self) -> jax.Array:
-        return -jnp.sum(jnp.exp(self.log_probs) * self.log_probs, axis=-1)
+        logs = jax.nn.log_softmax(self.logits)
+        return -jnp.sum(jnp.exp(logs) * logs, axis=-1)
 
     def kl(self, other: "Categorical") -> jax.Array:
         """KL(self ‖ other)."""
-        return jnp.sum(jnp.exp(self.log_probs) * (self.log_probs - other.log_probs), axis=-1)
+        logs = jax.nn.log_softmax(self.logits)
+        return jnp.sum(jnp.exp(logs) * (logs - jax.nn.log_softmax(other.logits)), axis=-1)
 
 
 @flax.struct.dataclass

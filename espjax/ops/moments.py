@@ -24,4 +24,5 @@ class Moments(flax.struct.PyTreeNode):
 
     def standardize(self, values: jax.Array) -> jax.Array:
         """Standard scores, cut at ±10 so that a rare value cannot swamp a network."""
-        return jnp.clip((values - self.mean) * jax.lax.rsqrt(self.variance + 1e-8), -10, 10)
+        mean, variance = jax.lax.stop_gradient((self.mean, self.variance))
+        return jnp.clip((values - mean) * jax.lax.rsqrt(variance + 1e-8), -10, 10)

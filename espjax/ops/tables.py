@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from espjax.ops.targets import discounted_sums, td_target
+from espjax.ops.losses import discounted_sums, td_target
 from espjax.types import Scalar
 
 

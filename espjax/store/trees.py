@@ -6,14 +6,19 @@ import jax
 import numpy as np
 
 from espjax.errors import StoreError
+from espjax.store import migrations
 from espjax.store.checkpoints import Arrays
 from espjax.types import PyTree
 
 
+def named_leaves(tree: PyTree) -> dict[str, jax.Array]:
+    """A tree's leaves by path. Random keys become their data."""
+    return {_name(path): _key_data(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
 def to_arrays(tree: PyTree) -> Arrays:
-    """A tree's leaves on the host, by path. Random keys become their data."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {_name(path): np.asarray(_key_data(leaf)) for path, leaf in leaves}
+    """The same on the host."""
+    return {name: np.asarray(leaf) for name, leaf in named_leaves(tree).items()}
 
 
 def from_arrays(arrays: Arrays, like: PyTree) -> PyTree:
@@ -21,10 +26,8 @@ def from_arrays(arrays: Arrays, like: PyTree) -> PyTree:
 
     def restore(path: Any, leaf: Any) -> Any:
         name, is_key = _name(path), _is_key(leaf)
-        shape, stored = (
-            jax.eval_shape(_key_data, leaf).shape if is_key else leaf.shape,
-            arrays.get(name),
-        )
+        data = jax.eval_shape(_key_data, leaf) if is_key else leaf
+        shape, stored = data.shape, migrations.find(arrays, name, data.shape, data.dtype)
         if stored is None or stored.shape != shape:
             found = "nothing" if stored is None else f"shape {stored.shape}"
             raise StoreError(

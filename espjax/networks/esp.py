@@ -1,0 +1,179 @@
+"""The ESP network: GVFs of each action, and Q = w · GVFs + b + a small network of the GVFs.
+
+A feature's declared `weight` is its w, and the small network does not read it. A declared `sign`
+makes both parts monotone in it. The other weights are zero, or are fitted to the steps' rewards.
+"""
+
+import dataclasses
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from espjax import ops
+from espjax.networks import own, scales
+from espjax.networks.heads import apply_heads
+from espjax.networks.layers import MLP, Network, apply
+from espjax.networks.q import QNetwork
+from espjax.types import PyTree, Transition
+
+Layers = list[tuple[jax.Array, jax.Array]]
+
+
+@dataclasses.dataclass
+class ESPNetwork:
+    """It is called as a `QNetwork` is. Its parameters are "predictor", "combiner", "baseline"."""
+
+    predictor: QNetwork  # with an output for each feature
+    gvf_discounts: jax.Array  # [features]
+    combiner_hidden: tuple[int, ...] | None  # None: no small network, and w is 1 unless known
+    fit_weights: bool = False
+    standardize: bool = False
+    center: bool = False
+    baseline_hidden: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.spec, self.discount = self.predictor.spec, self.predictor.discount
+        declared = map(operator.attrgetter("head", "weight", "sign"), self.spec.features)
+        heads, weights, signs = np.array(list(declared), object).T
+        self._linear, self._signs = heads == "linear", signs.astype(int)
+        self._known = ~np.isnan(weights.astype(float))
+        otherwise = self.combiner_hidden is None and not self.fit_weights
+        self._weights = np.where(self._known, weights, otherwise).astype(np.float32)
+        self._has_sum = self.fit_weights or self._weights.any()
+
+    def init(self, key: jax.Array) -> PyTree:
+        predictor_key, combiner_key, baseline_key = jax.random.split(key, 3)
+        params = self.predictor.init(predictor_key) | {"combiner": {}}
+        if self.combiner_hidden is not None:
+            gvfs = jnp.zeros(self.predictor.size)
+            params = own.added(params, "combiner", MLP(self.combiner_hidden, 1), combiner_key, gvfs)
+            if self.fit_weights:  # so that it adds no slope which the rewards did not ask for
+                last = f"layer_{len(self.combiner_hidden)}"
+                params["combiner"][last] = jax.tree.map(jnp.zeros_like, params["combiner"][last])
+        if self.baseline_hidden:
+            observation = jnp.zeros((1, *self.spec.observation_shape))
+            params = own.added(params, "baseline", self._baseline, baseline_key, observation)
+        if self.standardize:
+            params = scales.added(params, self.spec, self.predictor.size, self.center)
+        if self.fit_weights:
+            fit = ops.Regression.start(jnp.append(self._weights, 0.0))
+            params = own.with_statistics(params, regression=fit, summable=jnp.float32(self._linear))
+        return params
+
+    def __call__(
+        self, params: PyTree, observation: jax.Array, action: jax.Array | None = None
+    ) -> jax.Array:
+        """Q of every action [batch, actions], or of the given ones [batch]."""
+        return self.combine(params, self.gvfs(params, observation, action))
+
+    def gvfs(
+        self, params: PyTree, observation: jax.Array, action: jax.Array | None = None
+    ) -> jax.Array:
+        """[batch, actions, features], or [batch, features] for the given actions."""
+        outputs, units = self.predictor.outputs(params, observation, action), self.units(params)
+        outputs = outputs if self._linear.all() else apply_heads(self.spec, outputs)
+        return units.centre + units.spread * outputs
+
+    def combine(self, params: PyTree, gvfs: jax.Array) -> jax.Array:
+        """Q from GVFs: [..., features] to [...]."""
+        units = self.units(params)
+        q = jnp.sum(units.weights * gvfs, axis=-1) + units.bias if self._has_sum else 0.0
+        if self.combiner_hidden is None:
+            return jnp.asarray(q)
+        layers = params["combiner"]
+        if self._known.any() or self._signs.any():
+            layers = self._as_declared(layers)
+        inputs = (gvfs - units.centre) / units.spread
+        rest: Any = MLP(self.combiner_hidden, 1).apply({"params": layers}, inputs)
+        return q + units.rest * rest[..., 0]
+
+    def layers(self, params: PyTree) -> Layers:
+        """`combine` as [(weights, bias), ...] with ReLU between."""
+        units = self.units(params)
+        if self.combiner_hidden is None:
+            return [(units.weights[:, None], units.bias[None])]
+        named = self._as_declared(params["combiner"])
+        layers = [(layer["kernel"], layer["bias"]) for layer in named.values()]
+        first = layers[0][0] / units.spread[:, None]
+        layers[0] = first, layers[0][1] - jnp.sum(first * units.centre[:, None], axis=0)
+        layers[-1] = jax.tree.map(lambda array: array * units.rest, layers[-1])
+        return _beside(layers, units.weights[:, None], units.bias) if self._has_sum else layers
+
+    def baseline(self, params: PyTree, observation: jax.Array) -> jax.Array:
+        """V(s), which only training reads: [batch]."""
+        value = apply(self._baseline, params, "baseline", observation)[:, 0]
+        return value * scales.of_values(params, self.discount) if self.standardize else value
+
+    def units(self, params: PyTree) -> scales.Units:
+        """What the statistics make of the networks' outputs."""
+        size, zero = self.predictor.size, jnp.zeros(())
+        units = scales.Units(jnp.zeros(size), jnp.ones(size), jnp.array(self._weights), zero, 1.0)
+        if self.standardize:
+            centre, spread = scales.of_gvfs(params, self.gvf_discounts)
+            units = units._replace(
+                centre=jnp.where(self._linear, centre, 0.0),  # a chance keeps its own units
+                spread=jnp.where(self._linear, spread, 1.0),
+                rest=scales.of_values(params, self.discount),
+            )
+        if self.fit_weights:  # the small network shrinks to nothing where they explain all
+            fit = jax.lax.stop_gradient(params["statistics"]["regression"])
+            rest = scales.of_sum(fit.squared_error, self.discount)
+            units = units._replace(weights=fit.weights[:-1], bias=fit.weights[-1], rest=rest)
+        return units
+
+    def tracking(self, params: PyTree, batch: Transition) -> PyTree:
+        """`params` with the batch's features and rewards in their statistics."""
+        features, discounts = batch.feature_signal(self.gvf_discounts)
+        if self.standardize:
+            endings = jnp.where(batch.terminated[:, None], 1.0, 1 - discounts)
+            params = scales.tracking(params, jnp.column_stack([features, batch.reward]), endings)
+        return self._regressed(params, batch, discounts) if self.fit_weights else params
+
+    def _regressed(self, params: PyTree, batch: Transition, discounts: jax.Array) -> PyTree:
+        """`params` after a step of the regression of rewards on features.
+
+        If r = w · F on every step, then Q = w · GVFs, provided that both have one discount. A
+        feature with another is left to the small network. The input of b is 1 - γ, or 1 at a
+        termination, since that sums to 1 however long an episode lasts.
+        """
+        statistics = params["statistics"]
+        alike = jnp.atleast_2d(discounts == jnp.float32(self.discount)).all(axis=0)
+        summable = statistics["summable"] * alike
+        free = (summable > 0) & ~self._known
+        low = jnp.append(jnp.where(free & (self._signs <= 0), -jnp.inf, self._weights), -jnp.inf)
+        high = jnp.append(jnp.where(free & (self._signs >= 0), jnp.inf, self._weights), jnp.inf)
+        ending = jnp.where(batch.terminated, 1.0, 1 - self.discount)
+        inputs = jnp.column_stack([jnp.asarray(batch.features), ending])
+        fit = statistics["regression"].add(inputs, batch.reward, low, high)
+        return own.with_statistics(params, regression=fit, summable=summable)
+
+    def _as_declared(self, layers: PyTree) -> PyTree:
+        """For signs, hidden units take turns to raise and to lower Q, and their weights follow."""
+        result, incoming, reads = {}, self._signs, ~self._known
+        for name in (f"layer_{index}" for index in range(len(layers))):
+            kernel = layers[name]["kernel"]
+            effect = (-1) ** np.arange(kernel.shape[1]) * self._signs.any()
+            wanted = np.outer(incoming, effect)
+            kernel = jnp.where(wanted != 0, jnp.abs(kernel) * wanted, kernel) * reads[:, None]
+            result[name] = layers[name] | {"kernel": kernel}
+            incoming, reads = effect, np.ones(len(effect), bool)
+        return result
+
+    @property
+    def _baseline(self) -> Network:
+        return Network(1, self.baseline_hidden, num_states=self.spec.num_states)
+
+
+def _beside(layers: Layers, weights: jax.Array, bias: jax.Array) -> Layers:
+    """A ReLU network plus y = x · weights + bias, which two more units carry as y⁺ - (-y)⁺."""
+    if len(layers) == 1:
+        return [(layers[0][0] + weights, layers[0][1] + bias)]
+    (first, first_bias), *middle, (last, last_bias) = layers
+    return [
+        (jnp.hstack([first, weights, -weights]), jnp.append(first_bias, jnp.stack([bias, -bias]))),
+        *((jax.scipy.linalg.block_diag(w, jnp.eye(2)), jnp.pad(b, (0, 2))) for w, b in middle),
+        (jnp.vstack([last, jnp.array([[1.0], [-1.0]])]), last_bias),
+    ]

@@ -1,0 +1,149 @@
+"""Targets and losses. They see only arrays: no network, no batch of transitions, no agent."""
+
+import chex
+import flax.struct
+import jax
+import jax.numpy as jnp
+import optax
+
+from espjax.types import Scalar
+
+_UNSET, _ENDLESS = 3e38, 1e30  # both finite, so that a state which holds them is
+
+
+class Bounds(flax.struct.PyTreeNode):
+    """The range that a discounted sum cannot leave, given the terms seen so far.
+
+    A state that is only ever bootstrapped from, such as the last before a time limit, has no
+    target to hold its value. Left alone, that value can feed on itself without end.
+    """
+
+    low: jax.Array  # [] for a return, [features] for GVFs
+    high: jax.Array
+    excess: jax.Array  # how far outside the latest predictions lay, on average
+    enforced: bool = flax.struct.field(pytree_node=False, default=True)
+
+    @classmethod
+    def unset(cls, shape: tuple[int, ...] = (), enforced: bool = True) -> "Bounds":
+        return cls(
+            jnp.full(shape, -_UNSET, "f"), jnp.full(shape, _UNSET, "f"), jnp.zeros(shape), enforced
+        )
+
+    def after(
+        self,
+        terms: jax.Array,  # [batch, ...], rewards or features
+        discounts: jax.Array,  # the same shape, zero at termination
+        predictions: jax.Array,  # the same shape, of their sums
+    ) -> "Bounds":
+        """Widened to r / (1 - γ) of every step: then r + γV is within them whenever V is."""
+        chex.assert_equal_shape([terms, discounts, predictions])
+        reach = jnp.clip(terms / jnp.maximum(1 - discounts, 1 / _ENDLESS), -_ENDLESS, _ENDLESS)
+        # They start around the first predictions, so optimistic initial values keep their pull.
+        first, start = self.high > _ENDLESS, 2 * jnp.abs(predictions).max(axis=0)
+        low = jnp.minimum(jnp.where(first, -start, self.low), reach.min(axis=0))
+        high = jnp.maximum(jnp.where(first, start, self.high), reach.max(axis=0))
+        excess = jnp.abs(predictions - jnp.clip(predictions, low, high)).mean(axis=0)
+        return self.replace(low=low, high=high, excess=excess)
+
+    @property
+    def broken(self) -> jax.Array:
+        """Whether predictions lie further outside than the range is wide: a finite blow-up."""
+        return jnp.any(self.excess > 1 + (self.high - self.low))
+
+
+def td_target(
+    reward: jax.Array,  # [...], or the features [..., features]
+    discount: Scalar,  # broadcasts to that
+    terminated: jax.Array,  # [...]; a time limit is not a termination
+    next_value: jax.Array,  # as `reward`. GVFs are of one next policy, not a max per feature
+    bounds: Bounds | None = None,
+) -> jax.Array:
+    """r + γ V(s'), or r alone where the task ended. No gradient flows through it."""
+    chex.assert_equal_shape([reward, next_value])
+    chex.assert_shape(reward, (*jnp.shape(terminated), ...))
+    if bounds is not None and bounds.enforced:
+        next_value = jnp.clip(next_value, bounds.low, bounds.high)
+    ended = jnp.expand_dims(terminated, range(jnp.ndim(terminated), jnp.ndim(reward)))
+    return jax.lax.stop_gradient(reward + jnp.where(ended, 0.0, discount * next_value))
+
+
+gvf_target = td_target  # F + γ Q_F(s', a'): a feature is to its GVF as the reward is to Q
+
+
+def n_step_return(
+    rewards: jax.Array,  # [steps, batch, ...], of every step but the last
+    discounts: Scalar,  # broadcasts to that
+    goes_on: jax.Array,  # [steps, batch], whether another step followed each
+    last_target: jax.Array,  # [batch, ...], the one-step target of the last step that there was
+) -> jax.Array:
+    """r₀ + γ r₁ + … + γⁿ⁻¹ `last_target`, as far as the steps go on."""
+    chex.assert_equal_shape([rewards[0], last_target])
+    chex.assert_equal_shape_prefix([rewards, goes_on], 2)
+    discounts, total = jnp.broadcast_to(discounts, rewards.shape), last_target
+    for step in reversed(range(len(rewards))):
+        total = jnp.where(goes_on[step], (rewards[step] + discounts[step] * total).T, total.T).T
+    return total
+
+
+def td_loss(
+    errors: jax.Array,  # [batch], or [batch, features]
+    weight: jax.Array | None = None,  # [batch]
+    huber: Scalar | None = None,
+) -> jax.Array:
+    """The mean of half the squared errors. Beyond `huber`, an error counts linearly."""
+    chex.assert_rank(errors, {1, 2})
+    losses = optax.l2_loss(errors) if huber is None else optax.huber_loss(errors, delta=huber)
+    return jnp.mean(losses if weight is None else losses.T * weight)
+
+
+def soft_value(greedy: jax.Array, mean: jax.Array, epsilon: Scalar) -> jax.Array:
+    """The value of an ε-greedy policy, from its best action's and the mean of the legal ones."""
+    chex.assert_equal_shape([greedy, mean])
+    return greedy + epsilon * (mean - greedy)
+
+
+def discounted_sums(
+    signal: jax.Array,  # [time, ...]
+    discount: Scalar,  # []
+    done: jax.Array,  # [time, ...], where an episode ended, for either reason
+) -> jax.Array:
+    """Σ_k γ^k signal[t + k], up to the end of each episode or of the sequence."""
+    chex.assert_equal_shape([signal, done])
+
+    def joined(later: tuple, earlier: tuple) -> tuple:
+        """Two stretches as one. Each is its sum, and the discount of what follows it."""
+        return earlier[0] + earlier[1] * later[0], earlier[1] * later[1]
+
+    steps = jnp.asarray(signal, float), jnp.where(done, 0.0, discount)
+    return jax.lax.associative_scan(joined, steps, reverse=True)[0]
+
+
+def generalized_advantages(
+    td_errors: jax.Array,  # [time, ...]
+    discount: Scalar,  # []
+    trace_decay: Scalar,  # []
+    done: jax.Array,  # [time, ...]
+) -> jax.Array:
+    """GAE (Schulman et al., 2016): TD errors summed with decay γλ."""
+    return discounted_sums(td_errors, discount * trace_decay, done)
+
+
+def clipped_objective(ratio: jax.Array, advantage: jax.Array, clip: Scalar) -> jax.Array:
+    """PPO's min(ρA, clip(ρ, 1 - ε, 1 + ε) A) of each sample, where ρ is π(a|s) / π_old(a|s)."""
+    chex.assert_equal_shape([ratio, advantage])
+    return jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - clip, 1 + clip) * advantage)
+
+
+def penalized_objective(
+    ratio: jax.Array, advantage: jax.Array, kl: jax.Array, penalty: Scalar
+) -> jax.Array:
+    """ρA - β KL(π_old ‖ π) of each sample."""
+    chex.assert_equal_shape([ratio, advantage, kl])
+    return ratio * advantage - penalty * kl
+
+
+def adapt_penalty(penalty: jax.Array, kl: jax.Array, target_kl: Scalar) -> jax.Array:
+    """Double β if the KL passed 1.5 times its target; halve it if it fell as far below."""
+    factor = jnp.select([kl > 1.5 * target_kl, kl < target_kl / 1.5], [2.0, 0.5], 1.0)
+    # Bounded, or a long quiet spell would take β to zero, from which doubling never recovers.
+    return jnp.clip(penalty * factor, 1e-4, 1e4)
