@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from espjax import envs as envs
     from espjax import loops as loops
     from espjax import ops as ops
+    from espjax.analysis.policies import from_policy as from_policy
     from espjax.api import load as load
     from espjax.api import train as train
     from espjax.errors import EspjaxError as EspjaxError
@@ -46,6 +47,7 @@ _HOMES = {
     "Experiment": "experiment",
     "audit": "explanations.audit",
     "explain": "explanations.decision",
+    "from_policy": "analysis.policies",
     "sweep": "sweeps.api",
     "preset": "presets",
     "Run": "runs",

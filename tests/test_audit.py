@@ -2,7 +2,7 @@
 
 import json
 import math
-import types
+import shlex
 
 import flax.struct
 import jax
@@ -10,13 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnax.environments import environment, spaces
+from press import DISCOUNT, WEIGHTS, Press, mechanic
+from press import FEATURES as PRESS_FEATURES
 
 import espjax
-from espjax.envs import Env, Position
+from espjax.agents import Agent
+from espjax.envs import Env, EnvBatch
 from espjax.envs.features import Feature, terminal
 from espjax.errors import InputError
-from espjax.explanations.audit import audit, horizon, measure
-from espjax.explanations.scores import score
+from espjax.explanations import scores
+from espjax.explanations.audit import audit, measure
+from espjax.explanations.measuring import horizon
 
 END, ACTIONS = 6, 12
 FEATURES = (
@@ -66,10 +70,10 @@ def closed_form(place, action, discount, chance=0.0):
     return jnp.stack([total, 0.5 ** (steps - 1), chance * total, halved], axis=-1)
 
 
-@flax.struct.dataclass
-class Walker:
+class Walker(Agent):
     """It knows its GVFs, up to a factor, and prefers the fewest steps."""
 
+    explains, gvf_epsilon = True, 0.0
     discount: float = 0.9
     factor: float = 1.0
     haste: float = 1.0  # if negative, it waits for ever
@@ -77,7 +81,7 @@ class Walker:
     def gvfs(self, state, observation, action):
         return self.factor * closed_form(observation[:, 0], action, self.discount)
 
-    def q_values(self, state, observation):
+    def q_values(self, state, observation, mask=None):
         mask = jax.vmap(Corridor.legal_actions)(observation)
         return jnp.where(mask, -self.haste * jnp.arange(ACTIONS), -jnp.inf)
 
@@ -95,14 +99,13 @@ CORRIDOR = Env.create(Corridor()).set({"features": FEATURES})
 
 
 def walker(env=CORRIDOR, **settings):
-    experiment = types.SimpleNamespace(agent=Walker(**settings), env=env)
-    return types.SimpleNamespace(experiment=experiment, state=None, seed=0)
+    return espjax.Run(0, 0, 0, espjax.Experiment(Walker(**settings), None, env), None)
 
 
 def at(places):
-    places = np.resize(np.int32(places), 250)  # the size of an audit's blocks: one program for all
+    places = np.resize(np.int32(places), 250)
     state = State(np.zeros_like(places), places, np.zeros(len(places), bool))
-    return Position(np.float32(places)[:, None], state)
+    return EnvBatch(np.float32(places)[:, None], state)
 
 
 BOTH = np.tile([0, 1, 0, 1], (250, 1))
@@ -118,7 +121,7 @@ def test_measured_gvfs_are_the_closed_form_whatever_the_time_limit(discount):
 
 def test_an_endless_episode_is_followed_until_the_discount_has_faded():
     run = walker(discount=0.99, haste=-1.0)
-    assert 0.99 ** horizon(run) <= 1e-4 < 0.99 ** (horizon(run) - 1)
+    assert 0.99 ** horizon(0.99) <= 1e-4 < 0.99 ** (horizon(0.99) - 1)
     assert measure(run, at([1]), BOTH, rollouts=1)[..., 0] == pytest.approx(100, rel=2e-4)
 
 
@@ -142,7 +145,7 @@ def test_chance_is_averaged_and_shared_between_actions():
 
 def test_true_gvfs_get_perfect_scores():
     result = audit(walker(), 600)
-    assert (result.states, result.rollouts, result.constant_features) == (600, 1, ("heads",))
+    assert (result.states, result.constant_features) == (600, ("heads",))
     assert result.gvf_mse == pytest.approx(0, abs=1e-9)
     assert result.constant_mse == result.msx_sign_agreement == 1
     assert result.delta_correlation == pytest.approx(1)
@@ -154,39 +157,74 @@ def test_gvfs_of_the_wrong_sign_get_the_worst_scores():
     result = audit(walker(factor=-1.0), 250)
     steps = result.features[0]
     assert steps.gvf_mse == pytest.approx(4 * (1 + (steps.true_mean / steps.true_std) ** 2))
+    assert (result.verdict, result.reason_mse) == ("unsound", pytest.approx(4))
     assert result.delta_correlation == pytest.approx(-1)
     assert result.msx_sign_agreement == 0
 
 
-def test_scores_match_a_plain_loop():
+def test_exact_scores_match_a_plain_loop():
     random = np.random.default_rng(0)
     true = random.normal(size=(40, 3, 3)) * [1, 10, 100]
     predicted = true + random.normal(size=true.shape) * 5
     legal = random.random((40, 3)) < [1, 0.7, 0.7]
-    msx = random.random((40, 2, 3)) < 0.5
-    errors, correlations, signs = [], [], []
+    errors = scores.levels(predicted, true[:, None], legal).error
+    correlations = scores.correlations(predicted[:, 0], true[:, 0], np.zeros((40, 3)))
     for f in range(3):
         p, t = predicted[..., f], true[..., f]
-        errors.append(np.mean((p - t)[legal] ** 2) / t[legal].var())
-        pairs = [(s, a) for s in range(40) for a in (1, 2) if legal[s, a]]
-        deltas = [(p[s, 0] - p[s, a], t[s, 0] - t[s, a]) for s, a in pairs]
-        correlations.append(np.corrcoef(np.transpose(deltas))[0, 1])
-        signs += [
-            x * y > 0 for (x, y), (s, a) in zip(deltas, pairs, strict=True) if msx[s, a - 1, f]
-        ]
-    result = score("abc", predicted, true, legal, msx, 1, 1)
-    assert result.gvf_mse == pytest.approx(np.mean(errors))
-    assert result.delta_correlation == pytest.approx(np.median(correlations))
-    assert result.msx_sign_agreement == pytest.approx(np.mean(signs))
+        assert errors[f] == pytest.approx(np.mean((p - t)[legal] ** 2) / t[legal].var())
+        assert correlations[f] == pytest.approx(np.corrcoef(p[:, 0], t[:, 0])[0, 1])
 
 
 def test_the_best_constant_scores_one_and_a_constant_truth_nothing():
-    varied, flat = np.random.default_rng(0).normal(size=(9, 2, 1)), np.ones((9, 2, 1))
-    rest = np.ones((9, 2), bool), np.ones((9, 1, 1), bool), 1, 1
-    constant = score("a", flat * varied.mean(), varied, *rest)
-    assert (constant.gvf_mse, constant.delta_correlation) == pytest.approx((1, 0))
-    empty = score("a", varied, flat, *rest)
-    assert math.isnan(empty.gvf_mse) and math.isnan(empty.delta_correlation)
+    varied, flat = np.random.default_rng(0).normal(size=(9, 1)), np.ones((9, 1))
+    for guess, truth, error, correlation in [
+        (flat * varied.mean(), varied, 1, 0),
+        (varied, flat, math.nan, math.nan),
+    ]:
+        level = scores.levels(guess[:, None], truth[:, None, None], flat > 0)
+        found = level.error[0], scores.correlations(guess, truth, 0 * flat)[0]
+        assert found == pytest.approx((error, correlation), nan_ok=True)
+
+
+def test_the_audit_does_not_blame_the_agent_for_noise():
+    result = audit(mechanic(gvf_epsilon=0.2))
+    assert (result.verdict, result.findings, result.gvf_epsilon) == ("sound", (), 0.2)
+    assert max(result.gvf_mse, result.reason_mse, result.q_gap_mse) < 0.03
+    assert min(result.delta_correlation, result.msx_sign_agreement) > 0.97
+    assert [f.reward_weight for f in result.features] == pytest.approx(WEIGHTS, abs=1e-4)
+
+
+def test_an_offset_scores_its_square_over_the_variance():
+    result = audit(mechanic(offset=np.array([3.0, 0, 0])))
+    parts = result.features[0]
+    assert parts.gvf_mse == pytest.approx((3 / parts.true_std) ** 2, rel=0.1)
+    assert result.verdict != "sound" and "worse than a constant" in result.cause
+
+
+def test_a_wrong_weight_is_named():
+    result = audit(mechanic(weights=np.array([1.0, 4.0, -2.0])), 250)
+    assert result.verdict == "unsound"
+    assert '"breakdowns" at +4.00 where the rewards give -4.00' in result.cause
+
+
+def test_a_sensor_that_wraps_is_found_and_its_states_reopen():
+    run = mechanic(wrap=5)
+    result = audit(run)
+    assert result.verdict != "sound" and "observation hides something" in str(result.findings)
+    assert [worst.state.wear >= 5 for worst in result.worst] == [True] * 10
+    worst = result.worst[0]
+    why = espjax.explain(run, worst.observation, worst.preferred, worst.other, state=worst.state)
+    assert why.doubt == pytest.approx(worst.doubt, rel=0.4)
+
+
+def test_a_bare_policy_is_judged_by_its_choices():
+    def policy(observation):  # neglects a press that is nearly worn out
+        return (observation[0] >= 2) & (observation[0] < 6)
+
+    result = audit(espjax.from_policy(policy, Press(), discount=DISCOUNT))
+    assert result.post_hoc and result.verdict != "sound" and math.isnan(result.gvf_mse)
+    assert {int(worst.observation[0]) for worst in result.worst} <= {6, 7}
+    assert audit(mechanic(), 250, features=PRESS_FEATURES[::-1]).verdict == "sound"
 
 
 @pytest.mark.parametrize(
@@ -230,6 +268,15 @@ def test_the_command_keeps_settings_apart_and_reports_divergence(tiny, cli, tmp_
     assert [(s["audited"], s["diverged"]) for s in report["settings"]] == [(2, 0), (2, 0), (0, 2)]
     errors = [espjax.audit(run, 50).gvf_mse for run in runs[:2]]
     assert report["settings"][0]["gvf_mse"] == pytest.approx(np.mean(errors))
-    assert [run["seed"] for run in stored("--seed", 1)["runs"]] == [1, 1, 1]
+    again = stored("--seed", 1, "--states", 60)["runs"]
+    assert [run.get("states") for run in again] == [50, 60, 50, 60, None, None]
+    assert again[0] == report["runs"][0]
+
+    worst, out = again[1]["worst"][2], tmp_path / "why.json"
+    opened = cli(*shlex.split(worst["command"])[1:], "--out", out)
+    why = json.loads(out.read_text())
+    assert f"Audit: {again[1]['verdict']}." in opened.text and len(again[1]["worst"]) == 10
+    assert (why["observation"], why["sentence"]) == (worst["observation"], worst["sentence"])
+    assert "no audit yet" in cli("explain", tmp_path, "--run", 1, "--features", "generic").text
     assert "no seed 7" in cli("audit", tmp_path, "--seed", 7).text
     assert "no policy at step 3" in cli("audit", tmp_path, "--step", 3).text

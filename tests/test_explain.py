@@ -2,22 +2,22 @@
 
 import dataclasses
 import itertools
-import types
+from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import espjax
-from espjax.agents import Agent
+from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
-from espjax.explanations import decision
+from espjax.explanations import preferences
 from espjax.explanations.episode import Episode, play
-from espjax.explanations.explanation import Explanation
-from espjax.explanations.review import Comparisons, Review
+from espjax.explanations.explanation import Explanation, Terms
+from espjax.explanations.requests import check_bounds
+from espjax.explanations.review import Review, peaks
 
-OBSERVATIONS = np.random.default_rng(0).normal(size=(40, 6)).astype(np.float32)
+OBSERVATIONS = np.random.default_rng(0).uniform(-1, 1, (40, 6)).astype(np.float32)
 ONE = OBSERVATIONS[0]
 
 
@@ -31,7 +31,7 @@ def run(tiny):
     return untrained(tiny("esp_dqn", "Acrobot-v1"))
 
 
-def by_hand(delta, theta, gap=None, measured=None):
+def by_hand(delta, theta, gap=None, measured=None, error=0.0, **terms):
     """An explanation of "go" against "stay", with features named a, b, c and so on."""
     delta, theta = np.float32(delta), np.float32(theta)
     worth = delta * theta
@@ -41,8 +41,10 @@ def by_hand(delta, theta, gap=None, measured=None):
     masks = (np.asarray(fn(padded))[: len(delta)] for fn in (espjax.ops.msx, espjax.ops.msx_minus))
     values = np.float32([10 + (worth.sum() if gap is None else gap), 10])
     names = tuple("abcdefghijklmnopqrstuvwxyz"[: len(delta)])
+    terms = Terms(**{"discounts": (0.99,) * len(names), "units": ("",) * len(names)} | terms)
+    checks = () if measured is None else (np.array(measured), np.full(len(names), error), 64)
     return Explanation(
-        names, ("go", "stay"), 0, 1, *values, delta, 0 * delta, theta, *masks, measured
+        names, ("go", "stay"), terms, 0, 1, *values, delta, 0 * delta, theta, *masks, *checks
     )
 
 
@@ -104,15 +106,16 @@ def test_the_defaults_are_the_best_two_legal_actions(run):
     assert not why.holds.any()
 
 
-def test_any_batch_gives_each_decision_its_own_answer_from_two_programs(run):
+def test_any_batch_gives_each_decision_its_own_answer_from_two_programs(run, monkeypatch):
     flat = espjax.explain(run, OBSERVATIONS, "no torque")
-    before = decision._explain._cache_size()
+    traced = mock.Mock(wraps=preferences.pair)
+    monkeypatch.setattr(preferences, "pair", traced)
     shaped = espjax.explain(run, OBSERVATIONS.reshape(5, 8, 6), 1)
     single = espjax.explain(run, OBSERVATIONS[19].tolist(), 1)
     empty = espjax.explain(run, OBSERVATIONS[:0])
     large, _ = (espjax.explain(run, np.tile(OBSERVATIONS, (n, 1)), 1) for n in (250, 111))
 
-    assert decision._explain._cache_size() <= before + 1
+    assert traced.call_count == 1
     assert (shaped.shape, single.shape, empty.shape) == ((5, 8), (), (0,))
     assert shaped[2, 3].sentence == shaped[..., 3][2].sentence == single.sentence
     assert single.sentence == flat[19].sentence
@@ -120,62 +123,57 @@ def test_any_batch_gives_each_decision_its_own_answer_from_two_programs(run):
     assert "10,000 decisions" in repr(large) and "0 decisions" in repr(empty)
 
 
-class Quadratic(Agent):
-    """Its GVFs are the observation times the action, and Q is the sum of their squares."""
-
-    def gvfs(self, state, observation, action):
-        return observation * action[:, None]
-
-    def q_values(self, state, observation, mask=None):
-        return (observation**2).sum(-1, keepdims=True) * jnp.arange(3) ** 2
-
-    def combiner_function(self, state):
-        return lambda gvfs: (gvfs**2).sum()
-
-
-def test_a_smooth_combiner_gets_quadrature(run):
-    smooth = dataclasses.replace(run, experiment=run.experiment.replace(agent=Quadratic()))
-    why = espjax.explain(smooth, ONE)
-    assert (why.preferred, why.other) == (2, 1)
-    assert why.contributions == pytest.approx((2**2 - 1**2) * ONE**2, rel=1e-5)
-
-
 @pytest.mark.parametrize(
     ("why", "expected"),
     [
         (
             ([2, -1, 1], [1, -1, -0.5]),
-            'The agent prefers "go" to "stay" by 2.50, because it expects more "a" (worth +2.00). '
-            'That alone outweighs the one drawback: it expects more "c" (-0.500).',
+            'The agent prefers "go" to "stay" by 2.50. It expects 2.0 more "a" over the next 100 '
+            "steps (worth +2.00 to the agent). In its view that outweighs the one drawback, which "
+            'is that it expects 1.0 more "c" (worth -0.500). Nothing was checked',
         ),
         (
             ([2, -3, 1, -1], [1, -1, -1, 2.5]),
-            'because it expects less "b" (worth +3.00) and more "a" (+2.00). Together these '
-            'outweigh both drawbacks (-3.50). The largest is that it expects less "d" (-2.50).',
+            'and 2.0 more "a" (worth +2.00). In its view that outweighs both drawbacks (-3.50). '
+            'The largest is that it expects 1.0 less "d" (worth -2.50).',
         ),
-        (([1, 0], [1, 1]), 'more "a" (worth +1.00). Nothing speaks against it.'),
-        (([1] * 7, [1] * 6 + [-5.5]), '"c" (+1.00) and 3 smaller gains (+3.00). Together'),
+        (([1, 0], [1, 1]), "It sees no drawback."),
+        (([1] * 7, [1] * 6 + [-5.5]), '"c" (worth +1.00). There are 3 smaller reasons (+3.00).'),
+        (([1, 1], [-2, 1]), 'not prefer "go". It prefers "stay" by 1.00. It expects 1.0 less "a"'),
+        (([0, 0], [1, 1]), '"go" and "stay" the same. It expects the same future after either.'),
+        (([1, 1], [1, -1]), 'the same. The largest difference for "go" is that it expects 1.0'),
+        (([1e-7, 0], [1, 1], 0), "It is a tie"),
+        (([1, 0], [1, 1], -1), 'prefers "stay" to "go" by 1.00. No set of features accounts'),
+        (([1, 0], [1, 1], None, [0.6, 0]), 'confirms that "go" brings about 0.60 more "a" over'),
         (
-            ([1, 1], [-2, 1]),
-            'The agent does not prefer "go". It prefers "stay" by 1.00, because it expects less',
+            ([1, 0], [1, 1], None, [0.01, 0]),
+            'It mistakenly expects 1.0 more "a" over the next 100 steps (worth +1.00 to the agent; '
+            "measured: about 0.010 more).",
         ),
-        (
-            ([0, 0], [1, 1]),
-            'tie: the agent values "go" and "stay" the same, because it expects the',
-        ),
-        (([1, 0], [0, 1]), "because it gives no weight to the features in which they differ"),
-        (([1, 1], [1, -1]), "the same, to within rounding"),
-        (([1e-7, 0], [1, 1], 0), "the same, to within rounding"),
-        (([1, 0], [1, 1], -1), 'prefers "stay" to "go" by 1.00, but no set of features accounts'),
-        (([1, 0], [1, 1], None, np.array([0.5, 0])), "out confirms the direction of the reason"),
-        (
-            ([1, 0], [1, 1], None, np.array([-2.0, 0])),
-            '"a" (difference predicted +1.00, measured -2',
-        ),
+        (([1, 0], [1, 1], None, [-2.0, 0]), "measured: about 2.0 less)"),
+        (([1, 0], [1, 1], None, [1, 0], 0.5), "agent), which 64 rollouts left unresolved."),
+        (([1, 0], [1, -1], None, [1, 3], 0.01), 'misses that "go" brings about 3.0 more "b".'),
     ],
 )
 def test_the_sentence_says_what_is_the_case(why, expected):
     assert expected in by_hand(*why).sentence
+
+
+@pytest.mark.parametrize(
+    ("terms", "expected"),
+    [
+        (
+            {"discounts": (0.9, 1.0, 0.0), "units": ("m/s", "", "")},
+            '2.0 m/s more "a" over the next 10 steps (worth +2.00 to the agent) and 1.0 more "b" '
+            "by the end of the episode",
+        ),
+        ({"epsilon": 0.25}, "with 25% of later actions at random"),
+        ({"groups": ((0, 2),)}, '(worth -0.500 to the agent together with "c", as their weights'),
+        ({"known_weights": (-1.0, 1.5, np.nan)}, '"a" at +1.00 where the rewards give -1.00.'),
+    ],
+)
+def test_the_sentence_keeps_to_the_terms_of_the_run(terms, expected):
+    assert expected in by_hand([2, 1, 1], [1, 1, -2.5], **terms).sentence
 
 
 def test_a_long_table_keeps_the_largest_rows_and_adds_up_the_rest():
@@ -192,7 +190,10 @@ def test_a_long_table_keeps_the_largest_rows_and_adds_up_the_rest():
         ({"observation": [ONE, ONE * np.nan]}, r"holds nan at index \[1, 0\]"),
         ({"observation": [1e300] * 6}, r"holds 1e\+300"),
         ({"observation": [[1], [2, 3]]}, "not an array of numbers"),
-        ({"observation": None}, "give an array of numbers"),
+        ({"observation": [None] * 6}, "give an array of numbers"),
+        ({"observation": None, "mask": [1, 1, 1]}, "needs its observation"),
+        ({"observation": [2, *ONE[1:]]}, '"cos shoulder" is .* from -1 to 1'),
+        ({"state": 1.0}, "state is .* but this run's is"),
         ({"preferred": 3}, "preferred=3 is not a legal action: Acrobot-v1 has actions 0 to 2"),
         ({"other": -1}, "other=-1 is not a legal action"),
         ({"other": 0.5}, "give its number or its name"),
@@ -211,9 +212,32 @@ def test_bad_input_is_named(run, arguments, message):
 
 
 @pytest.mark.parametrize("algorithm", ["dqn", "ppo", "dqn_full"])
-def test_other_agents_are_refused(tiny, algorithm):
-    with pytest.raises(InputError, match=f"A {algorithm} run has nothing to explain.*esp_dqn"):
+def test_other_agents_need_the_state(tiny, algorithm):
+    with pytest.raises(InputError, match=r"does not predict these features.*Give state="):
         espjax.explain(espjax.Run(0, 0, 0, tiny(algorithm), None), np.zeros(4))
+
+
+def test_bounds_hold_only_where_the_environment_keeps_them():
+    env, rows = Env.create("CartPole-v1"), np.array([[0, 0, 0.1, 1e9], [5.0, 0, 0, 0]])
+    with pytest.raises(InputError, match=r'"cart position" is 5 in observation 1.* -4.8 to 4.8'):
+        check_bounds(env, rows, lambda: np.zeros((2, 4)))
+    check_bounds(env, rows, lambda: np.array([[-6, 0, 0, 0], [0, 0, 0, 0]]))
+
+
+@pytest.mark.parametrize(
+    ("game", "action", "channel", "moves"),
+    [("Breakout", "right", "paddle", (0, 1)), ("Freeway", "up", "chicken", (-1, 0))],
+)
+def test_minatar_names_match_the_game(game, action, channel, moves):
+    env = Env.create(f"{game}-MinAtar").set({"features": "generic"})
+    step = jax.jit(env.gymnax.step_env)
+    first, state = jax.jit(env.gymnax.reset_env)(jax.random.key(0), env.params)
+    state = state.replace(move_timer=0) if game == "Freeway" else state
+    second = step(jax.random.key(0), state, env.traits.action_names.index(action), env.params)[0]
+    index = env.traits.observation_names.index(channel)
+    before, after = (np.argwhere(np.asarray(seen)[..., index])[0] for seen in (first, second))
+    assert tuple(after - before) == moves
+    assert f"change in {channel} cells" in env.spec.feature_names
 
 
 def test_a_diverged_run_is_refused(run):
@@ -230,18 +254,18 @@ def test_tug_of_war_compares_legal_purchases_only(tiny):
 
     why = espjax.explain(run, observation)
     assert legal[why.preferred] and legal[why.other] and why.contributions.shape == (131,)
-    assert len(repr(why).splitlines()) < 35
+    assert len(repr(why).splitlines()) < 40
     with pytest.raises(InputError, match="is illegal"):
         espjax.explain(run, observation, other=legal.argmin())
 
 
 def test_an_episode_is_reviewed_from_its_best_action_to_its_worst(run):
-    review = Review(run, Episode(espjax.envs.Position(OBSERVATIONS, None)))
+    review = Review(run, Episode(EnvBatch(OBSERVATIONS, None)))
     q = np.asarray(run.q_values(OBSERVATIONS))
     decisions = review.decisions()
     assert decisions.why.q_gap == pytest.approx(np.ptp(q, axis=1), abs=1e-4)
     assert decisions.widest() == np.argsort(-np.ptp(q, axis=1))[:5].tolist()
-    times, why = review.pairs(decisions)
+    times, why = review.answers(review.pairs(review.questions()))
     assert times.tolist() == np.repeat(np.arange(40), 3).tolist()
     assert why.holds.all() and ((why.preferred + why.other).reshape(40, 3).sum(1) == 6).all()
 
@@ -249,8 +273,7 @@ def test_an_episode_is_reviewed_from_its_best_action_to_its_worst(run):
 def test_the_widest_gaps_are_different_moments():
     gaps = -np.abs(np.arange(500) - 100.0) + 1000
     gaps[400] = 995.5
-    comparisons = Comparisons(np.arange(500), types.SimpleNamespace(q_gap=gaps))
-    assert comparisons.widest(3) == [100, 400, 90]
+    assert peaks(np.arange(500), gaps, 3) == [100, 400, 90]
 
 
 def test_an_episode_records_the_states_before_each_action(tiny):
@@ -260,6 +283,7 @@ def test_an_episode_records_the_states_before_each_action(tiny):
     assert episode.finished and state.time.tolist() == list(range(len(episode)))
     # The push outweighs every other force on the cart.
     assert (np.diff(state.x_dot) > 0).tolist() == (episode.action[:-1] == 1).tolist()
+    assert episode.explored.tolist() == (episode.action != run.act(episode.position[0])).tolist()
     np.testing.assert_array_equal(play(run, 1.0, most_steps=3).action, episode.action[:3])
     assert play(run, 1.0, most_steps=3).summary == "the first 3 steps, return 3"
     assert play(run, 1.0, number=1).position.state.x[0] != state.x[0]

@@ -16,7 +16,7 @@ from PIL import Image
 import espjax
 from espjax import api
 from espjax.analysis import decisions
-from espjax.envs import Env, Position, features
+from espjax.envs import Env, EnvBatch, features
 from espjax.explanations.episode import Episode
 from espjax.explanations.review import Review
 from espjax.explanations.wording import number
@@ -42,7 +42,7 @@ def folder(tiny, tmp_path_factory):
 @pytest.fixture(scope="module")
 def written(cli, folder):
     outs = [f"--out={folder.parent / f'why.{kind}'}" for kind in ("html", "json", "csv", "png")]
-    result = cli("explain", folder, "--every-step", "--measure", *outs)
+    result = cli("explain", folder, "--every-step", *outs)
     assert result.code == 0, result.text
     return " ".join(result.text.split()), json.loads((folder.parent / "why.json").read_text())
 
@@ -54,8 +54,8 @@ def hostile(tiny):
     chosen = features.each(names, lambda step: step.reward * np.ones(20))
     experiment = tiny("esp_dqn", "MountainCar-v0", features=chosen)
     state = jax.jit(experiment.agent.init, static_argnums=1)(jax.random.key(0), experiment.env.spec)
-    observations = np.random.default_rng(0).normal(size=(4, 2)).astype(np.float32)
-    return Review(espjax.Run(0, 0, 0, experiment, state), Episode(Position(observations, None)))
+    observations = np.random.default_rng(0).uniform(-0.07, 0.07, (4, 2)).astype(np.float32)
+    return Review(espjax.Run(0, 0, 0, experiment, state), Episode(EnvBatch(observations, None)))
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +90,8 @@ def test_the_command_prints_the_widest_gap_of_the_first_sound_run(written):
     assert f"Step {widest['time']}, where the Q gap is widest" in text
     assert widest["sentence"] in text
     assert all(name in text for name in widest["feature_names"])
+    assert widest["measured_error"] == [0] * 8 and widest["gvf_discounts"] == [0.9] * 8
+    assert len(widest["verdicts"]) == 8 and widest["post_hoc"] is False
 
 
 def test_the_exports_hold_what_explain_returns(written, folder):
@@ -133,6 +135,10 @@ def test_an_observation_is_explained_alone(cli, folder):
         ("explain --observation 0,nan,0,0", "holds nan at index [1]"),
         ("explain --observation left", "not a list of numbers"),
         ("explain --observation 0,0,0,0 --measure", "environment's state"),
+        ("explain --observation 100,0,50,0", '"cart position" is 100'),
+        ("explain --worst 1", "not in a stored audit"),
+        ("explain --features nonsense", "Unknown env.features"),
+        ("explain --opponent scripted", "no second player"),
         ("explain --out why.docx", "end it in .html"),
         ("watch --out why.mp4", "end it in .gif"),
         ("watch --run 1", "diverged"),
@@ -161,11 +167,16 @@ def test_the_page_is_driven_by_keyboard(visit, written, folder):
     assert page.text_content("#clock") == f"step {widest[1]['time']}"
     assert page.get_attribute("#scene", "src") != opening
     page.wait_for_function("scene.complete && scene.naturalWidth > 0")
-    for key in ("Tab", "Tab", "Home", "ArrowRight", "Tab", "ArrowRight"):  # on the slider, then off
-        page.keyboard.press(key)
+    page.focus("#time")
+    page.keyboard.press("Home")
+    page.keyboard.press("ArrowRight")
+    page.focus("#other")  # a list leaves the shortcuts alone
+    page.keyboard.press("ArrowRight")
     assert page.text_content("#sentence") == records[2]["sentence"]
     marked = page.locator("[data-role=MSX] th").all_text_contents()
-    assert marked == np.array(records[2]["feature_names"])[records[2]["msx"]].tolist()
+    expected = np.array(records[2]["feature_names"])[records[2]["msx"]].tolist()
+    assert [name.rpartition(" (")[0] for name in marked] == expected
+    assert page.locator("#rows .verdict").all_text_contents() == records[2]["verdicts"]
 
     page.keyboard.press("s")
     assert page.text_content("#sentence").startswith("The agent does not prefer")
@@ -177,12 +188,46 @@ def test_the_page_is_driven_by_keyboard(visit, written, folder):
     page.wait_for_function("clock.value != 'step 2'")
 
 
+def test_the_page_links_exports_and_fits_a_phone(visit, written, folder):
+    records, page = written[1], visit(folder.parent / "why.html")
+
+    def doubt(record):
+        wrong = np.subtract(record["delta"], record["measured_delta"])
+        return np.abs(wrong * record["theta"]).sum()
+
+    page.keyboard.press("d")
+    assert page.text_content("#clock") == f"step {max(records, key=doubt)['time']}"
+    page.evaluate("location.hash = 'step=3'")
+    page.wait_for_function("clock.value == 'step 3'")
+    assert page.locator("#values dd").all_text_contents() == [
+        *map(number, records[3]["observation"])
+    ]
+    with page.expect_download() as download:
+        page.click("#csv")
+    table = files.from_csv(download.value.path().read_text())
+    exact = np.ravel([record["contributions"] for record in records])
+    assert table["contributions"].to_numpy() == pytest.approx(exact, rel=0.05)
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.click("#next")
+    assert page.get_attribute("#link", "href") == "#step=4"
+    assert (
+        page.locator("#total b").first.is_visible()
+        and page.locator("#rows .bar").first.is_visible()
+    )
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.set_viewport_size({"width": 1280, "height": 720})
+
+
 def test_the_page_compares_any_two_actions_and_keeps_names_as_text(visit, hostile, tmp_path):
     html = episode_page(hostile, opening=3, title=HOSTILE[0])
     assert HOSTILE[0] not in html and HOSTILE[3] not in html
     files.write(tmp_path / "page.html", html)
     page = visit(tmp_path / "page.html")
-    assert page.locator("#rows tr").count() == 16
+    worth = page.locator("#rows .worth > :first-child").all_text_contents()
+    gap = float(page.text_content("#total .worth b"))
+    assert page.locator("#rows th").last.text_content() == "4 others" and len(worth) == 17
+    assert sum(map(float, worth)) == pytest.approx(gap, abs=5e-3 * np.abs(np.float64(worth)).sum())
     page.click("#more")
     for pair in [(0, 1), (1, 0), (2, 0), (1, 2)]:
         page.select_option("#preferred", str(pair[0]))
@@ -206,7 +251,7 @@ def test_names_stay_text_in_the_csv_and_the_figure(hostile):
     assert picture(figure, "pdf").startswith(b"%PDF")
     svg = picture(figure, "svg").decode()
     assert "</script>" not in svg and "4 other features" in svg
-    hatched = [bar.get_width() for bar in figure.axes[-1].patches if bar.get_hatch() == "////"]
+    hatched = [bar.get_width() for bar in figure.axes[2].patches if bar.get_hatch() == "////"]
     assert hatched == pytest.approx(sorted(why.contributions[why.msx], reverse=True))
 
 
@@ -227,7 +272,7 @@ def test_a_drawing_follows_the_state(name, field):
 
     def pixels(state):
         figure = Figure((2, 1.5))
-        drawings.draw_position(figure.add_subplot(), env, Position(None, state))
+        drawings.draw_position(figure.add_subplot(), env, EnvBatch(None, state))
         return picture(figure, "raw")
 
     assert pixels(rest) == pixels(rest) != pixels(rest.replace(**{field: 0.3}))
@@ -240,7 +285,7 @@ def test_an_environments_own_drawing_comes_first_and_the_observation_last():
 
     def drawn(env, observation, state):
         ax = Figure().add_subplot()
-        drawings.draw_position(ax, Env.create(env), Position(observation, state))
+        drawings.draw_position(ax, Env.create(env), EnvBatch(observation, state))
         return [text.get_text().strip() for text in ax.texts], ax.images
 
     assert drawn(Drawn(), None, "rest")[0] == ["rest at 9.8"]

@@ -11,11 +11,13 @@ from espjax.explanations.explanation import Explanation
 _OF_DECISION = (
     *("preferred", "other", "preferred_name", "other_name"),
     *("preferred_q", "other_q", "q_gap", "residual", "holds"),
+    *("rollouts", "measured_gap", "measured_gap_error"),
 )
 _OF_FEATURE = (
-    *("preferred_gvfs", "other_gvfs", "delta", "measured_delta", "theta", "contributions"),
-    *("msx", "msx_minus"),
+    *("preferred_gvfs", "other_gvfs", "delta", "theta", "contributions", "msx", "msx_minus"),
+    *("measured_delta", "measured_error", "verdicts"),
 )
+_OF_RUN = "post_hoc", "gvf_epsilon"
 
 
 def table(why: Explanation, times: ArrayLike | None = None) -> pd.DataFrame:
@@ -28,6 +30,8 @@ def table(why: Explanation, times: ArrayLike | None = None) -> pd.DataFrame:
             "feature": why.feature_names * count,
             **{name: np.ravel(values) for name, values in _fields(why, _OF_FEATURE).items()},
             **{name: np.repeat(v, features) for name, v in _fields(why, _OF_DECISION).items()},
+            "gvf_discounts": why.terms.discounts * count,
+            **_fields(why, _OF_RUN),
         }
     )
 
@@ -35,7 +39,9 @@ def table(why: Explanation, times: ArrayLike | None = None) -> pd.DataFrame:
 def record(why: Explanation) -> dict[str, Any]:
     """The attributes of an explanation, under the same names, as numbers, text and lists."""
     fields = _fields(why, ("sentence", *_OF_DECISION, "feature_names", *_OF_FEATURE))
-    return {name: np.asarray(values).tolist() for name, values in fields.items()}
+    fields |= _fields(why, ("gvf_discounts", *_OF_RUN))
+    plain = {name: np.asarray(values).tolist() for name, values in fields.items()}
+    return plain | {"groups": why.groups}
 
 
 def _fields(why: Explanation, names: tuple[str, ...]) -> dict[str, Any]:

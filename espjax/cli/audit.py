@@ -2,65 +2,121 @@
 
 import collections
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from espjax.cli import cache, common, output
+from espjax.cli import cache, choosing, common, output
 from espjax.errors import InputError
 
 if TYPE_CHECKING:
     from espjax.analysis.audits import Record
 
+_MOST_DETAILED = 8  # runs whose findings are printed
+_MOST_STATES = 3
+
 
 def audit(
     folder: common.RunFolder,
     seed: Annotated[int | None, typer.Option(help="Audit this seed alone.")] = None,
+    run_id: choosing.RunId = None,
     step: Annotated[int | None, typer.Option(help="A snapshot, not the last policy.")] = None,
     states: Annotated[int, typer.Option(min=2, help="States per run.")] = 1000,
+    rollouts: Annotated[int, typer.Option(min=1, help="Of each state and action.")] = 16,
+    features: choosing.FeatureSet = None,
+    opponents: choosing.Opponents = None,
     imports: common.Imports = None,
 ) -> None:
-    """Compare predicted GVFs with what really happens, and write DIR/audit.json."""
+    """Compare what agents believe and choose with what really happens; write DIR/audit.json."""
     cache.use_compilation_cache()
-    from espjax import api
     from espjax.analysis import audits
-    from espjax.store import files
 
-    runs = api.load(folder, imports=imports or ())
-    seeds = sorted({number for _, number in runs.plan.runs})
-    if seed is not None and seed not in seeds:
-        raise InputError(f"{folder} has no seed {seed}; it has {output.some(seeds)}.")
-    records = []
-    for run, (_, number) in enumerate(runs.plan.runs):
-        if seed in (None, number):
-            records.append(audits.audit_run(runs, run, step, states))
-            if "features" in records[-1]:
-                print(f"Audited run {run} (seed {number}).", file=sys.stderr)
-    report, path = audits.summary(runs, records), folder.expanduser() / "audit.json"
-    files.write(path, audits.to_json(report))
-    _print(report["settings"], records)
-    print(f"\nStored in {path}.")
+    source = choosing.Source(folder, imports or (), step, features, opponents or ())
+    runs, counter, records = source.runs, output.Counter(), []
+    chosen = choosing.matching(runs, seed, run_id)
+    if len(chosen) < len(runs):
+        audits.stored(folder)  # if it is damaged, say so before the work
+    options = {"states": states, "rollouts": rollouts, "features": source.features}
+    for run in chosen:
+        record = audits.audit_run(runs, run, step, progress=counter, **options)
+        for place, state in enumerate(record.get("worst", ()), 1):
+            state["command"] = source.command("explain", "--run", run, "--worst", place)
+        records.append(record | {"options": source.options})
+        counter.clear()
+        if "verdict" in record:
+            print(f"Audited run {run} (seed {record['seed']}).", file=sys.stderr)
+    if not any(map(audits.is_judged, records)):
+        raise InputError(records[0]["left_out"])
+    audits.store(folder, runs, records)
+    _print_scores(audits.summary(runs, records)["settings"])
+    _print_notes(records)
+    _print_verdicts([record for record in records if "verdict" in record])
+    print(f"\nStored in {folder.expanduser() / audits.FILE}.")
 
 
-def _print(settings: Sequence["Record"], records: Sequence["Record"]) -> None:
+def _print_scores(settings: Sequence["Record"]) -> None:
     from espjax.analysis.audits import SCORES
 
+    def known(rows: Sequence["Record"], names: Iterable[str]) -> list[str]:
+        return [name for name in names if any(row[name] == row[name] for row in rows)]
+
     if len(settings) == 1 and (features := settings[0]["features"]):
-        output.print_table(list(features[0]), map(_cells, map(dict.values, features)))
+        columns = known(features, features[0])
+        output.print_table(columns, (_cells(row[name] for name in columns) for row in features))
         print()
-    columns = "audited", "diverged", *SCORES
+    columns = ["audited", "diverged", *known(settings, SCORES)]
+    columns = [name for name in columns if name != "constant_mse"]
     rows = ([*each["setting"].values(), *_cells(each[c] for c in columns)] for each in settings)
     output.print_table([*settings[0]["setting"], *columns], rows)
-    print("\nMedians over seeds. gvf_mse is 0 at best, and the last two scores are 1 at best.")
+    print(
+        "\nMedians over seeds. An mse is 0 at best, and 1 for a constant; the rest are 1 at best."
+    )
+
+
+def _print_notes(records: Sequence["Record"]) -> None:
     notes = collections.defaultdict(list)
     for record in records:
+        said = [
+            f"Weights cannot be told apart: {output.some(g)}." for g in record.get("groups", ())
+        ]
         if constant := record.get("constant_features"):
-            notes[f"Never vary, and are not scored: {output.some(constant)}."].append(record["run"])
+            said.append(f"Never vary measurably, and are not scored: {output.some(constant)}.")
+        if record.get("post_hoc"):
+            said.append(
+                "Post hoc: the agent has no GVFs of these features, so its choices are judged."
+            )
+        if epsilon := record.get("gvf_epsilon"):
+            said.append(f"Measured at ε = {epsilon:g}, the policy that the GVFs describe.")
         if "left_out" in record:
-            notes[f"Left out. {record['left_out']}"].append(record["run"])
+            said.append(f"Left out. {record['left_out']}")
+        for note in said:
+            notes[note].append(record["run"])
     for note, concerned in notes.items():
         print(f"Run {output.some(concerned)}: {note}")
+
+
+def _print_verdicts(records: Sequence["Record"]) -> None:
+    def say(text: str, indent: str = "") -> None:
+        print(textwrap.fill(text, 100, initial_indent=indent, subsequent_indent=" " * len(indent)))
+
+    gravest_first = sorted(records, key=lambda r: (r["verdict"] != "unsound", not r["findings"]))
+    for record in gravest_first[:_MOST_DETAILED]:
+        print(f"\nRun {record['run']} (seed {record['seed']}) is {record['verdict']}.")
+        if not record["findings"]:
+            say(record["cause"], "  ")
+            continue
+        for finding in record["findings"]:
+            say(f"{finding['cause']} {finding['advice']}", "- ")
+        print("  Open its worst states:")
+        distinct: dict[str, str] = {}
+        for state in record["worst"]:
+            distinct.setdefault(str(state["observation"]), state["command"])
+        print(*(f"    {command}" for command in list(distinct.values())[:_MOST_STATES]), sep="\n")
+    if len(records) > 1:
+        counts = collections.Counter(record["verdict"] for record in gravest_first)
+        print(f"\nIn all: {', '.join(f'{count} {verdict}' for verdict, count in counts.items())}.")
 
 
 def _cells(values: Iterable[Any]) -> list[Any]:

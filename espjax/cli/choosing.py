@@ -1,6 +1,12 @@
 """Choosing one trained run of a folder, for the commands that look at one."""
 
+import dataclasses
+import functools
+import os
+import shlex
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
@@ -9,6 +15,8 @@ from espjax.cli import output
 from espjax.errors import InputError, StoreError
 
 if TYPE_CHECKING:
+    from espjax.experiment import Experiment
+    from espjax.explanations.subject import Features
     from espjax.runs import Run, Runs
 
 Seed = Annotated[int | None, typer.Option(metavar="S", help="The run with this seed.")]
@@ -21,8 +29,95 @@ Snapshot = Annotated[
 EpisodeNumber = Annotated[
     int, typer.Option("--episode", metavar="N", min=0, help="Each number is another episode.")
 ]
+FeatureSet = Annotated[
+    str | None,
+    typer.Option(
+        "--features", metavar="SET", help="Speak of these: a set's name, or module:attribute."
+    ),
+]
+Opponents = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--opponent", metavar="DIR[:RUN]", help="Tug-of-War against these frozen runs, or a player."
+    ),
+]
 
 _MOST_LISTED = 10
+_OF_OPPONENT = "env.opponent", "env.policy", "env.pool"
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A folder, and the options that say how to look at its runs."""
+
+    folder: Path
+    imports: Sequence[str] = ()
+    step: int | None = None
+    feature_set: str | None = None
+    opponents: Sequence[str] = ()
+
+    @property
+    def options(self) -> list[str]:
+        """Those that change what is measured, as typed."""
+        given = [("--step", self.step), ("--features", self.feature_set)]
+        given += [("--opponent", opponent) for opponent in self.opponents]
+        return [str(word) for pair in given if pair[1] is not None for word in pair]
+
+    def command(self, name: str, *more: object) -> str:
+        imports = (word for module in self.imports for word in ("--import", module))
+        words = name, os.fspath(self.folder), *map(str, more), *self.options, *imports
+        return shlex.join(["espjax", *words])
+
+    @functools.cached_property
+    def features(self) -> "Features":
+        from espjax.store.values import resolve
+
+        if self.feature_set is None or ":" not in self.feature_set:
+            return self.feature_set
+        found = resolve("--features", self.feature_set)
+        return found() if callable(found) else found
+
+    @functools.cached_property
+    def runs(self) -> "Runs":
+        from espjax import api
+
+        runs = api.load(self.folder, imports=self.imports)
+        if self.opponents:
+            return self._against_opponents(runs)
+        if all(base.settings.get("env.opponent") == "pool" for base in runs.plan.bases):
+            raise InputError(
+                f"The runs of {self.folder} trained against frozen ones, which it does not hold; "
+                "name their folder with --opponent DIR, or one of its runs with DIR:RUN."
+            )
+        return runs
+
+    def _against_opponents(self, runs: "Runs") -> "Runs":
+        from espjax import presets, selfplay
+        from espjax.envs.tug_of_war.opponents import PLAYERS
+        from espjax.runs import Runs
+        from espjax.training.request import restore
+
+        plan, (first, *others) = runs.plan, self.opponents
+        built_in = not others and first in (*PLAYERS, "mixed")
+        opponent = first if built_in else [r for each in self.opponents for r in self._frozen(each)]
+
+        @functools.cache
+        def rebuild(config: int) -> "Experiment":
+            base, stored = plan.bases[plan.configs[config].base], plan.settings(config)
+            blank = presets.blank(base.algorithm, base.env, imports=self.imports)
+            own = {path: value for path, value in stored.items() if path not in _OF_OPPONENT}
+            return selfplay.against(restore(blank, own, self.imports), opponent)
+
+        return Runs(plan, runs.waves, rebuild)
+
+    def _frozen(self, text: str) -> list["Run"]:
+        from espjax import api
+
+        folder, colon, run = text.rpartition(":")
+        if not (colon and run.isdecimal()):
+            return list(api.load(text, imports=self.imports))
+        runs = api.load(folder, imports=self.imports)
+        return [runs[matching(runs, None, int(run))[0]]]
 
 
 class Choice(NamedTuple):
@@ -37,7 +132,7 @@ def choose(
 
     Where there is a choice, algorithms whose names start with `favoured` come first.
     """
-    asked = _matching(runs, seed, run_id)
+    asked = matching(runs, seed, run_id)
     algorithms = runs.plan.describe(asked)["algorithm"]
     asked = [
         i for i, name in zip(asked, algorithms, strict=True) if name.startswith(favoured)
@@ -58,7 +153,7 @@ def choose(
         )
         raise StoreError(
             f"{who} ({_label(runs, asked[0])}) diverged by step {diverged[asked[0]]:,}: its "
-            "numbers are not finite. Pick another with --seed, an earlier snapshot with --step, "
+            "values have blown up. Pick another with --seed, an earlier snapshot with --step, "
             "or train with a lower agent.learning_rate."
         )
     started = {each for wave in runs.waves for each in wave.runs}
@@ -74,7 +169,7 @@ def choose(
     return Choice(run, f"{_label(runs, chosen)}, trained for {run.step:,} steps")
 
 
-def _matching(runs: "Runs", seed: int | None, run_id: int | None) -> list[int]:
+def matching(runs: "Runs", seed: int | None, run_id: int | None) -> list[int]:
     if run_id is not None and run_id not in runs.ids:
         raise InputError(f"There is no run {run_id}; this folder has runs 0 to {len(runs) - 1}.")
     seeds = {each: runs.plan.runs[each][1] for each in (runs.ids if run_id is None else [run_id])}

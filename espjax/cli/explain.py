@@ -1,21 +1,23 @@
 """`espjax explain`."""
 
 import json
+import sys
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from espjax.cli import cache, choosing, common
-from espjax.errors import InputError
+from espjax.cli import cache, choosing, common, output
+from espjax.errors import InputError, StoreError
 
 if TYPE_CHECKING:
-    from espjax.explanations.review import Comparisons, Review
+    from espjax.analysis.audits import Record
+    from espjax.explanations.review import Comparisons, Questions, Review
+    from espjax.runs import Run
 
 _KINDS = (".html", ".png", ".svg", ".pdf", ".json", ".csv")
-_EPSILON = 0.1  # the paper's: it reaches states in which the choice matters
-_MOST_VALUES = 12
+_MORE = 8  # times the rollouts, for --measure
 
 
 def explain(
@@ -35,60 +37,92 @@ def explain(
     at: Annotated[
         int | None, typer.Option(metavar="T", help="This step of the episode, not the widest gap.")
     ] = None,
+    worst: Annotated[
+        int | None, typer.Option(metavar="K", min=1, help="The audit's K-th worst state.")
+    ] = None,
     measure: Annotated[
-        bool, typer.Option("--measure", help="Play both actions out, and show what happens.")
+        bool, typer.Option("--measure", help=f"Measure with {_MORE} times the rollouts.")
     ] = False,
+    rollouts: Annotated[
+        int, typer.Option(metavar="N", min=32, max=10**6, help="The most for each action.")
+    ] = 1024,
     every_step: Annotated[
         bool, typer.Option("--every-step", help="Put the whole episode in a JSON or CSV file.")
     ] = False,
+    features: choosing.FeatureSet = None,
+    opponents: choosing.Opponents = None,
     imports: common.Imports = None,
     outs: Annotated[
         list[Path] | None,
         typer.Option("--out", metavar="FILE", help=f"Also write a file: {', '.join(_KINDS)}."),
     ] = None,
 ) -> None:
-    """Say why a trained ESP agent prefers one action to another."""
+    """Say why a trained agent prefers one action to another, and check it by playing both."""
     outs = [out.expanduser() for out in outs or ()]
     _check_outs(outs, every_step)
     values = None if observation is None else _parse_observation(observation)
+    if values is not None and (measure or worst):
+        raise InputError(
+            f"{'--measure' if measure else '--worst'} needs the environment's state, which an "
+            "observation alone does not give; leave out --observation."
+        )
     cache.use_compilation_cache()
-    from espjax import api
-    from espjax.explanations.episode import Episode, play
-    from espjax.explanations.requests import check_explainable
+    from espjax.analysis import audits
+    from espjax.explanations.episode import EPSILON, Episode, play
     from espjax.explanations.review import Review
-    from espjax.figures.decision import decision_figure, picture
-    from espjax.figures.episode_page import episode_page
+    from espjax.explanations.subject import Subject
     from espjax.store import files
 
-    run, label = choosing.choose(api.load(folder, imports=imports or ()), seed, run_id, step, "esp")
-    check_explainable(run)
-    if values is None:
-        review = Review(run, play(run, _EPSILON, episode_number))
+    source = choosing.Source(folder, imports or (), step, features, opponents or ())
+    run, label = choosing.choose(source.runs, seed, run_id, step, "esp")
+    subject, audited = Subject.of(run, source.features), _stored_audit(source, run)
+    if worst:
+        if worst > len(audited.get("worst", ())):
+            raise InputError(
+                f"--worst {worst} is not in a stored audit. {_audit_note(source, run, audited)}"
+            )
+        state = audited["worst"][worst - 1]
+        episode = audits.worst_state(subject, state)
+        if preferred is None and other is None:
+            preferred, other = state["preferred"], state["other"]
+    elif values is None:
+        episode = play(run, EPSILON, episode_number)
     else:
-        review = Review(run, Episode.of_observation(run.experiment.env, values))
-    decisions = review.decisions(preferred, other)
-    index = decisions.widest()[0] if at is None else _index_at(review, decisions, at)
-    listed = decisions if every_step else decisions.take([index])
-    listed = review.measured(listed) if measure else listed
-    shown = listed.take(index if every_step else 0)
+        episode = Episode.of_observation(subject.env, values)
+    counter = output.Counter()
+    review = Review(run, episode, source.features, rollouts * (_MORE if measure else 1), counter)
+    questions = review.questions(preferred, other)
+    index = questions.widest(1)[0] if at is None else _index_at(review, questions, at)
+    listed = review.answers(questions.take([index]))
+    shown, verdict = listed.take(0), _audit_note(source, run, audited)
+    moment = f"State {worst} of the audit's worst" if worst else _moment(review, shown.times, at)
 
-    moment = f"Step {shown.times}" + ", where the Q gap is widest" * (at is None)
+    counter.clear()
     print(label)
+    if episode.action is not None:
+        print(f"An episode with {EPSILON:.0%} of its actions at random: {episode.summary}.")
     if values is None:
-        print(f"An episode at epsilon {_EPSILON}: {review.episode.summary}.")
         print(textwrap.fill(f"{moment}{_seen(review, shown.times)}.", 100))
-    print(f"\n{shown.why!r}\n", flush=True)
+    print(f"\n{shown.why!r}\n\n{textwrap.fill(verdict, 100) if audited else verdict}\n", flush=True)
 
     for out in outs:
         kind = out.suffix.lower()[1:]
+        content: str | bytes
         if kind == "html":
-            files.write(out, episode_page(review, decisions, index, title=label, measure=measure))
+            from espjax.figures.episode_page import episode_page
+
+            content = episode_page(review, questions, index, title=label, audit=verdict)
         elif kind in ("json", "csv"):
-            files.write(out, _export(kind, review, listed, every_step))
+            listed = review.answers(questions) if every_step else listed
+            content = _export(kind, review, listed, every_step, audited.get("verdict"))
         else:
-            scene = run.experiment.env, review.episode.at(shown.times)
+            from espjax.figures.decision import decision_figure, picture
+
+            scene = subject.env, episode.at(shown.times)
             title = f"{label}. {moment}." if values is None else label
-            files.write(out, picture(decision_figure(shown.why, *scene, title), kind))
+            content = picture(decision_figure(shown.why, *scene, title), kind)
+        files.write(out, content)
+        counter.clear()
         print(f"Wrote {out}.")
     if not outs:
         print("Add --out why.html for a page to explore, or --out why.png for a figure.")
@@ -115,26 +149,53 @@ def _parse_observation(text: str) -> Any:
         ) from error
 
 
-def _index_at(review: "Review", decisions: "Comparisons", time: int) -> int:
+def _stored_audit(source: choosing.Source, run: "Run") -> "Record":
+    """Empty unless it is of this policy, these features and this opponent."""
+    from espjax.analysis import audits
+
+    try:
+        record = audits.stored(source.folder).get(run.id, {})
+    except StoreError as error:
+        print(error, file=sys.stderr)
+        return {}
+    same = record.get("step") == run.step and record.get("options") == source.options
+    return record if same and "verdict" in record else {}
+
+
+def _audit_note(source: choosing.Source, run: "Run", audited: "Record") -> str:
+    if audited:
+        return f"Audit: {audited['verdict']}. {audited['cause']} {audited['advice']}".strip()
+    return f"This run has no audit yet: {source.command('audit', '--run', run.id)}"
+
+
+def _index_at(review: "Review", questions: "Questions", time: int) -> int:
     if not 0 <= time < len(review.episode):
         raise InputError(f"--at {time} is outside steps 0 to {len(review.episode) - 1}.")
-    if time not in decisions.times:
+    if time not in questions.times:
         raise InputError(f"--at {time}: one of the two actions is illegal there; choose others.")
-    return decisions.times.tolist().index(time)
+    return questions.times.tolist().index(time)
+
+
+def _moment(review: "Review", time: Any, at: int | None) -> str:
+    widest = (
+        ", where the choice is clearest"
+        if review.subject.post_hoc
+        else ", where the Q gap is widest"
+    )
+    chance = ", after a random action" * review.episode.follows_chance(time)
+    return f"Step {time}{widest * (at is None)}{chance}"
 
 
 def _seen(review: "Review", time: Any) -> str:
-    """The observation by name, where that is short."""
-    from espjax.explanations.wording import number
+    from espjax.explanations.tables import named_values
 
-    names = review.run.experiment.env.traits.observation_names
-    values = review.episode.position.observation[time].ravel()
-    if not len(names) == len(values) <= _MOST_VALUES:
-        return ""
-    return ": " + ", ".join(f"{n} {number(v)}" for n, v in zip(names, values, strict=True))
+    named = named_values(review.subject.env, review.episode.position.observation[time])
+    return ": " * bool(named) + ", ".join(map(" ".join, named))
 
 
-def _export(kind: str, review: "Review", listed: "Comparisons", every_step: bool) -> str:
+def _export(
+    kind: str, review: "Review", listed: "Comparisons", every_step: bool, verdict: str | None
+) -> str:
     from espjax.analysis import decisions
     from espjax.store import files
 
@@ -147,6 +208,7 @@ def _export(kind: str, review: "Review", listed: "Comparisons", every_step: bool
         "env": run.experiment.env.name,
         "seed": run.seed,
         "step": run.step,
+        "audit_verdict": verdict,
     }
     records = [
         source

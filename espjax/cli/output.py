@@ -3,6 +3,8 @@
 import math
 import os
 import shlex
+import sys
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +15,25 @@ if TYPE_CHECKING:
     from espjax.runs import Runs
 
 MOST_ROWS = 20
+_SECONDS_BETWEEN_COUNTS = 2
+
+
+class Counter:
+    """Says on standard error how far slow work has come. Quick work stays silent."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def __call__(self, what: str, done: int, total: int) -> None:
+        if done and time.monotonic() > self._last + _SECONDS_BETWEEN_COUNTS:
+            self._last, line = time.monotonic(), f"{done / total:4.0%} of {total:,} {what}"
+            # In a terminal, whatever comes next writes over it.
+            print(
+                f"{line}\x1b[K\r" if sys.stderr.isatty() else f"{line}\n", end="", file=sys.stderr
+            )
+
+    def clear(self) -> None:
+        print("\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
 
 
 def counted(count: int, noun: str) -> str:

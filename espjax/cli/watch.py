@@ -18,6 +18,7 @@ def watch(
     fps: Annotated[
         float | None, typer.Option(help="Frames a second, 1 to 50. By default it suits the length.")
     ] = None,
+    opponents: choosing.Opponents = None,
     imports: common.Imports = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.gif", help="By default DIR/run-ID.gif.")
@@ -29,12 +30,12 @@ def watch(
     if fps is not None and not 1 <= fps <= 50:
         raise InputError(f"--fps {fps:g} is not a rate that a GIF can keep; give 1 to 50.")
     cache.use_compilation_cache()
-    from espjax import api
     from espjax.explanations.episode import play
     from espjax.figures.frames import gif
     from espjax.store import files
 
-    run, label = choosing.choose(api.load(folder, imports=imports or ()), seed, run_id, step)
+    runs = choosing.Source(folder, imports or (), opponents=opponents or ()).runs
+    run, label = choosing.choose(runs, seed, run_id, step)
     episode = play(run, number=episode_number)
     print(label, f"A greedy episode: {episode.summary}.", sep="\n", flush=True)
     out = (out or folder / f"run-{run.id}.gif").expanduser()

@@ -1,52 +1,61 @@
 """Names and features for gymnax's classic control tasks."""
 
-import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from espjax.envs.features import Feature, Step, delta, indicator, regions, terminal
+from espjax.envs.features import Feature, OfState, Step, delta, indicator, regions, terminal
 
 _GRAVITY = 9.8
-_CART_POLE_VARIABLES = {
-    "x": ("cart position", 1.0),
-    "x_dot": ("cart velocity", 1.0),
-    "theta": ("pole angle", 0.07),
-    "theta_dot": ("pole spin", 0.7),
-}
 
 
-def _safe_sides(field: str, name: str, threshold: float) -> tuple[Feature, Feature]:
-    """The paper's indicators: +1 within the threshold on that side, -1 past it."""
-    value = operator.attrgetter(field)
-    return (
-        indicator(f"{name} safe on right", lambda s: value(s) <= threshold, otherwise=-1.0),
-        indicator(f"{name} safe on left", lambda s: value(s) >= -threshold, otherwise=-1.0),
-    )
+class _Variable(NamedTuple):
+    """One of CartPole's four, and the words for it lying to one side."""
+
+    field: str
+    name: str
+    unit: str
+    threshold: float  # the paper's
+    amount: str
+    safety: str
+
+    def changes(self) -> list[Feature]:
+        """The change in how far it lies to each side of zero."""
+        return [
+            delta(self.amount.format(side), self._towards(sign), unit=self.unit)
+            for side, sign in _SIDES.items()
+        ]
+
+    def safe_sides(self) -> list[Feature]:
+        """The paper's indicators: +1 within the threshold on that side, -1 past it."""
+
+        def safe(sign: int) -> OfState:
+            return lambda state: self._towards(sign)(state) <= self.threshold
+
+        return [
+            indicator(self.safety.format(side), safe(sign), otherwise=-1.0)
+            for side, sign in _SIDES.items()
+        ]
+
+    def _towards(self, sign: int) -> OfState:
+        return lambda state: jnp.maximum(sign * getattr(state, self.field), 0)
 
 
-def _changes(field: str, name: str) -> tuple[Feature, Feature]:
-    """The change in how far a variable lies to each side of zero."""
-    value = operator.attrgetter(field)
-    return (
-        delta(f"rightward {name}", lambda state: jnp.maximum(value(state), 0)),
-        delta(f"leftward {name}", lambda state: jnp.maximum(-value(state), 0)),
-    )
-
+_SIDES = {"right": 1, "left": -1}
+_CART_POLE_VARIABLES = (
+    _Variable("x", "cart position", "m", 1.0, "cart distance {} of centre", "cart not far {}"),
+    _Variable("x_dot", "cart velocity", "m/s", 1.0, "cart speed to the {}", "cart not rushing {}"),
+    _Variable("theta", "pole angle", "rad", 0.07, "pole lean to the {}", "pole not leaning far {}"),
+    _Variable(
+        "theta_dot", "pole spin", "rad/s", 0.7, "pole tipping to the {}", "pole not tipping fast {}"
+    ),
+)
 
 # The deltas come first: good play keeps every indicator at +1, whichever action is taken.
 _CART_POLE = {
-    "delta": tuple(
-        feature
-        for field, (name, _) in _CART_POLE_VARIABLES.items()
-        for feature in _changes(field, name)
-    ),
-    "indicator": tuple(
-        feature
-        for field, (name, threshold) in _CART_POLE_VARIABLES.items()
-        for feature in _safe_sides(field, name, threshold)
-    ),
+    "delta": tuple(f for variable in _CART_POLE_VARIABLES for f in variable.changes()),
+    "indicator": tuple(f for variable in _CART_POLE_VARIABLES for f in variable.safe_sides()),
 }
 
 _GOAL_DISCOUNT = 0.99  # a goal lies about a hundred steps ahead, and has to be seen from there
@@ -77,11 +86,11 @@ def _energy_gain(step: Step) -> jax.Array:
 # The motor is too weak to lift the tip. All that it can do is pump energy in, or take it out.
 _ACROBOT = (
     terminal("tip reaches the bar", discount=_GOAL_DISCOUNT),
-    Feature("energy gained", lambda step: jnp.maximum(_energy_gain(step), 0)),
-    Feature("energy lost", lambda step: jnp.maximum(-_energy_gain(step), 0)),
-    delta("tip height", _tip_height),
-    delta("shoulder speed", lambda state: jnp.abs(state.velocity_1)),
-    delta("elbow speed", lambda state: jnp.abs(state.velocity_2)),
+    Feature("energy gained", lambda step: jnp.maximum(_energy_gain(step), 0), unit="J"),
+    Feature("energy lost", lambda step: jnp.maximum(-_energy_gain(step), 0), unit="J"),
+    delta("tip height", _tip_height, unit="m"),
+    delta("shoulder speed", lambda state: jnp.abs(state.velocity_1), unit="rad/s"),
+    delta("elbow speed", lambda state: jnp.abs(state.velocity_2), unit="rad/s"),
 )
 
 _MOUNTAIN_CAR = (
@@ -99,7 +108,7 @@ TRAITS: dict[str, dict[str, Any]] = {
     "CartPole-v1": {
         "feature_sets": _CART_POLE,
         "action_names": ("push left", "push right"),
-        "observation_names": tuple(name for name, _ in _CART_POLE_VARIABLES.values()),
+        "observation_names": tuple(variable.name for variable in _CART_POLE_VARIABLES),
         "derived_params": lambda params: {
             "total_mass": params.masscart + params.masspole,
             "polemass_length": params.masspole * params.length,

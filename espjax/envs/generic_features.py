@@ -30,16 +30,13 @@ def generic_features(
 
 
 def _summaries(shape: tuple[int, ...], names: tuple[str, ...]) -> list[tuple[str, Summary]]:
-    if len(shape) == 3:
-        return [
-            (f"total of channel {label}", functools.partial(_total, part=part, size=shape[-1]))
-            for label, part in _parts(shape[-1])
-        ]
-    size = math.prod(shape)
+    image = len(shape) == 3
+    size = shape[-1] if image else math.prod(shape)
     named = len(names) == size <= _MOST_PARTS
+    by_name, by_number = ("{} cells", "total of channel {}") if image else ("{}", "observation {}")
     return [
         (
-            names[part.start] if named else f"observation {label}",
+            by_name.format(names[part.start]) if named else by_number.format(label),
             functools.partial(_total, part=part, size=size),
         )
         for label, part in _parts(size)

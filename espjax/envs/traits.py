@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from espjax.envs import classic_control
+from espjax.envs import classic_control, minatar
 from espjax.envs.features import FeatureSets
 from espjax.envs.stepping import innermost
 
@@ -20,7 +20,7 @@ from espjax.envs.stepping import innermost
 class Traits:
     feature_sets: FeatureSets = dataclasses.field(default_factory=dict)
     action_names: Sequence[str] = ()
-    observation_names: Sequence[str] = ()
+    observation_names: Sequence[str] = ()  # of its entries, or of an image's channels
     finite_horizon: bool = False  # the time limit is part of the task, so it terminates
     binary_observations: bool = False  # all 0 or 1, so they are stored as booleans
     legal_actions: Callable[[jax.Array], jax.Array] | None = None  # see `Spec`
@@ -49,7 +49,7 @@ def _tabular(count: int, index: Callable[[jax.Array], jax.Array]) -> dict[str, A
 def _of_gymnax(env: Any) -> dict[str, Any]:
     name = env.name
     if name.endswith("-MinAtar"):
-        return {"binary_observations": True}
+        return {"binary_observations": True, **minatar.names(env)}
     if name == "Catch-bsuite":
         return _tabular(env.rows * env.columns**2, _catch_index)
     if name == "DeepSea-bsuite":

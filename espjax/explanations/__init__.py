@@ -1,1 +1,1 @@
-"""Why an ESP agent prefers an action, and whether its reasons come true."""
+"""Why an agent prefers an action, and whether its reasons come true."""

@@ -1,232 +1,259 @@
-"""Checking an agent's GVFs against what really happens. docs/audit.md defines the scores."""
+"""Checking an agent against what really happens. docs/audit.md defines the scores."""
 
 import dataclasses
-import functools
-import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from espjax import ops, rollout
-from espjax.envs import Env, Position
+from espjax import settings
+from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
-from espjax.experiment import Experiment
-from espjax.explanations.scores import Audit, score
-from espjax.keys import Stream, stream_key
-from espjax.settings import LARGEST_INT, Rule
-from espjax.types import PyTree, Transition
+from espjax.explanations import lanes, preferences, scores
+from espjax.explanations.answers import Comparison
+from espjax.explanations.episode import EPSILON, MOST_STEPS, Purpose, visit
+from espjax.explanations.explanation import Explanation
+from espjax.explanations.findings import SOUND, Case, Finding, findings
+from espjax.explanations.lanes import joined, take
+from espjax.explanations.measuring import Progress, Trials, first_alike, horizon, silent
+from espjax.explanations.scores import Sample, paired
+from espjax.explanations.subject import Features, Subject, Trained
+from espjax.explanations.weights import reward_weights
+from espjax.settings import Rule
+from espjax.types import PyTree
 
-EPSILON = 0.1  # of the episodes that the states come from
-_TAIL = 1e-4  # a rollout stops once the discount has fallen to this
-_UNDISCOUNTED_HORIZON = 10_000
-_FEW_ACTIONS, _SAMPLED_ACTIONS = 8, 4
-_STATES_AT_ONCE = 250
+STATES, ROLLOUTS = 1000, 16
+_WORST = 10
+_SUSPECTS, _SUSPECT_ROLLOUTS = 128, 8  # pairs that get a second look, with this many times more
+_EXPLAINED = 0.01  # weights that leave less of the returns' differences over are the true ones
 _COUNT = Rule(int, low=1)
 
 
-class Trained(Protocol):
-    """What is read of a `Run`."""
+@dataclasses.dataclass(frozen=True)
+class FeatureAudit:
+    """One feature's part in an audit. What cannot be told is NaN."""
 
-    @property
-    def experiment(self) -> Experiment: ...
-    @property
-    def state(self) -> Any: ...
-    @property
-    def seed(self) -> int: ...
+    name: str
+    true_mean: float
+    true_std: float
+    gvf_mse: float
+    delta_correlation: float
+    weight: float  # the mean of θ
+    reward_weight: float
+
+
+@dataclasses.dataclass(frozen=True)
+class WorstState:
+    """Where belief and measurement differ most. `explain` takes all but the last two fields."""
+
+    observation: np.ndarray
+    state: PyTree = dataclasses.field(repr=False)
+    carry: PyTree = dataclasses.field(repr=False)
+    preferred: int
+    other: int
+    doubt: float  # by how much, beyond noise and in units of Q
+    sentence: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Audit:
+    """The verdict on one run, and its scores. One that cannot be told is NaN."""
+
+    verdict: str  # "sound", "doubtful" or "unsound"
+    cause: str
+    advice: str
+    gvf_mse: float  # squared error over the true GVF's variance; the mean over features
+    constant_mse: float  # the same for the best constant of each feature, and so 1
+    delta_correlation: float  # of predicted with true differences; the median over features
+    msx_sign_agreement: float  # the share of MSX members whose difference has the true sign
+    reason_mse: float  # squared error of the contributions, over that of expecting no difference
+    q_gap_mse: float  # the same for Q gaps, against measured returns
+    constant_features: tuple[str, ...]  # their true GVFs never vary, so they are left out
+    post_hoc: bool
+    gvf_epsilon: float
+    states: int
+    pairs: int  # the greedy action of a state, with one other
+    horizon: int
+    rollouts: int
+    groups: list[list[str]] = dataclasses.field(repr=False)  # weights that cannot be told apart
+    findings: tuple[Finding, ...] = dataclasses.field(repr=False)  # the gravest first
+    features: tuple[FeatureAudit, ...] = dataclasses.field(repr=False)
+    worst: tuple[WorstState, ...] = dataclasses.field(repr=False)
 
 
 def audit(
-    run: Trained, states: int = 1000, rollouts: int = 8, key: jax.Array | None = None
+    run: Trained,
+    states: int = STATES,
+    rollouts: int = ROLLOUTS,
+    key: jax.Array | None = None,
+    *,
+    features: Features = None,
+    progress: Progress = silent,
 ) -> Audit:
-    """Score a run's GVFs on states of its own episodes, by taking each action there.
+    """Take each action in states of a run's own episodes, and judge it by what follows.
 
-    An environment that proves to be stochastic gets `rollouts` from each state and action.
+    Where chance plays a part, each state and action gets `rollouts`.
     """
     states, rollouts = Rule(int, low=2).read("states", states), _COUNT.read("rollouts", rollouts)
-    agent, env = _parts(run)
-    visit_key, measure_key = jax.random.split(_key(run, key))
-    blocks = [
-        _visit(agent, run.state, env, visit_key, start, min(states, _STATES_AT_ONCE))
-        for start in range(0, states, _STATES_AT_ONCE)
-    ]
-    position, actions, legal, predicted, msx = jax.tree.map(
-        lambda *parts: np.concatenate(parts)[:states], *blocks
+    subject = Subject.of(run, features)
+    random = _generator(subject, key)
+    sample = _sample(subject, states, rollouts, random, progress)
+    why, marks = sample.why, scores.of(sample)
+    true_weights = _true_weights(subject, sample.differences)
+
+    comparison = sample.comparison
+    looks = first_alike((comparison.envs.observation, comparison.envs.carry, comparison.actions))
+    case = Case(_second_look(sample, random, progress), sample.state, looks)
+    found = findings(case, marks, true_weights)
+    first = found[0] if found else Finding(SOUND, _all_is_well(subject), "")
+    mean, variance, errors = marks.levels
+    varies = ~np.isnan(variance) | subject.post_hoc
+    std = np.sqrt(np.where(varies, variance, 0))
+    columns = mean, std, errors, marks.correlations, why.theta.mean(axis=0), true_weights
+    return Audit(
+        verdict=first.verdict,
+        cause=first.cause,
+        advice=first.advice,
+        gvf_mse=marks.gvf_mse,
+        constant_mse=scores.known(np.mean, variance / variance),
+        delta_correlation=scores.known(np.median, marks.correlations),
+        msx_sign_agreement=marks.agreement,
+        reason_mse=marks.reasons.value,
+        q_gap_mse=marks.gaps.value,
+        constant_features=tuple(np.array(why.feature_names, object)[~varies]),
+        post_hoc=subject.post_hoc,
+        gvf_epsilon=subject.epsilon,
+        states=states,
+        pairs=len(why),
+        horizon=horizon(max(*subject.discounts, subject.reward_discount)),
+        rollouts=sample.sums.shape[1],
+        groups=why.groups,
+        findings=tuple(found),
+        features=tuple(map(FeatureAudit, why.feature_names, *(each.tolist() for each in columns))),
+        worst=_worst(case, comparison.envs),
     )
-    if not np.isfinite(predicted).all():
-        raise InputError(f"Seed {run.seed} diverged: its GVFs are not finite.")
-    outcomes = itertools.islice(_outcomes(run, position, actions, measure_key), rollouts)
-    first, *others = itertools.islice(outcomes, 2)
-    # Two rollouts that agree everywhere show that chance plays no part.
-    sums = [first] if others and np.array_equal(first, others[0]) else [first, *others, *outcomes]
-    true = np.mean(sums, axis=0)
-    return score(env.spec.feature_names, predicted, true, legal, msx, horizon(run), len(sums))
 
 
 def measure(
     run: Trained,
-    position: Position,
+    position: EnvBatch,
     actions: ArrayLike,  # [states, k]
     key: jax.Array | None = None,
-    rollouts: int = 16,
+    rollouts: int = ROLLOUTS,
 ) -> np.ndarray:
-    """The true GVFs [states, k, features]: take each action, then follow the greedy policy.
+    """The true GVFs [states, k, features]: take each action, then follow the agent's policy.
 
     The actions of a state meet the same random numbers, so luck mostly cancels between them.
     """
-    _, env = _parts(run)
-    rollouts = _COUNT.read("rollouts", rollouts)
-    outcomes = _outcomes(run, position, _checked(env, position, actions), _key(run, key))
-    return np.mean(list(itertools.islice(outcomes, rollouts)), axis=0)
+    subject, envs = Subject.of(run), jax.device_get(lanes.without_keys(position))
+    actions, rollouts = _checked(subject.env, envs, actions), _COUNT.read("rollouts", rollouts)
+    lots = _lots(_generator(subject, key), len(actions))
+    trials = Trials(subject, envs, actions, lots, Purpose.AUDIT, returns=False)
+    return trials.samples(rollouts, levels=True)[0][..., :-1].mean(axis=1)
 
 
-def horizon(run: Trained) -> int:
-    """The most steps of a rollout: as many as the slowest discount needs to fade."""
-    agent, env = _parts(run)
-    slowest = float(np.max(_discounts(agent, env)))
-    if slowest == 1:
-        return _UNDISCOUNTED_HORIZON
-    return math.ceil(math.log(_TAIL, slowest)) if slowest else 1
+def _generator(subject: Subject, key: jax.Array | None) -> np.random.Generator:
+    return np.random.default_rng(subject.seed if key is None else np.asarray(jax.random.bits(key)))
 
 
-def _parts(run: Trained) -> tuple[Any, Env]:
-    if not hasattr(run, "experiment"):
-        raise InputError(f"{run!r} is not one run; give one, such as runs[0].")
-    if not hasattr(run.experiment.agent, "gvfs"):
-        raise InputError(f"A {run.experiment.name} agent has no GVFs to audit; train esp_dqn.")
-    return run.experiment.agent, run.experiment.env
+def _lots(random: np.random.Generator, count: int) -> np.ndarray:
+    """Consecutive numbers, from an even one."""
+    return 2 * random.integers(2**30) + np.arange(count)
 
 
-def _key(run: Trained, key: jax.Array | None) -> jax.Array:
-    return _inspection_key(run.seed) if key is None else key
+def _sample(
+    subject: Subject, states: int, rollouts: int, random: np.random.Generator, progress: Progress
+) -> Sample:
+    envs = _visited(subject, states, random)
+    own = preferences.own_scores(subject, envs)
+    actions, legal = preferences.candidates(own, random)
+    legal &= legal[:, 1:].any(axis=1, keepdims=True)
+    if not legal.any():
+        raise InputError(f"The agent never had a choice in {states} states; audit more of them.")
+    state, pairs = np.nonzero(legal[:, 1:])[0], paired(actions, legal)
+    comparison = Comparison(subject, take(envs, state), pairs)
+    lots = _lots(random, states) // 2
+    trials = Trials(subject, envs, actions, lots, Purpose.AUDIT, progress=progress)
+    sums, peak = trials.samples(rollouts, levels=not subject.post_hoc)
+    for rollout in sums.swapaxes(0, 1):
+        comparison.evidence.add(np.arange(len(pairs)), paired(rollout, legal), peak)
+    values = own[state[:, None], pairs] if _values_are_of_its_policy(subject, envs) else None
+    return Sample(comparison, comparison.explanation(returns=True), sums, legal, values)
 
 
-def _checked(env: Env, position: Position, given: ArrayLike) -> np.ndarray:
-    actions, states, spec = np.asarray(given), len(position.observation), env.spec
+def _visited(subject: Subject, count: int, random: np.random.Generator) -> EnvBatch:
+    """One state, drawn evenly, from each of `count` ε-greedy episodes."""
+    lots = _lots(random, math.ceil(count / lanes.width()))
+    blocks = [visit(subject, (Purpose.VISIT, lot), EPSILON, MOST_STEPS).envs for lot in lots]
+    return take(joined(blocks), slice(count))
+
+
+def _values_are_of_its_policy(subject: Subject, envs: EnvBatch) -> bool:
+    """Whether the agent has Q-values, and they are of the policy that the rollouts follow."""
+    careless = settings.values(subject.agent).get("target_epsilon")
+    same = careless is None or math.isclose(careless, subject.epsilon, rel_tol=1e-6)
+    return same and preferences.kind(subject.agent, envs.carry) == "values"
+
+
+def _true_weights(subject: Subject, differences: np.ndarray) -> np.ndarray:
+    """The rewards' weights, if they account for the measured returns [pairs, rollouts, signals]."""
+    found, returns = reward_weights(subject), differences[..., -1]
+    left_over = returns - differences[..., :-1] @ found.weights
+    explained = scores.squared_mean(left_over) < _EXPLAINED * scores.squared_mean(returns)
+    return found._replace(exact=found.exact or explained).known
+
+
+def _second_look(sample: Sample, random: np.random.Generator, progress: Progress) -> Explanation:
+    """The pairs that look worst are measured afresh, as they may only have been unlucky."""
+    comparison = sample.comparison
+    subject, envs, actions = comparison.subject, comparison.envs, comparison.actions
+    if subject.exact:
+        return sample.why
+    suspects = np.argsort(-_apparent_doubt(sample.why))[:_SUSPECTS]
+    comparison.evidence.table[suspects] = 0
+    lots, rollouts = _lots(random, len(actions)), _SUSPECT_ROLLOUTS * sample.sums.shape[1]
+    trials = Trials(subject, envs, actions, lots, Purpose.CHECK, progress=progress)
+    comparison.play(trials, suspects, range(rollouts), levels=False)
+    return comparison.explanation(returns=True)
+
+
+def _apparent_doubt(why: Explanation) -> np.ndarray:
+    """With no allowance for noise."""
+    none = np.zeros_like(why.theta)
+    return dataclasses.replace(why, measured_error=none, measured_gap_error=none[:, 0]).doubt
+
+
+def _worst(case: Case, envs: EnvBatch) -> tuple[WorstState, ...]:
+    """The worst pair of each of the worst states."""
+    doubt = np.maximum(case.why.doubt, case.hidden)
+    order = np.lexsort((-_apparent_doubt(case.why), -doubt))
+    _, firsts = np.unique(first_alike(envs)[order], return_index=True)
+
+    def describe(row: int) -> WorstState:
+        why, (observation, state, carry) = case.why[row], take(envs, row)
+        actions = int(why.preferred), int(why.other)
+        return WorstState(observation, state, carry, *actions, float(doubt[row]), why.sentence)
+
+    return tuple(map(describe, order[np.sort(firsts)[:_WORST]].tolist()))
+
+
+def _all_is_well(subject: Subject) -> str:
+    if subject.post_hoc:
+        return "Another action seldom earns clearly more than the agent's choice."
+    return "The agent's beliefs and choices stand up to measurement."
+
+
+def _checked(env: Env, envs: EnvBatch, given: ArrayLike) -> np.ndarray:
+    actions, states, spec = np.asarray(given), len(envs.observation), env.spec
     if actions.ndim != 2 or len(actions) != states or actions.dtype.kind not in "iu":
         raise InputError(
             f"actions is {actions.dtype} of shape {actions.shape}; give integers [{states}, k]."
         )
     legal = (actions >= 0) & (actions < spec.num_actions)
     if legal.all() and spec.legal_actions:
-        masks = np.asarray(jax.jit(jax.vmap(spec.legal_actions))(position.observation))
+        masks = np.asarray(jax.jit(jax.vmap(spec.legal_actions))(envs.observation))
         legal = np.take_along_axis(masks, actions, axis=1)
     for state, column in np.argwhere(~legal):
         raise InputError(f"Action {actions[state, column]} is not legal in state {state}.")
     return actions.astype(np.int32)
-
-
-def _outcomes(
-    run: Trained, position: Position, actions: np.ndarray, key: jax.Array
-) -> Iterator[np.ndarray]:
-    """One rollout after another of every state and action, each [states, k, features]."""
-    sums = functools.partial(_sums, run.experiment.agent, run.state, run.experiment.env)
-    states, steps, turns = len(actions), horizon(run), itertools.count()
-    size = min(states, _STATES_AT_ONCE)
-    # The last block wraps around, so that all have one shape and one program.
-    rows = np.resize(np.arange(states), (math.ceil(states / size), size))
-    blocks = [_take((position, actions), block) for block in rows]
-    while True:
-        yield np.concatenate([sums(key, next(turns), *block, steps) for block in blocks])[:states]
-
-
-def _take(tree: PyTree, rows: np.ndarray) -> PyTree:
-    return jax.tree.map(lambda array: np.asarray(array)[rows], tree)
-
-
-@jax.jit
-def _inspection_key(seed: jax.Array) -> jax.Array:
-    return stream_key(seed, Stream.INSPECT)
-
-
-@jax.jit
-def _discounts(agent: Any, env: Env) -> jax.Array:
-    return agent.gvf_discounts(env.spec)
-
-
-@jax.jit
-def _sums(
-    agent: Any,
-    state: Any,
-    env: Env,
-    key: jax.Array,
-    turn: jax.Array,
-    position: Position,
-    actions: jax.Array,  # [states, k]
-    steps: jax.Array,
-) -> jax.Array:
-    """The discounted features of one rollout per action: [states, k, features]."""
-    first_key, later_key = jax.random.split(jax.random.fold_in(key, turn))
-    env, discounts = _without_time_limit(env), agent.gvf_discounts(env.spec)
-    signal = functools.partial(Transition.feature_signal, discounts=discounts)
-
-    def greedy(_: jax.Array, observation: jax.Array) -> jax.Array:
-        return agent.greedy(state, observation)
-
-    def follow(action: jax.Array) -> jax.Array:
-        moved, step = env.step(first_key, position, action)
-        features, discount = signal(step)
-        later = rollout.accumulate(env, greedy, later_key, moved, signal, steps - 1)
-        return ops.gvf_target(features, discount, step.done, later)
-
-    return jax.lax.map(follow, actions.T).swapaxes(0, 1)
-
-
-def _without_time_limit(env: Env) -> Env:
-    """GVFs bootstrap through a time limit, unless it is a rule of the task."""
-    if env.traits.finite_horizon or not hasattr(env.params, "max_steps_in_episode"):
-        return env
-    return env.replace(params=dataclasses.replace(env.params, max_steps_in_episode=LARGEST_INT))
-
-
-@functools.partial(jax.jit, static_argnames="count")
-def _visit(agent: Any, state: Any, env: Env, key: jax.Array, turn: jax.Array, count: int) -> tuple:
-    """States, the actions to compare there, which of them count, their GVFs and each MSX."""
-    state_key, action_key = jax.random.split(jax.random.fold_in(key, turn))
-    position = _sample_states(agent, state, env, state_key, count)
-    actions, legal = _choose_actions(action_key, agent.q_values(state, position.observation))
-    predict = functools.partial(agent.gvfs, state, position.observation)
-    gvfs = jax.vmap(predict, 1, 1)(actions)
-    preferred, others = gvfs[:, :1], gvfs[:, 1:]
-    if hasattr(agent, "combiner_layers"):
-        theta = ops.relu_integrated_gradients(agent.combiner_layers(state), preferred, others)
-    else:
-        theta = ops.integrated_gradients(agent.combiner_function(state), preferred, others)
-    return position, actions, legal, gvfs, ops.msx(theta * (preferred - others))
-
-
-def _sample_states(agent: Any, state: Any, env: Env, key: jax.Array, count: int) -> Position:
-    """One state, drawn evenly, from each of `count` ε-greedy episodes."""
-
-    def policy(key: jax.Array, observation: jax.Array) -> jax.Array:
-        return ops.epsilon_greedy(key, agent.q_values(state, observation), EPSILON)
-
-    def one(carry: tuple) -> tuple:
-        time, position, running, kept = carry
-        keep_key, step_key = jax.random.split(jax.random.fold_in(play_key, time))
-        keep = running & (jax.random.uniform(keep_key, (count,)) * (time + 1) < 1)
-        kept = jax.tree.map(functools.partial(jax.vmap(jnp.where), keep), position, kept)
-        position, step = rollout.step(env, policy, step_key, position)
-        return time + 1, position, running & ~step.done, kept
-
-    reset_key, play_key = jax.random.split(key)
-    first = env.reset(reset_key, count)
-    start = 0, first, jnp.ones(count, bool), first
-    return jax.lax.while_loop(lambda carry: carry[2].any(), one, start)[-1]
-
-
-def _choose_actions(key: jax.Array, q: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The greedy action, the runner-up, then other legal ones at random: [states, k].
-
-    A state with fewer repeats its greedy action. The second array is false there.
-    """
-    count = q.shape[1] if q.shape[1] <= _FEW_ACTIONS else _SAMPLED_ACTIONS
-    best = jnp.arange(q.shape[1]) == jnp.argmax(q, axis=1, keepdims=True)
-    second = q == jnp.where(best, -jnp.inf, q).max(axis=1, keepdims=True)
-    rank = jax.random.uniform(key, q.shape) + second + 2 * best
-    ranks, actions = jax.lax.top_k(jnp.where(q == -jnp.inf, -1, rank), count)
-    return jnp.where(ranks >= 0, actions, actions[:, :1]), ranks >= 0

@@ -1,32 +1,49 @@
-"""One recorded episode of a trained agent."""
+"""Episodes of a trained agent: one recorded whole, or many from which samples are kept."""
 
 import contextlib
 import dataclasses
-from typing import Any
+import enum
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from espjax import ops, rollout
-from espjax.envs import Env, Position
+from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
-from espjax.explanations.requests import Trained, read_observations
-from espjax.keys import Stream, stream_key
+from espjax.explanations import lanes
+from espjax.explanations.lanes import Lanes, Steps, joined, take
+from espjax.explanations.requests import read_observations
+from espjax.explanations.subject import Subject, Trained, check_is_run, once
 from espjax.settings import Rule
 
+EPSILON = 0.1  # the paper's: it reaches states in which the choice matters
 MOST_STEPS = 5000  # some episodes never end
-_STEPS_AT_ONCE = 50
+_SURVEYED_STEPS = 500
+
+
+class Purpose(enum.IntEnum):
+    """The first word of a lane's luck. No two uses share random numbers."""
+
+    RECORD = 0
+    SURVEY = 1
+    FIT = 2
+    RANK = 3
+    CHECK = 4
+    VISIT = 5
+    AUDIT = 6
 
 
 @dataclasses.dataclass(frozen=True)
 class Episode:
     """The states in which an agent chose, and what it did there."""
 
-    position: Position  # [steps, ...], of NumPy arrays
+    position: EnvBatch  # [steps, ...], of NumPy arrays
     action: np.ndarray | None = None  # [steps, ...]; None where nothing was played
     reward: np.ndarray | None = None  # [steps]
     finished: bool = False
+    epsilon: float = 0.0
+    explored: np.ndarray | None = None  # [steps], true where chance overruled the agent
 
     @classmethod
     def of_observation(cls, env: Env, observation: Any) -> "Episode":
@@ -37,20 +54,33 @@ class Episode:
         rows, leading = read_observations(env.spec, observation)
         if leading:
             raise InputError(f"This is a batch of {len(rows)} observations; give one.")
-        return cls(Position(rows, None))  # type: ignore[arg-type]
+        return cls(EnvBatch(rows, None))  # type: ignore[arg-type]
 
     def __len__(self) -> int:
         return len(self.position.observation)
 
-    def at(self, time: int | np.ndarray) -> Position:
-        return jax.tree.map(lambda array: array[time], self.position)
+    def at(self, time: int | np.ndarray) -> EnvBatch:
+        return take(self.position, time)
+
+    def follows_chance(self, time: int) -> bool:
+        """Whether a random action led to this step."""
+        return self.explored is not None and bool(time > 0 and self.explored[time - 1])
 
     @property
     def summary(self) -> str:
         if self.reward is None:
-            return "one observation"
+            return "one observation" if self.position.state is None else "one state"
         steps = f"{len(self):,} step{'s' * (len(self) > 1)}"
         return f"{'' if self.finished else 'the first '}{steps}, return {self.reward.sum():,.5g}"
+
+
+class Visits(NamedTuple):
+    """Samples of many episodes."""
+
+    envs: EnvBatch  # [episodes, ...], one state drawn evenly from each
+    signals: np.ndarray  # [steps, features + 1], of every step; the reward last
+    terminates: bool  # whether any episode did
+    extremes: np.ndarray  # [2, entries], the lowest and highest of each entry of the observations
 
 
 def play(
@@ -60,48 +90,78 @@ def play(
 
     The same `number` gives the same episode, and the same start for every run of a task.
     """
+    check_is_run(run)
     epsilon = Rule(float, low=0, high=1).read("epsilon", epsilon)
     number = Rule(int, low=0).read("episode", number)
     most_steps = Rule(int, low=1).read("most_steps", most_steps)
     agent, env = run.experiment.agent, run.experiment.env
-    if epsilon and not hasattr(agent, "q_values"):
-        raise InputError(f"epsilon={epsilon} needs Q-values, which {run.experiment.name} lacks.")
-    key, position = _start(env, number)
-    parts = []
-    for turn in range(0, most_steps, _STEPS_AT_ONCE):
-        position, part = _advance(agent, run.state, env, key, turn, position, epsilon or None)
-        parts.append(jax.device_get(part))
-        if parts[-1][-1].any():
-            break
-    *record, done = jax.tree.map(lambda *each: np.concatenate(each)[:most_steps, 0], *parts)
-    length = done.argmax() + 1 if done.any() else len(done)
-    position, action, reward = jax.tree.map(lambda array: array[:length], record)
-    return Episode(position, action, reward, bool(done.any()))
+    if epsilon and not env.spec.discrete:
+        raise InputError(f"epsilon={epsilon} needs discrete actions, which {env.name} lacks.")
+    chunks = _episodes(agent, run.state, env, (Purpose.RECORD, number), [epsilon], most_steps)
+    steps, running = joined(list(chunks))
+    steps = take(steps, (running[:, 0], 0))
+    explored = steps.action != steps.proposed if epsilon else None
+    reward, finished = steps.signals[:, -1], bool(steps.done[-1])
+    return Episode(steps.envs, steps.action, reward, finished, epsilon, explored)
 
 
-@jax.jit
-def _start(env: Env, number: jax.Array) -> tuple[jax.Array, Position]:
-    reset_key, play_key = jax.random.split(stream_key(number, Stream.INSPECT))
-    return play_key, env.reset(reset_key, 1)
+def visit(subject: Subject, luck: tuple[int, int], epsilon: Any, most_steps: int) -> Visits:
+    """Play a block of episodes. `epsilon` is one number, or one for each."""
+    count, random = lanes.width(), np.random.default_rng(luck)
+    epsilons, every, lengths = np.full(count, epsilon), np.arange(count), np.zeros(count)
+    kept, signals, extremes, terminates = None, [], [], False
+    parts = subject.agent, subject.state, subject.env
+    for steps, running in _episodes(*parts, luck, epsilons, most_steps):
+        new = running.sum(axis=0)
+        lengths += new
+        drawn = take(steps.envs, (random.integers(np.maximum(new, 1)), every))
+        replaced = random.random(count) * lengths < new
+        kept = drawn if kept is None else take(joined([kept, drawn]), every + count * replaced)
+        seen = steps.envs.observation[running].reshape(new.sum(), -1)
+        extremes += [seen.min(axis=0), seen.max(axis=0)]
+        signals.append(steps.signals[running])
+        terminates |= bool(steps.terminated[running].any())
+    assert kept is not None
+    ends = np.array([np.min(extremes, axis=0), np.max(extremes, axis=0)], float)
+    return Visits(kept, np.concatenate(signals), terminates, ends)
 
 
-@jax.jit
-def _advance(
-    agent: Any,
-    state: Any,
-    env: Env,
-    key: jax.Array,
-    turn: jax.Array,
-    position: Position,
-    epsilon: jax.Array | None,
-) -> tuple[Position, tuple]:
-    def policy(key: jax.Array, observation: jax.Array) -> jax.Array:
-        if epsilon is None:
-            return agent.greedy(state, observation)
-        return ops.epsilon_greedy(key, agent.q_values(state, observation), epsilon)
+@once
+def survey(subject: Subject) -> Visits:
+    """Episodes that range from the agent's own play to pure chance."""
+    epsilons = np.linspace(0, 1, lanes.width()) ** 2
+    return visit(subject, (Purpose.SURVEY, 0), epsilons, _SURVEYED_STEPS)
 
-    def one(position: Position, time: jax.Array) -> tuple[Position, tuple]:
-        moved, step = rollout.step(env, policy, jax.random.fold_in(key, time), position)
-        return moved, (position, step.action, step.reward, step.done)
 
-    return jax.lax.scan(one, position, turn + jnp.arange(_STEPS_AT_ONCE))
+@once
+def batch_like(subject: Subject) -> EnvBatch:
+    """The shapes and types of a batch of this task's states."""
+    parts = subject.agent, subject.state, subject.env
+    return jax.eval_shape(lanes.start, *parts, np.zeros(3, np.uint32))
+
+
+def _episodes(
+    agent: Any, state: Any, env: Env, luck: tuple[int, int], epsilons: Any, most_steps: int
+) -> Iterator[tuple[Steps, np.ndarray]]:
+    """An episode for each ε, a few steps at a time, and which steps belong: [steps, lanes]."""
+    places = np.arange(len(epsilons))
+    envs = take(lanes.start(agent, state, env, np.array([*luck, 0], np.uint32)), places)
+    ended, discounts = np.zeros(len(places), bool), np.zeros(len(env.features) + 1, np.float32)
+    for time in range(0, most_steps, lanes.STEPS):
+        block = Lanes.of(envs, (*luck, places), epsilons)
+        envs, steps, _ = jax.device_get(lanes.advance(agent, state, env, block, time, discounts))
+        over = np.logical_or.accumulate([ended, *steps.done])
+        running, ended = ~over[:-1], over[-1]
+        running[most_steps - time :] = False
+        _check_actions(env, steps.proposed[running])
+        yield steps, running
+        if ended.all():
+            return
+
+
+def _check_actions(env: Env, actions: np.ndarray) -> None:
+    count = env.spec.num_actions
+    if count and (outside := actions[(actions < 0) | (actions >= count)]).size:
+        raise InputError(
+            f"The policy chose action {outside[0]}, but {env.name} has actions 0 to {count - 1}."
+        )

@@ -7,7 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from espjax.explanations import wording
+from espjax.explanations import evidence, tables, wording
+
+
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    """What holds for all explanations of one run. Tuples have an entry for each feature."""
+
+    discounts: tuple[float, ...]
+    units: tuple[str, ...]
+    decays: bool = False  # whether steps can lower some feature's discount
+    epsilon: float = 0.0  # of the policy that follows the action
+    post_hoc: bool = False
+    fitted: bool = False  # the weights are a fit to measured returns
+    known_weights: tuple[float, ...] = ()  # as the rewards give them; NaN where they do not
+    groups: tuple[tuple[int, ...], ...] = ()  # features whose weights cannot be told apart
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -19,6 +33,7 @@ class Explanation:
 
     feature_names: tuple[str, ...]
     action_names: tuple[str, ...]  # of all actions, by number
+    terms: Terms
     preferred: np.ndarray  # [...]
     other: np.ndarray  # [...]
     preferred_q: np.ndarray  # [...]
@@ -29,6 +44,61 @@ class Explanation:
     reasons: np.ndarray  # [..., features], the MSX of whichever action wins
     drawbacks: np.ndarray  # [..., features], and its MSX-
     measured_delta: np.ndarray | None = None  # [..., features], `delta` as it really turns out
+    measured_error: np.ndarray | None = None  # [..., features], its standard error
+    rollouts: np.ndarray | None = None  # [...], of each action
+    measured_gap: np.ndarray | None = None  # [...], the difference in return, where it is summed
+    measured_gap_error: np.ndarray | None = None  # [...]
+    chosen: np.ndarray | None = None  # [...], the agent's own action, where Q does not show it
+
+    @property
+    def post_hoc(self) -> bool:
+        """Whether the GVFs are measured, and not the agent's own."""
+        return self.terms.post_hoc
+
+    @property
+    def gvf_discounts(self) -> np.ndarray:
+        return np.array(self.terms.discounts)
+
+    @property
+    def gvf_epsilon(self) -> float:
+        return self.terms.epsilon
+
+    @property
+    def groups(self) -> list[list[str]]:
+        """The features whose weights cannot be told apart. Only their total worth has meaning."""
+        return [[self.feature_names[index] for index in group] for group in self.terms.groups]
+
+    @functools.cached_property
+    def verdicts(self) -> np.ndarray | None:
+        """How each `delta` stands up to the measurement: [..., features]."""
+        if self.measured_delta is None or self.measured_error is None:
+            return None
+        return evidence.judge(self.delta, self.measured_delta, self.measured_error)
+
+    @functools.cached_property
+    def misjudged(self) -> np.ndarray:
+        """By how much, beyond noise, each contribution is off: [..., features]."""
+        if self.measured_delta is None or self.measured_error is None:
+            return np.zeros_like(self.theta)
+        wrong = self.delta - self.measured_delta
+        count = len(self.feature_names)
+        return np.abs(self.theta) * evidence.beyond_noise(wrong, self.measured_error, count)
+
+    @functools.cached_property
+    def regret(self) -> np.ndarray:
+        """How much less, beyond noise, the agent's choice earns than the other action: [...]."""
+        if self.measured_gap is None or self.measured_gap_error is None:
+            return np.zeros(self.shape)
+        side = np.sign(self.q_gap)
+        if self.chosen is not None:
+            side = 1.0 * (self.chosen == self.preferred) - (self.chosen == self.other)
+        loss = np.maximum(-side * self.measured_gap, 0)
+        return evidence.beyond_noise(loss, self.measured_gap_error, len(self.feature_names))
+
+    @property
+    def doubt(self) -> np.ndarray:
+        """How far belief and measurement lie apart, beyond noise and in units of Q: [...]."""
+        return np.maximum(self.misjudged.sum(axis=-1), self.regret)
 
     @functools.cached_property
     def delta(self) -> np.ndarray:
@@ -93,6 +163,7 @@ class Explanation:
             preferred_gvfs=self.other_gvfs,
             other_gvfs=self.preferred_gvfs,
             measured_delta=None if self.measured_delta is None else -self.measured_delta,
+            measured_gap=None if self.measured_gap is None else -self.measured_gap,
         )
 
     def __getitem__(self, index: Any) -> "Explanation":
@@ -101,6 +172,9 @@ class Explanation:
         # The slice keeps an ellipsis in `index` off the axis of features.
         places = np.index_exp[index]
         return self._map(lambda a: a[places + (slice(None),) * (a.ndim - len(self.shape))])
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Explanation":
+        return self._map(lambda a: a.reshape(shape + a.shape[len(self.shape) :])[()])
 
     def __iter__(self) -> Iterator["Explanation"]:
         return (self[index] for index in range(len(self)))
@@ -114,7 +188,7 @@ class Explanation:
         return 0 not in self.shape
 
     def __repr__(self) -> str:
-        return wording.batch_summary(self) if self.shape else wording.report(self)
+        return tables.batch_summary(self) if self.shape else tables.report(self)
 
     def _map(self, fn: Callable[[np.ndarray], np.ndarray]) -> "Explanation":
         fields = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))

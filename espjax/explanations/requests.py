@@ -1,42 +1,19 @@
 """Checks on what a user asks to have explained. They run on the host, before anything compiles."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
+import jax
 import numpy as np
 
-from espjax.agents import DQNFull
 from espjax.envs import Env
+from espjax.envs.probes import observation_bounds
 from espjax.errors import InputError, unknown
-from espjax.types import Spec
+from espjax.explanations.lanes import without_keys
+from espjax.types import PyTree, Spec
 
 DEFAULT = -1  # in place of an action: let the agent's values choose
-
-
-class Trained(Protocol):
-    """What is read of a `Run`."""
-
-    @property
-    def experiment(self) -> Any: ...
-
-    @property
-    def state(self) -> Any: ...
-
-
-def check_explainable(run: Trained) -> None:
-    """Raise `InputError` unless this is one run of an agent whose GVFs mean what they say."""
-    if not (hasattr(run, "experiment") and hasattr(run, "state")):
-        raise InputError(f"{run!r} is not one trained run; pick one, such as runs[0].")
-    agent, name = run.experiment.agent, run.experiment.name
-    if isinstance(agent, DQNFull):
-        raise InputError(
-            f"A {name} run has nothing to explain with: it never learns to predict its features, "
-            "so its GVFs mean nothing. Train an ESP agent, such as esp_dqn."
-        )
-    if not hasattr(agent, "gvfs"):
-        raise InputError(
-            f"A {name} run has nothing to explain with: it predicts no features (GVFs). "
-            "Train an ESP agent, such as esp_dqn."
-        )
+_SLACK = 1e-5  # of a bound's size, for rounding
 
 
 def read_observations(spec: Spec, observation: Any) -> tuple[np.ndarray, tuple[int, ...]]:
@@ -58,6 +35,47 @@ def read_observations(spec: Spec, observation: Any) -> tuple[np.ndarray, tuple[i
             "give finite float32 numbers, without NaN or infinity."
         )
     return array.reshape(-1, *shape), leading
+
+
+def check_bounds(env: Env, rows: np.ndarray, extremes: Callable[[], np.ndarray]) -> None:
+    """Refuse observations that the environment cannot give.
+
+    Some leave their own declared bounds. `extremes` gives those of real play [2, entries].
+    """
+    bounds = observation_bounds(env)
+    slack = _SLACK * np.abs(bounds)
+    low, high = bounds[0] - slack[0], bounds[1] + slack[1]
+    flat = rows.reshape(-1, len(low))
+    outside = (flat < low) | (flat > high)
+    if outside.any():
+        lowest, highest = extremes()
+        outside &= (lowest >= low) & (highest <= high)
+    for row, entry in np.argwhere(outside)[:1]:
+        names = env.traits.observation_names
+        name = f'"{names[entry]}"' if len(names) == len(low) else f"Entry {entry}"
+        raise InputError(
+            f"{name} is {flat[row, entry]:g}{f' in observation {row}' * (len(flat) > 1)}, but "
+            f"{env.name} observes it from {bounds[0, entry]:g} to {bounds[1, entry]:g}; give an "
+            "observation within those bounds."
+        )
+
+
+def read_tree(role: str, tree: PyTree, like: PyTree, leading: tuple[int, ...]) -> PyTree:
+    """A state or carry for each observation, as rows. `like` is a batch of the right kind."""
+    tree = without_keys(tree)
+    given, wanted = map(jax.tree.structure, (tree, like))
+    if str(given) != str(wanted):
+        raise InputError(f"{role} is {given}, but this run's is {wanted}; give one like that.")
+
+    def rows(path: Any, leaf: Any, model: Any) -> np.ndarray:
+        if np.shape(leaf) != (shape := leading + model.shape[1:]):
+            raise InputError(
+                f"{role}{jax.tree_util.keystr(path)} has shape {np.shape(leaf)}, not {shape}; "
+                f"give one {role} for each observation."
+            )
+        return np.asarray(leaf).astype(model.dtype).reshape(-1, *model.shape[1:])
+
+    return jax.tree.map_with_path(rows, tree, like)
 
 
 def read_actions(env: Env, role: str, action: Any, leading: tuple[int, ...]) -> np.ndarray:
@@ -90,6 +108,42 @@ def read_mask(spec: Spec, mask: Any, leading: tuple[int, ...]) -> np.ndarray | N
         )
     shape = (*leading, spec.num_actions)
     return _spread("mask", array.astype(bool, copy=False), shape).reshape(-1, spec.num_actions)
+
+
+def refuse_repeats(env: Env, asked: np.ndarray) -> None:
+    preferred, other = asked.T
+    if (same := preferred[(preferred == other) & (other != DEFAULT)]).size:
+        raise InputError(
+            f"preferred and other are the same action, {_described(env, same[0])}; "
+            "give two different ones."
+        )
+
+
+def check_pairs(
+    env: Env, asked: np.ndarray, actions: np.ndarray, allowed: np.ndarray, leading: tuple[int, ...]
+) -> None:
+    """Refuse an illegal action, or a state without a choice. The arrays are [count, 2]."""
+    for role, wanted, fine in zip(("preferred", "other"), asked.T, allowed.T, strict=True):
+        if (faults := ~fine & (wanted != DEFAULT)).any():
+            raise InputError(
+                f"{role}={_described(env, wanted[faults][0])} is illegal in "
+                f"{place(faults, leading)}; choose a legal one, or leave it out to take the best."
+            )
+    if (faults := ~allowed.all(axis=-1) | (actions[:, 0] == actions[:, 1])).any():
+        raise InputError(
+            f"Fewer than two actions are legal in {place(faults, leading)}, so there is no choice "
+            "to explain; leave it out."
+        )
+
+
+def place(faults: np.ndarray, leading: tuple[int, ...]) -> str:
+    """The first observation at fault."""
+    index = np.unravel_index(faults.argmax(), leading)
+    return f"observation {', '.join(map(str, index))}" if leading else "this observation"
+
+
+def _described(env: Env, action: int) -> str:
+    return f"{action} ({env.action_name(action)})" if env.traits.action_names else str(action)
 
 
 def _numbers(what: str, value: Any) -> np.ndarray:

@@ -1,83 +1,177 @@
-"""How close predicted GVFs are to measured ones."""
+"""How close beliefs are to measurements, once the noise of the rollouts is taken out."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-_ROUNDING = 1e-6  # of a float32 GVF's size: a smaller difference is none
+from espjax.explanations.answers import Comparison
+from espjax.explanations.evidence import ROUNDING
+from espjax.explanations.explanation import Explanation
+
+_CLEAR = 3  # standard errors from zero: a smaller variance may be all noise
 
 
-@dataclasses.dataclass(frozen=True)
-class FeatureAudit:
-    """One feature's part in an audit. A score is NaN if the truth never varies."""
+class Ratio(NamedTuple):
+    value: float  # NaN if the denominator cannot be told from zero
+    error: float
 
-    name: str
-    true_mean: float
-    true_std: float
-    gvf_mse: float
-    delta_correlation: float
+    @property
+    def at_least(self) -> float:
+        return self.value - 2 * self.error
 
 
-@dataclasses.dataclass(frozen=True)
-class Audit:
-    """The scores of one run. One that cannot be told is NaN."""
+class Levels(NamedTuple):
+    """The true GVFs of some states and actions: each [features]."""
 
-    gvf_mse: float  # squared error over the true GVF's variance; the mean over features
-    constant_mse: float  # the same for the best constant of each feature, and so 1
-    delta_correlation: float  # of predicted with true differences; the median over features
-    msx_sign_agreement: float  # the share of MSX members whose difference has the true sign
-    constant_features: tuple[str, ...]  # their true GVFs never vary, so they are left out
-    states: int
-    pairs: int  # the greedy action of a state, with one other
-    horizon: int
-    rollouts: int
-    features: tuple[FeatureAudit, ...] = dataclasses.field(repr=False)
+    mean: np.ndarray
+    variance: np.ndarray  # NaN if it never varies
+    error: np.ndarray  # the mean squared error of the predictions, over that variance
 
 
-def score(
-    names: Sequence[str],
-    predicted: np.ndarray,  # [states, k, features], the greedy action first
-    true: np.ndarray,  # [states, k, features]
-    legal: np.ndarray,  # [states, k], false for padding
-    msx: np.ndarray,  # [states, k - 1, features], of the first action against each other
-    horizon: int,
-    rollouts: int,
-) -> Audit:
-    guess, truth = (gvfs[legal].astype(float) for gvfs in (predicted, true))
-    pairs, rounding = legal[:, 1:], _ROUNDING * np.abs(truth).max(axis=0)
-    guessed_delta, true_delta = ((g[:, :1] - g[:, 1:])[pairs] for g in (predicted, true))
-    true_delta = np.where(np.abs(true_delta) > rounding, true_delta, 0)
+class Scores(NamedTuple):
+    """NaN for what cannot be told, or what the agent holds no belief about."""
 
-    varies = np.ptp(truth, axis=0) > rounding
-    variance = np.where(varies, truth.var(axis=0), np.nan)
-    errors = np.mean((guess - truth) ** 2, axis=0) / variance
-    correlations = np.array(list(map(_correlation, guessed_delta.T, true_delta.T, rounding)))
-    agrees = np.sign(guessed_delta) == np.sign(true_delta)
-    columns = truth.mean(axis=0), truth.std(axis=0), errors, correlations
-    return Audit(
-        gvf_mse=_known(np.mean, errors),
-        constant_mse=_known(np.mean, truth.var(axis=0) / variance),
-        delta_correlation=_known(np.median, correlations),
-        msx_sign_agreement=_known(np.mean, agrees[msx[pairs]]),
-        constant_features=tuple(name for name, v in zip(names, varies, strict=True) if not v),
-        states=len(legal),
-        pairs=len(true_delta),
-        horizon=horizon,
-        rollouts=rollouts,
-        features=tuple(map(FeatureAudit, names, *(column.tolist() for column in columns))),
+    levels: Levels
+    correlations: np.ndarray  # [features], of believed with true differences
+    agreement: float  # the share of MSX members with the true sign, where that is clear
+    reasons: Ratio  # the relative error of the contributions
+    gaps: Ratio  # and of the Q gaps
+
+    @property
+    def gvf_mse(self) -> float:
+        return known(np.mean, self.levels.error)
+
+
+class Sample(NamedTuple):
+    """Rollouts of k actions in each of some states. The first, the greedy one, meets each other."""
+
+    comparison: Comparison  # [pairs]
+    why: Explanation  # [pairs]
+    sums: np.ndarray  # [states, rollouts, k, features + 1]; states 2i and 2i + 1 share their luck
+    legal: np.ndarray  # [states, k], false for padding
+    values: np.ndarray | None  # [pairs, 2], the agent's Q, if it is of the policy that was played
+
+    @property
+    def state(self) -> np.ndarray:
+        """Of each pair."""
+        return np.nonzero(self.legal[:, 1:])[0]
+
+    @property
+    def differences(self) -> np.ndarray:
+        """[pairs, rollouts, features + 1]."""
+        both = paired(self.sums.swapaxes(1, 2), self.legal)
+        return both[:, 0] - both[:, 1]
+
+
+def paired(table: np.ndarray, legal: np.ndarray) -> np.ndarray:
+    """[states, k, ...] as [pairs, 2, ...]."""
+    state, other = np.nonzero(legal[:, 1:])
+    return np.stack([table[state, 0], table[state, other + 1]], axis=1)
+
+
+def of(sample: Sample) -> Scores:
+    why, evidence, legal = sample.why, sample.comparison.evidence, sample.legal
+    truth, noise = evidence.mean[:, :-1], evidence.noise[:, :-1]
+    gaps = unknown = Ratio(math.nan, math.nan)
+    if sample.values is not None:
+        gaps = relative_error(
+            -np.diff(sample.values), evidence.mean[:, -1:], evidence.noise[:, -1:]
+        )
+    if why.post_hoc:
+        nothing = np.full(len(why.feature_names), math.nan)
+        return Scores(Levels(nothing, nothing, nothing), nothing, math.nan, unknown, gaps)
+    predicted = np.zeros((*legal.shape, len(why.feature_names)))
+    predicted[sample.state, 0], predicted[:, 1:][legal[:, 1:]] = why.preferred_gvfs, why.other_gvfs
+    clear = why.msx & (truth**2 >= 2**2 * noise)
+    return Scores(
+        levels(predicted, sample.sums[..., :-1], legal),
+        correlations(why.delta, truth, noise),
+        known(np.mean, (np.sign(why.delta) == np.sign(truth))[clear]),
+        relative_error(why.contributions, why.theta * truth, why.theta**2 * noise),
+        gaps,
     )
 
 
-def _known(statistic: Callable[[np.ndarray], np.floating], values: np.ndarray) -> float:
+def levels(
+    predicted: np.ndarray,  # [states, k, features]
+    samples: np.ndarray,  # [states, rollouts, k, features]; states 2i and 2i + 1 share their luck
+    legal: np.ndarray,  # [states, k], false for padding
+) -> Levels:
+    """Noise in a long sum can dwarf its true variance, but mostly cancels between two states."""
+    truth = samples.mean(axis=1)[legal]
+    if samples.shape[1] == 1:
+        variance, squared = truth.var(axis=0), np.mean((predicted[legal] - truth) ** 2, axis=0)
+    else:
+        errors = predicted[:, None] - samples
+        variance, uncertainty = _variance(samples, legal)
+        variance = np.where(variance > _CLEAR * uncertainty, variance, 0)
+        squared = np.maximum(_variance(errors, legal)[0], 0) + _squared_bias(errors, legal)
+    variance = np.where(variance > (ROUNDING * np.abs(truth).max(axis=0)) ** 2, variance, np.nan)
+    return Levels(truth.mean(axis=0), variance, squared / variance)
+
+
+def correlations(guess: np.ndarray, truth: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Pearson's of each column [pairs, features], as it would be were `truth` free of `noise`.
+
+    A constant guess scores 0; a constant truth has no score.
+    """
+
+    def one(guess: np.ndarray, truth: np.ndarray, noise: np.ndarray) -> float:
+        if not len(truth) or np.ptp(truth) <= ROUNDING * np.abs(truth).max():
+            return math.nan
+        guess, truth = guess - guess.mean(dtype=float), truth - truth.mean()
+        if not _is_clear(truth**2 - noise, noise):
+            return math.nan
+        spread = math.sqrt(np.mean(guess**2) * np.mean(truth**2 - noise))
+        return float(np.clip(np.mean(guess * truth) / spread, -1, 1)) if np.ptp(guess) else 0.0
+
+    return np.array(list(map(one, guess.T, truth.T, noise.T)))
+
+
+def relative_error(guess: np.ndarray, truth: np.ndarray, noise: np.ndarray) -> Ratio:
+    """The squared error of differences [pairs, parts], over that of guessing no difference."""
+    errors, sizes = (np.sum(each**2 - noise, axis=-1) for each in (guess - truth, truth))
+    if not _is_clear(sizes, noise):
+        return Ratio(math.nan, math.nan)
+    ratio = errors.mean() / sizes.mean()
+    spread = np.std(errors - ratio * sizes) / math.sqrt(len(sizes)) / sizes.mean()
+    return Ratio(max(float(ratio), 0.0), float(spread))
+
+
+def squared_mean(samples: np.ndarray) -> float:
+    """The mean over pairs of the square of the true mean of [pairs, rollouts]."""
+    noise = samples.var(axis=1) / max(samples.shape[1] - 1, 1)
+    return float(np.mean(samples.mean(axis=1) ** 2 - noise))
+
+
+def known(statistic: Callable[[np.ndarray], np.floating], values: np.ndarray) -> float:
     """A statistic of the values that are not NaN, or NaN if there are none."""
-    known = values[~np.isnan(values)]
-    return float(statistic(known)) if len(known) else math.nan
+    values = values[~np.isnan(values)]
+    return float(statistic(values)) if len(values) else math.nan
 
 
-def _correlation(guess: np.ndarray, truth: np.ndarray, rounding: float) -> float:
-    """Pearson's. A constant guess scores 0; a constant truth has no score."""
-    if not len(truth) or np.ptp(truth) <= rounding:
-        return math.nan
-    return float(np.corrcoef(guess, truth)[0, 1]) if np.ptp(guess) else 0.0
+def _is_clear(terms: np.ndarray, noise: np.ndarray) -> bool:
+    """Whether the mean of some terms, from which `noise` was taken, is above zero."""
+    uncertainty = terms.std() / math.sqrt(len(terms)) if noise.any() else 0
+    return bool(len(terms) and terms.mean() > _CLEAR * uncertainty)
+
+
+def _variance(samples: np.ndarray, legal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Half the squared difference between the two states of a lot, and its standard error."""
+    ones, twos = slice(0, len(legal) - 1, 2), slice(1, None, 2)
+    weights = legal[ones, :, None] & legal[twos, None]  # [lots, k, k]
+    terms = np.zeros((len(weights), samples.shape[-1]))
+    for action in range(legal.shape[1]):
+        apart = samples[ones, :, action, None] - samples[twos]
+        squared = apart.mean(axis=1) ** 2 - apart.var(axis=1, ddof=1) / samples.shape[1]
+        terms += np.sum(weights[:, action, :, None] * squared, axis=1) / 2
+    return terms.sum(axis=0) / weights.sum(), terms.std(axis=0) * len(terms) ** 0.5 / weights.sum()
+
+
+def _squared_bias(errors: np.ndarray, legal: np.ndarray) -> np.ndarray:
+    by_state = np.sum(errors * legal[:, None, :, None], axis=2) / legal.sum()
+    by_lot = np.add.reduceat(by_state, np.arange(0, len(legal), 2))  # [lots, rollouts, features]
+    noise = by_lot.var(axis=1, ddof=1).sum(axis=0) / errors.shape[1]
+    return np.maximum(by_lot.mean(axis=1).sum(axis=0) ** 2 - noise, 0)

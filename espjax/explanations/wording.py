@@ -1,20 +1,25 @@
-"""One decision in words, and as a table. The terminal, the figure and the page all say this."""
+"""One decision in words. The terminal, the figure and the page all say this.
+
+Only what was measured and confirmed is stated as fact. The rest is called the agent's belief.
+"""
 
 import math
-import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from espjax.explanations.evidence import CONFIRMED, UNRESOLVED, beyond_noise
+
 if TYPE_CHECKING:
     from espjax.explanations.explanation import Explanation
 
-MOST_ROWS = 16
 _MOST_NAMED = 3
-_LINE = 100
-_LONG_NAME = 18
+_MOST_MISSED = 2
+_LARGE = 0.25  # of the largest contribution: a missed effect that is worth this much is named
+_MATTERS = 0.1  # and a wrong weight that moves this much
 _ROUNDING = 16 * np.finfo(np.float32).eps  # of a Q-value, relative to its size
+_MISTAKEN, _UNCHECKED = "mistaken", "unchecked"
 
 
 def number(value: float | np.ndarray, signed: bool = False, digits: int = 3) -> str:
@@ -28,156 +33,213 @@ def number(value: float | np.ndarray, signed: bool = False, digits: int = 3) -> 
     return f"{value:{sign}.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
 
 
-def sentence(why: "Explanation") -> str:
-    first, second = (f'"{why.action_names[action]}"' for action in (why.preferred, why.other))
-    gap = number(abs(why.q_gap))
-    if why.holds:
-        return f"The agent prefers {first} to {second} by {gap}, {_because(why)}{_verdict(why)}"
-    if (reverse := why.swapped()).holds:
-        refusal = f"The agent does not prefer {first}."
-        return f"{refusal} It prefers {second} by {gap}, {_because(reverse)}{_verdict(reverse)}"
-    if abs(why.q_gap) > _ROUNDING * abs(why.preferred_q):
-        winner, loser = (first, second) if why.q_gap > 0 else (second, first)
-        return (
-            f"The agent prefers {winner} to {loser} by {gap}, but no set of features accounts "
-            "for it: their contributions do not favour that action."
-        )
-    return f"It is a tie: the agent values {first} and {second} the same{_why_tied(why)}"
-
-
-def _because(why: "Explanation") -> str:
-    reasons = _ranked(why, why.msx)
-    named = reasons if len(reasons) <= _MOST_NAMED + 1 else reasons[:_MOST_NAMED]
-    parts = [_expectation(why, index, "worth " * (index == named[0])) for index in named]
-    if rest := reasons[len(named) :]:
-        parts.append(f"{len(rest)} smaller gains ({number(why.contributions[rest].sum(), True)})")
-    because = f"because it expects {_listed(parts)}."
-    against = _ranked(why, why.contributions < 0)
-    if not against:
-        return f"{because} Nothing speaks against it."
-    subject = "That alone outweighs" if len(reasons) == 1 else "Together these outweigh"
-    worst = _expectation(why, against[0])
-    if len(against) == 1:
-        return f"{because} {subject} the one drawback: it expects {worst}."
-    drawbacks = "both drawbacks" if len(against) == 2 else f"all {len(against)} drawbacks"
-    total = number(why.contributions[against].sum())
-    return f"{because} {subject} {drawbacks} ({total}). The largest is that it expects {worst}."
-
-
-def _verdict(why: "Explanation") -> str:
-    """Whether the reasons have the sign that was measured."""
-    if why.measured_delta is None:
-        return ""
-    wrong = _ranked(why, why.msx & (np.sign(why.measured_delta) != np.sign(why.delta)))
-    if not wrong:
-        reasons = "the reason given" if why.msx.sum() == 1 else "each reason given"
-        return f" Playing both actions out confirms the direction of {reasons}."
-    worst = wrong[0]
-    predicted, measured = (number(d[worst], True) for d in (why.delta, why.measured_delta))
-    more = f", nor {len(wrong) - 1} more of the reasons" * (len(wrong) > 1)
-    return (
-        f' But playing both actions out does not confirm "{why.feature_names[worst]}" '
-        f"(difference predicted {predicted}, measured {measured}){more}."
-    )
-
-
-def _why_tied(why: "Explanation") -> str:
-    if not why.delta.any():
-        return ", because it expects the same future after either."
-    if not why.contributions.any():
-        return ", because it gives no weight to the features in which they differ."
-    largest = _expectation(why, _ranked(why, why.contributions != 0)[0], "worth ")
-    return f", to within rounding. They differ most in that the first promises {largest}."
-
-
-def _expectation(why: "Explanation", index: int, label: str = "") -> str:
-    amount = "more" if why.delta[index] > 0 else "less"
-    worth = number(why.contributions[index], signed=True)
-    return f'{amount} "{why.feature_names[index]}" ({label}{worth})'
-
-
-def _ranked(why: "Explanation", members: np.ndarray) -> list[int]:
-    order = np.argsort(-np.abs(why.contributions), kind="stable")
-    return order[members[order]].tolist()
-
-
-def _listed(parts: Sequence[str]) -> str:
+def listed(parts: Sequence[str]) -> str:
     return parts[0] if len(parts) == 1 else f"{', '.join(parts[:-1])} and {parts[-1]}"
 
 
-def shown_features(why: "Explanation", most: int = MOST_ROWS) -> tuple[list[int], list[int]]:
-    """The features that get a row, from the best reason to the worst drawback, and the rest."""
-    size, marked = np.abs(why.contributions), why.reasons | why.drawbacks
-    order = np.lexsort((-size, ~marked)).tolist()
-    most += len(order) == most + 1  # a row for "1 other feature" would save nothing
-    return sorted(order[:most], key=lambda index: -why.contributions[index]), order[most:]
+def weight_fault(name: str, weight: float, true: float) -> str:
+    return f'"{name}" at {number(weight, True)} where the rewards give {number(true, True)}'
 
 
-def roles(why: "Explanation") -> np.ndarray:
-    """The mark of each feature, MSX, MSX- or none, on behalf of whichever action wins."""
-    return np.where(why.reasons, "MSX", np.where(why.drawbacks, "MSX-", ""))
+def horizon(discount: float) -> str:
+    """The span that a discounted sum is of: its weights add up to 1 / (1 - discount) steps."""
+    if discount == 1:
+        return "by the end of the episode"
+    steps = round(float(f"{1 / (1 - discount):.2g}"))
+    return f"over the next {steps:,} steps" if steps > 1 else "on the next step"
 
 
-def report(why: "Explanation") -> str:
-    """The sentence, a table of features, and how to read it."""
-    names, notes = [why.preferred_name, why.other_name], []
-    if max(map(len, names)) > _LONG_NAME:
-        names, notes = ["A", "B"], [f'A is "{names[0]}". B is "{names[1]}".']
-    notes.append(
-        "Under each action is the discounted sum of the feature that the agent expects (its GVF). "
-        "Difference x weight = contribution."
+def sentence(why: "Explanation") -> str:
+    reverse = why.swapped()
+    story = _Story(reverse if reverse.holds else why)
+    opening = _outcome(why) if why.post_hoc else _preference(why)
+    grounds = story.grounds() if story.why.holds else story.without_grounds()
+    return " ".join([opening, *grounds, *story.missed(), *story.wrong_weights(), *_caveats(why)])
+
+
+def _actions(why: "Explanation") -> tuple[str, str]:
+    return f'"{why.action_names[why.preferred]}"', f'"{why.action_names[why.other]}"'
+
+
+def _is_tie(why: "Explanation") -> bool:
+    return bool(abs(why.q_gap) <= _ROUNDING * abs(why.preferred_q))
+
+
+def _preference(why: "Explanation") -> str:
+    (first, second), gap = _actions(why), number(abs(why.q_gap))
+    if why.swapped().holds:
+        return f"The agent does not prefer {first}. It prefers {second} by {gap}."
+    if _is_tie(why) and not why.holds:
+        return f"It is a tie: the agent values {first} and {second} the same."
+    winner, loser = (first, second) if why.q_gap > 0 else (second, first)
+    return f"The agent prefers {winner} to {loser} by {gap}."
+
+
+def _outcome(why: "Explanation") -> str:
+    """The agent's choice, and the returns of the two actions."""
+    assert why.measured_gap is not None and why.measured_gap_error is not None
+    assert why.chosen is not None
+    (first, second), gap, error = _actions(why), why.measured_gap, why.measured_gap_error
+    choice = f'The agent chooses "{why.action_names[why.chosen]}".'
+    if beyond_noise(gap, error, len(why.feature_names)):
+        winner, loser = (first, second) if gap > 0 else (second, first)
+        amount = number(abs(gap), digits=2)
+        return f"{choice} Played out, {winner} earns about {amount} more return than {loser}."
+    if not error:
+        return f"{choice} Played out, {first} and {second} earn the same return."
+    spread = f"{number(gap, True, 2)} ± {number(error, digits=1)}"
+    return (
+        f"{choice} Played out, {first} earns no clearly different return from {second} ({spread})."
     )
-    if why.measured_delta is not None:
-        notes.append("Measured is the difference when both actions are really played out.")
-    if why.reasons.any():
-        notes.append(
-            "MSX marks the fewest reasons that outweigh all drawbacks; MSX- the drawbacks that "
-            "make each of them necessary."
-        )
-    notes.append(f"The contributions miss the Q gap by {number(abs(why.residual), digits=2)}.")
-    words, legend = (textwrap.fill(text, _LINE) for text in (why.sentence, " ".join(notes)))
-    return "\n\n".join([words, _table(why, names), legend])
 
 
-def _table(why: "Explanation", actions: list[str]) -> str:
-    shown, rest = shown_features(why)
-
-    def column(title: str, values: np.ndarray, signed: bool, *last: str) -> list[str]:
-        cells = [number(value, signed, 3 if signed else 4) for value in values[shown]]
-        folded, total = last or ("", "")
-        return [title, *cells, *[folded] * bool(rest), total]
-
-    others, gap = number(why.contributions[rest].sum(), True), number(why.q_gap, True)
-    labels = [why.feature_names[index] for index in shown] + [f"{len(rest)} others"] * bool(rest)
-    measured = [] if why.measured_delta is None else [column("measured", why.measured_delta, True)]
-    columns = [
-        ["feature", *labels, "Q"],
-        column(actions[0], why.preferred_gvfs, False, "", number(why.preferred_q, digits=4)),
-        column(actions[1], why.other_gvfs, False, "", number(why.other_q, digits=4)),
-        column("difference", why.delta, True),
-        *measured,
-        column("weight", why.theta, True),
-        column("contribution", why.contributions, True, others, gap),
-    ]
-    widths = [max(map(len, cells)) for cells in columns]
-    marks = ["", *roles(why)[shown], *[""] * bool(rest), ""]
-    lines = [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), mark]).rstrip()
-        for name, *cells, mark in zip(*columns, marks, strict=True)
-    ]
-    rule = "-" * len(lines[0])
-    return "\n".join([lines[0], rule, *lines[1:-1], rule, lines[-1]])
+def _caveats(why: "Explanation") -> list[str]:
+    if why.post_hoc:
+        return ["This is post hoc: it says what follows from an action, not how the agent decides."]
+    caveats = []
+    if why.gvf_epsilon:
+        caveats.append(f"All this is with {100 * why.gvf_epsilon:.3g}% of later actions at random.")
+    if why.verdicts is None:
+        caveats.append("Nothing was checked: these are only the agent's beliefs.")
+    return caveats
 
 
-def batch_summary(why: "Explanation") -> str:
-    size = " x ".join(f"{length:,}" for length in why.shape)
-    text = f"Explanation of {size} decisions in {len(why.feature_names)} features"
-    if why:
-        text += (
-            f": median Q gap {number(np.median(why.q_gap))}, "
-            f"median MSX size {np.median(why.msx.sum(axis=-1)):g}, "
-            f"largest residual {number(np.abs(why.residual).max(), digits=2)}"
-        )
-    if doubtful := np.sum(~why.holds):
-        text += f", {doubtful:,} tied or not preferred"
-    return f"<{text}. Index it to read one.>"
+class _Story:
+    """The sentences on behalf of `preferred`. It remembers what has been said, to say it once."""
+
+    def __init__(self, why: "Explanation") -> None:
+        self.why, self.action = why, _actions(why)[0]
+        self.named: list[int] = []
+        self.horizon = ""
+
+    def grounds(self) -> list[str]:
+        why, reasons = self.why, self._ranked(self.why.msx)
+        named = reasons if len(reasons) <= _MOST_NAMED + 1 else reasons[:_MOST_NAMED]
+        told = []
+        for standing in dict.fromkeys(map(self._standing, named)):
+            told.append(self._reasons([i for i in named if self._standing(i) == standing]))
+        if rest := reasons[len(named) :]:
+            total = number(why.contributions[rest].sum(), True)
+            checked = sum(self._standing(index) == CONFIRMED for index in rest)
+            tally = f", {checked} of them borne out" * (why.verdicts is not None)
+            told.append(f"There are {len(rest)} smaller reasons ({total}){tally}.")
+        return [*told, *self._drawbacks()]
+
+    def without_grounds(self) -> list[str]:
+        why = self.why
+        if not _is_tie(why):
+            return ["No set of features accounts for it: their contributions do not favour it."]
+        if not why.delta.any():
+            same = "No feature was seen to differ." if why.post_hoc else ""
+            return [same or "It expects the same future after either."]
+        sizes = np.abs(why.contributions if why.contributions.any() else why.delta)
+        largest = int(sizes.argmax())
+        return [f"The largest difference for {self.action} is {self._judged(largest)}."]
+
+    def missed(self) -> list[str]:
+        """Large measured effects that the agent expects less than half of."""
+        why = self.why
+        if why.post_hoc or why.measured_delta is None or why.measured_error is None:
+            return []
+        sure = beyond_noise(why.measured_delta, why.measured_error, len(why.feature_names))
+        worth = sure * np.fmax(np.abs(why.theta), np.abs(why.terms.known_weights or 0))
+        expected = why.delta * np.sign(why.measured_delta)
+        large = (worth > _LARGE * np.abs(why.contributions).max()) & (sure > 2 * expected)
+        order = [i for i in np.argsort(-worth).tolist() if large[i] and i not in self.named]
+        effects = [self._fact(index) for index in order[:_MOST_MISSED]]
+        return [f"The agent misses that {self.action} brings {listed(effects)}."] if effects else []
+
+    def wrong_weights(self) -> list[str]:
+        """Those that matter here, and are not within a factor of two of the rewards' own."""
+        why, known = self.why, np.array(self.why.terms.known_weights)
+        if why.post_hoc or not known.size:
+            return []
+        low, high = np.sort([known / 2, known * 2], axis=0)
+        misplaced = np.abs((why.theta - known) * why.delta)
+        matters = misplaced > _MATTERS * np.abs(why.contributions).max()
+        matters[self.named] = True
+        wrong = self._ranked(matters & ((why.theta < low) | (why.theta > high)))
+        faults = [weight_fault(why.feature_names[i], why.theta[i], known[i]) for i in wrong]
+        return [f"It mistakenly weighs {listed(faults[:_MOST_NAMED])}."] if faults else []
+
+    def _standing(self, index: int) -> str:
+        if self.why.verdicts is None:
+            return _UNCHECKED
+        verdict = str(self.why.verdicts[index])
+        return verdict if verdict in (CONFIRMED, UNRESOLVED) else _MISTAKEN
+
+    def _reasons(self, indices: list[int]) -> str:
+        """Reasons of one standing."""
+        why, standing = self.why, self._standing(indices[0])
+        claims = listed([self._claim(index) for index in indices])
+        if standing == CONFIRMED:
+            lead = "" if why.post_hoc else "Playing both out confirms that "
+            return f"{lead}{self.action} brings {claims}."
+        if standing == _MISTAKEN:
+            return f"It mistakenly expects {claims}."
+        if standing == _UNCHECKED:
+            return f"It expects {claims}."
+        lead = f"{self.action} may bring" if why.post_hoc else "It expects"
+        return f"{lead} {claims}, which {why.rollouts:,} rollouts left unresolved."
+
+    def _drawbacks(self) -> list[str]:
+        why, against = self.why, self._ranked(self.why.contributions < 0)
+        if not against:
+            return ["No drawback was measured." if why.post_hoc else "It sees no drawback."]
+        lead = "By these weights that outweighs" if why.post_hoc else "In its view that outweighs"
+        if len(against) == 1:
+            return [f"{lead} the one drawback, which is {self._judged(against[0])}."]
+        count = "both drawbacks" if len(against) == 2 else f"all {len(against)} drawbacks"
+        total = number(why.contributions[against].sum())
+        return [f"{lead} {count} ({total}).", f"The largest is {self._judged(against[0])}."]
+
+    def _judged(self, index: int) -> str:
+        standing = self._standing(index)
+        lead = {CONFIRMED: "real:", _UNCHECKED: "that it expects"}.get(standing)
+        lead = lead or f"{standing}: {'perhaps' if self.why.post_hoc else 'it expects'}"
+        return f"{lead} {self._claim(index)}"
+
+    def _claim(self, index: int) -> str:
+        """The amount, its unit and the horizon, then its worth."""
+        why, standing, worth = self.why, self._standing(index), self._worth(index)
+        self.named.append(index)
+        if standing == CONFIRMED:
+            return f"{self._fact(index)} ({worth})"
+        if standing == _MISTAKEN:
+            assert why.measured_delta is not None and why.measured_error is not None
+            measured, error = why.measured_delta[index], why.measured_error[index]
+            found = f"about {self._amount(index, measured)}"
+            if not beyond_noise(measured, error, len(why.feature_names)):
+                found = "no clear difference" if error else "no difference"
+            worth += f"; measured: {found}"
+        return f"{self._effect(index, why.delta[index])} ({worth})"
+
+    def _fact(self, index: int) -> str:
+        assert self.why.measured_delta is not None
+        return f"about {self._effect(index, self.why.measured_delta[index])}"
+
+    def _effect(self, index: int, value: float) -> str:
+        said, self.horizon = self.horizon, horizon(self.why.terms.discounts[index])
+        span = f" {self.horizon}" * (self.horizon != said)
+        return f'{self._amount(index, value)} "{self.why.feature_names[index]}"{span}'
+
+    def _amount(self, index: int, value: float) -> str:
+        words = number(abs(value), digits=2), self.why.terms.units[index]
+        return " ".join([*filter(None, words), "more" if value > 0 else "less"])
+
+    def _worth(self, index: int) -> str:
+        why = self.why
+        group = list(next((each for each in why.terms.groups if index in each), (index,)))
+        if set(group) & set(self.named):
+            return "counted above"
+        holder = " to the agent" * (not why.post_hoc and not self.named)
+        worth = f"worth {number(why.contributions[group].sum(), signed=True)}{holder}"
+        others = [f'"{why.feature_names[other]}"' for other in group if other != index]
+        if not others:
+            return worth
+        partners = listed(others) if len(others) <= _MOST_NAMED else f"{len(others)} other features"
+        return f"{worth} together with {partners}, as their weights cannot be told apart"
+
+    def _ranked(self, members: np.ndarray) -> list[int]:
+        order = np.argsort(-np.abs(self.why.contributions), kind="stable")
+        return order[members[order]].tolist()

@@ -10,9 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from espjax.envs import Env, Position
+from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
-from espjax.explanations import wording
+from espjax.explanations import tables
+from espjax.explanations.evidence import VERDICTS
 from espjax.explanations.explanation import Explanation
 from espjax.explanations.wording import number
 from espjax.figures.drawings import draw_position
@@ -20,8 +21,9 @@ from espjax.figures.drawings import draw_position
 STRONG, PALE = ("#0072b2", "#d97a00"), ("#a9cfe6", "#f3d3a3")  # of the preferred, and the other
 _INK, _MUTED, _STRIPE, _MEASURED = "#1d232a", "#5c6670", "#f4f5f7", "#009e73"
 _ROW, _LINE, _MARGIN = 0.4, 0.23, 0.3  # inches
-_SCENE, _PANEL, _GAP, _LETTER = 3.7, 3.1, 0.25, 0.072
+_SCENE, _PANEL, _GAP, _LETTER, _VERDICT = 3.3, 2.9, 0.25, 0.072, 0.8
 _LONGEST_LABEL = 34
+_VERDICT_COLOURS = dict(zip(VERDICTS, ("#00704f", "#9a5b00", "#b3261e", _MUTED), strict=True))
 _HATCHES = {"MSX": "////", "MSX-": "...."}
 _MEANINGS = {
     "MSX": "the fewest reasons that outweigh all drawbacks",
@@ -31,20 +33,21 @@ _STYLE: Any = {"text.parse_math": False, "text.color": _INK, "font.size": 9.5}
 
 
 def decision_figure(
-    why: Explanation, env: Env | None = None, position: Position | None = None, title: str = ""
+    why: Explanation, env: Env | None = None, position: EnvBatch | None = None, title: str = ""
 ) -> Figure:
     """Draw one decision. With `env` and an unbatched `position`, its state is drawn too."""
     if why.shape:
         raise InputError(f"This explains a batch of shape {why.shape}; draw one, such as why[0].")
-    shown, rest = wording.shown_features(why)
+    shown, rest = tables.shown_features(why)
     labels = [textwrap.fill(why.feature_names[i], _LONGEST_LABEL, max_lines=2) for i in shown]
     labels += [f"{len(rest)} other features"] * bool(rest)
-    panels = [_draw_gvfs, *[_draw_differences] * (why.measured_delta is not None), _draw_worth]
+    panels = [_draw_gvfs, _draw_worth, *[_draw_differences] * (why.measured_delta is not None)]
 
     has_scene = env is not None and position is not None
     longest = max(len(line) for label in labels for line in label.split("\n"))
     left = _MARGIN + has_scene * _SCENE + _GAP + _LETTER * longest
     width = left + len(panels) * (_PANEL + _GAP) - _GAP + _MARGIN
+    width += _VERDICT * (why.verdicts is not None)
     words = textwrap.wrap(why.sentence, int((width - 2 * _MARGIN) / 0.091))
     rows, bottom = max(len(labels) * _ROW, 3.0), 0.85
     height = bottom + rows + 0.75 + _LINE * len(words) + _MARGIN + 0.3 * bool(title)
@@ -88,24 +91,31 @@ def _draw_rows(ax: Axes, labels: list[str]) -> None:
 
 
 def _draw_gvfs(ax: Axes, why: Explanation, shown: list[int], rest: list[int]) -> None:
-    _head(ax, "What it expects", "discounted sums (GVFs), each row to its own scale")
+    heading = "What follows" if why.post_hoc else "What it expects"
+    _head(ax, heading, "discounted sums (GVFs), each row to its own scale")
     gvfs = np.stack([why.preferred_gvfs, why.other_gvfs])[:, shown]
     # Features have different units: on one scale, the one that decides is often invisible.
     sizes = np.abs(gvfs).max(axis=0)
-    _paired_bars(ax, gvfs, gvfs / np.where(sizes > 0, sizes, 1), STRONG, digits=4)
+    texts = [[number(value, digits=4) for value in side] for side in gvfs]
+    _bars(ax, texts, gvfs / np.where(sizes > 0, sizes, 1), STRONG, room=0.23)
 
 
 def _draw_differences(ax: Axes, why: Explanation, shown: list[int], rest: list[int]) -> None:
-    assert why.measured_delta is not None
+    assert why.measured_delta is not None and why.verdicts is not None
     _head(ax, "Is it right?", "differences, with bars scaled by their weight")
-    deltas = np.stack([why.delta, why.measured_delta])[:, shown]
-    _paired_bars(ax, deltas, deltas * np.abs(why.theta[shown]), (_MUTED, _MEASURED), signed=True)
+    deltas = np.stack([why.delta, why.measured_delta])[:, shown] * np.abs(why.theta[shown])
+    texts = np.array([[number(value, True) for value in why.delta], tables.measured_texts(why)])
+    first = int(why.post_hoc)  # there is then no belief
+    _bars(ax, texts[first:, shown], deltas[first:], (_MUTED, _MEASURED)[first:], room=0.3)
+    for row, verdict in enumerate(why.verdicts[shown]):
+        colour, place = _VERDICT_COLOURS[verdict], ax.get_yaxis_transform()
+        ax.text(1.03, row, verdict, color=colour, transform=place, va="center", size=8.5)
 
 
 def _draw_worth(ax: Axes, why: Explanation, shown: list[int], rest: list[int]) -> None:
     _head(ax, "What that is worth", f"contributions to the Q gap of {number(why.q_gap, True)}")
     worth = [*why.contributions[shown], *[why.contributions[rest].sum()] * bool(rest)]
-    roles = [*wording.roles(why)[shown], *[""] * bool(rest)]
+    roles = [*tables.roles(why)[shown], *[""] * bool(rest)]
     for row, (value, role) in enumerate(zip(worth, roles, strict=True)):
         colour = (STRONG if role else PALE)[int(value < 0)]
         ax.barh(row, value, 0.6, color=colour, hatch=_HATCHES.get(role), edgecolor="white", lw=0)
@@ -114,16 +124,14 @@ def _draw_worth(ax: Axes, why: Explanation, shown: list[int], rest: list[int]) -
     _fit(ax, np.array(worth), room=0.27, least=0.15)
 
 
-def _paired_bars(
-    ax: Axes, values: np.ndarray, lengths: np.ndarray, colours: tuple[str, str], **style: Any
-) -> None:
-    """Two bars to a row. `values` and `lengths` are [2, rows], and `style` is of the numbers."""
-    for side, offset in enumerate((-0.19, 0.19)):
-        rows = np.arange(values.shape[1]) + offset
-        ax.barh(rows, lengths[side], 0.34, color=colours[side])
-        for row, length, value in zip(rows, lengths[side], values[side], strict=True):
-            _label(ax, row, length, number(value, **style), size=7.5)
-    _fit(ax, lengths, room=0.23, least=0.02)
+def _bars(ax: Axes, texts: Any, lengths: np.ndarray, colours: tuple[str, ...], room: float) -> None:
+    """One or two bars to a row. `texts` and `lengths` are [bars, rows]."""
+    for side, colour in enumerate(colours):
+        rows = np.arange(lengths.shape[1]) + 0.38 * (side - (len(colours) - 1) / 2)
+        ax.barh(rows, lengths[side], 0.34, color=colour)
+        for row, length, text in zip(rows, lengths[side], texts[side], strict=True):
+            _label(ax, row, length, text, size=7.5)
+    _fit(ax, lengths, room, least=0.02)
 
 
 def _fit(ax: Axes, values: np.ndarray, room: float, least: float) -> None:
@@ -154,8 +162,10 @@ def _draw_legend(figure: Figure, why: Explanation) -> None:
         for colour, (name, q) in zip(STRONG, actions, strict=True)
     ]
     if why.measured_delta is not None:
-        entries += [(Patch(color=_MUTED), "predicted"), (Patch(color=_MEASURED), "measured")]
-    roles = wording.roles(why)
+        policy = f" at ε = {why.gvf_epsilon:g}" * bool(why.gvf_epsilon)
+        entries += [(Patch(color=_MUTED), "believed")] * (not why.post_hoc)
+        entries += [(Patch(color=_MEASURED), f"measured{policy}")]
+    roles = tables.roles(why)
     for role in (role for role in _HATCHES if role in roles):
         colour = STRONG[int(why.contributions[roles == role][0] < 0)]
         hatched = Patch(facecolor=colour, hatch=_HATCHES[role], edgecolor="white", lw=0)

@@ -8,81 +8,99 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from espjax.explanations import wording
+from espjax.explanations import tables
+from espjax.explanations.answers import FEWEST_ROLLOUTS
 from espjax.explanations.explanation import Explanation
-from espjax.explanations.review import Comparisons, Review
+from espjax.explanations.review import Comparisons, Questions, Review
 from espjax.explanations.wording import number
 from espjax.figures import frames
+
+_OTHER_PAIRS = 8  # those that a reader has to pick get this many times fewer rollouts
 
 
 def episode_page(
     review: Review,
-    decisions: Comparisons | None = None,
+    questions: Questions | None = None,
     opening: int | None = None,
     *,
     title: str = "",
-    measure: bool = False,
+    audit: str = "",
 ) -> str:
     """The page, as HTML.
 
     Args:
         review: the run and its episode.
-        decisions: what each step compares until the reader picks; `review.decisions()`.
+        questions: what each step compares until the reader picks; `review.questions()`.
         opening: the index of the one shown first; the one with the widest gap.
         title: says which run this is.
-        measure: show each measured difference beside the predicted one.
+        audit: says how its audit went.
     """
-    env, episode = review.run.experiment.env, review.episode
-    decisions = review.decisions() if decisions is None else decisions
-    widest = decisions.widest()
-    opening = widest[0] if opening is None else opening
-    pairs = review.measured(review.pairs(decisions)) if measure else review.pairs(decisions)
-    steps = _steps(review, decisions, pairs)
+    env, episode = review.subject.env, review.episode
+    questions = review.questions() if questions is None else questions
+    opening = questions.widest(1)[0] if opening is None else opening
+    decisions = review.answers(questions)
+    fewer = max(review.rollouts // _OTHER_PAIRS, FEWEST_ROLLOUTS)
+    steps = _steps(review, decisions, review.answers(review.pairs(questions), fewer))
     used = {action for step in steps for action in (*step["actions"], step["played"])} - {None}
+    times, why = decisions
+
+    def jumps(indices: list[int], sizes: np.ndarray) -> list[tuple]:
+        return [(times[i], number(sizes[i]), episode.follows_chance(times[i])) for i in indices]
+
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("espjax.figures"), autoescape=True, trim_blocks=True
     )
     return templates.get_template("episode.html").render(
         env=env.name,
         title=title,
+        audit=audit,
         summary=episode.summary,
         length=len(episode),
-        measure=measure,
-        sentence=decisions.why[opening].sentence,
-        widest=[(decisions.times[i], number(abs(decisions.why.q_gap[i]))) for i in widest],
+        epsilon=episode.epsilon,
+        post_hoc=why.post_hoc,
+        measured=why.verdicts is not None,
+        gvf_note=tables.gvf_note(why),
+        weight_note=tables.weight_note(why) * why.post_hoc,
+        sentence=why[opening].sentence,
+        widest=jumps(decisions.widest(), np.abs(why.q_gap)),
+        doubtful=jumps(decisions.most_doubtful(), why.doubt),
         names={
-            "features": env.spec.feature_names,
+            "features": why.feature_names,
+            "units": why.terms.units,
             "actions": {action: env.action_name(action) for action in used},
-            "opening": int(decisions.times[opening]),
-            "mostRows": wording.MOST_ROWS,
+            "values": [name for name, _ in tables.named_values(env, episode.at(0).observation)],
+            "postHoc": why.post_hoc,
+            "measured": why.verdicts is not None,
+            "opening": int(times[opening]),
+            "mostRows": tables.MOST_ROWS,
             "frameRate": frames.frame_rate(len(episode)),
         },
-        packed=_packed({"steps": steps, "frames": frames.svg_frames(env, episode)}),
+        packed=_packed(
+            {"steps": steps, "frames": frames.svg_frames(env, episode, review.progress)}
+        ),
     )
 
 
 def _steps(review: Review, decisions: Comparisons, pairs: Comparisons) -> list[dict[str, Any]]:
     """Numbers go as text, so the page shows the very digits that its sentences quote."""
-    played = review.episode.action
+    env, episode = review.subject.env, review.episode
     steps: list[dict[str, Any]] = [
         {
-            "played": None if played is None else int(played[time]),
-            "explored": played is not None and bool(q[played[time]] < q.max()),
-            "legal": int(np.sum(q != -np.inf)),
-            "actions": {},
+            "played": None if episode.action is None else int(episode.action[time]),
+            "explored": episode.follows_chance(time + 1),
+            "values": [text for _, text in tables.named_values(env, observation)],
+            "legal": int(np.sum(review.scores[time] != -np.inf)),
+            "actions": {},  # the rank of each, from 1
             "pairs": {},
         }
-        for time, q in enumerate(review.q_values)
+        for time, observation in enumerate(episode.position.observation)
     ]
-    for time, why in zip(*pairs, strict=True):
+    for done, (time, why) in enumerate(zip(*pairs, strict=True)):
+        review.progress("comparisons written", done, len(pairs.times))
         steps[time]["pairs"][f"{why.preferred},{why.other}"] = _pair(why)
-        known = steps[time]["actions"]
-        for action, q, gvfs in (
-            (int(why.preferred), why.preferred_q, why.preferred_gvfs),
-            (int(why.other), why.other_q, why.other_gvfs),
-        ):
-            if action not in known:
-                known[action] = {"q": number(q, digits=4), "gvfs": _texts(gvfs, digits=4)}
+        scores = review.scores[time]
+        for action in int(why.preferred), int(why.other):
+            steps[time]["actions"][action] = 1 + int(np.sum(scores > scores[action]))
     times, why = decisions
     for time, one, two, gap in zip(times, why.preferred, why.other, why.q_gap, strict=True):
         steps[time] |= {"usual": [int(one), int(two)], "gap": number(abs(gap))}
@@ -90,16 +108,27 @@ def _steps(review: Review, decisions: Comparisons, pairs: Comparisons) -> list[d
 
 
 def _pair(why: Explanation) -> dict[str, Any]:
-    measured = why.measured_delta
-    return {
-        "sentences": [why.sentence, why.swapped().sentence],
+    both = why, why.swapped()
+    pair = {
+        "sentences": [each.sentence for each in both],
+        "methods": [
+            " ".join([*tables.rollout_notes(why), *tables.group_notes(each)]) for each in both
+        ],
+        "q": _texts(np.array([why.preferred_q, why.other_q]), digits=4),
+        "gvfs": [_texts(gvfs, digits=4) for gvfs in (why.preferred_gvfs, why.other_gvfs)],
         "gap": number(why.q_gap, signed=True),
         "residual": number(abs(why.residual), digits=2),
         "delta": _texts(why.delta, signed=True),
-        "measured": None if measured is None else _texts(measured, signed=True),
         "theta": _texts(why.theta, signed=True),
         "worth": _texts(why.contributions, signed=True),
-        "roles": wording.roles(why).tolist(),
+        "roles": tables.roles(why).tolist(),
+    }
+    if why.measured_delta is None or why.measured_error is None or why.verdicts is None:
+        return pair
+    return pair | {
+        "measured": _texts(why.measured_delta, signed=True),
+        "errors": _texts(why.measured_error, digits=1),
+        "verdicts": why.verdicts.tolist(),
     }
 
 

@@ -15,6 +15,7 @@ from PIL import Image
 
 from espjax.envs import Env
 from espjax.explanations.episode import Episode
+from espjax.explanations.measuring import Progress, silent
 from espjax.figures.drawings import draw_position
 
 _INCHES = (4.8, 3.6)
@@ -28,13 +29,14 @@ def frame_rate(frames: int) -> float:
     return min(max(frames / _SECONDS, _SLOWEST), _FASTEST)
 
 
-def svg_frames(env: Env, episode: Episode) -> list[str]:
+def svg_frames(env: Env, episode: Episode, progress: Progress = silent) -> list[str]:
     """Frames repeat nearly all of each other's text, so together they compress very well."""
     canvas = FigureCanvasSVG(Figure(_INCHES))
     ax = canvas.figure.add_axes((0.01, 0.01, 0.98, 0.98))
     frames = []
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "espjax"}):
-        for _ in _drawn(ax, env, episode, range(len(episode))):
+        for time in _drawn(ax, env, episode, range(len(episode))):
+            progress("steps drawn", time, len(episode))
             text = io.StringIO()
             canvas.print_svg(text, metadata=_NO_METADATA)
             frames.append(re.sub(r' d="[^"]*"', _coarser, text.getvalue()))

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from espjax.envs import Env, Position
+from espjax.envs import Env, EnvBatch
 from espjax.envs.stepping import innermost
 from espjax.figures.drawings import classic_control, grid_world, lunar_lander, tug_of_war
 from espjax.figures.drawings.observations import draw_observation
@@ -33,7 +33,7 @@ def lookup(env: Env) -> Draw | None:
     return next((_BY_CLASS[name] for name in names if name in _BY_CLASS), None)
 
 
-def draw_position(ax: Axes, env: Env, position: Position) -> None:
+def draw_position(ax: Axes, env: Env, position: EnvBatch) -> None:
     """One unbatched position: its state if that is known and has a drawing, else what is seen."""
     if position.state is not None and (draw := lookup(env)):
         draw(ax, env.inner_state(position.state), env.params)

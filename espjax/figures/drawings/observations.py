@@ -19,6 +19,8 @@ def draw_observation(ax: Axes, observation: ArrayLike, names: Sequence[str] = ()
     ax.set(xticks=[], yticks=[])
     if array.ndim == 3:
         ax.imshow(_colours(array), interpolation="none")
+        if len(names) == array.shape[-1]:
+            _name_channels(ax, names, len(array))
     elif array.size <= _MOST_LISTED:
         _list(ax, array.ravel().astype(float), names)
     else:
@@ -33,9 +35,22 @@ def _colours(image: np.ndarray) -> np.ndarray:
     channels = image.shape[-1]
     if channels == 3 and not np.isin(image, (0, 1)).all():
         return shades
-    palette = matplotlib.colormaps["tab10"](np.arange(channels) % 10)[:, :3]
     strength = shades.max(axis=-1, keepdims=True)
-    return strength * palette[shades.argmax(axis=-1)] + (1 - strength) * np.array(_BACKGROUND)
+    return strength * _colour(shades.argmax(axis=-1)) + (1 - strength) * np.array(_BACKGROUND)
+
+
+def _colour(channel: ArrayLike) -> np.ndarray:
+    return np.asarray(matplotlib.colormaps["tab10"](np.asarray(channel) % 10))[..., :3]
+
+
+def _name_channels(ax: Axes, names: Sequence[str], rows: int) -> None:
+    """Beside the image, each in its colour."""
+    left, right = ax.get_xlim()
+    for channel, name in enumerate(names):
+        place = right + 0.03 * (right - left), (channel + 0.5) * rows / max(len(names), 10) - 0.5
+        ax.text(*place, name, color=_colour(channel), size=8, va="center", parse_math=False)
+    ax.set_xlim(left, right + 0.5 * (right - left))
+    ax.set_axis_off()
 
 
 def _list(ax: Axes, values: np.ndarray, names: Sequence[str]) -> None:

@@ -1,0 +1,77 @@
+"""What can be learned of an environment without playing it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnax.environments import spaces
+
+from espjax.envs.adapter import Env, EnvBatch
+from espjax.envs.features import Feature, Step
+from espjax.types import PyTree
+
+# These always draw random numbers, and a parameter can take away their effect.
+_NOISE: dict[str, Callable[[Any], Any]] = {
+    "gymnax.environments.classic_control.acrobot.Acrobot": lambda params: params.torque_noise_max,
+    "espjax.envs.grid_world.GridWorld": lambda params: params.slip,
+}
+
+
+def is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
+
+
+def is_deterministic(env: Env) -> bool:
+    """Whether chance provably plays no part between an episode's start and its end.
+
+    Rollouts that agree would not show it: they may all have missed something rare.
+    """
+    kind = type(env.gymnax)
+    if noise := _NOISE.get(f"{kind.__module__}.{kind.__name__}"):
+        return not noise(env.params)
+
+    def whole_state(step: Step) -> jax.Array:
+        return jnp.asarray(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(step.next_state)))
+
+    def outcome(key: jax.Array, envs: EnvBatch) -> PyTree:
+        # The state that `step` returns may be a fresh one, which chance does choose.
+        watched = env.replace(features=(Feature("state", whole_state),))
+        return watched.step(key, envs, jnp.zeros(1, jnp.int32))[1]
+
+    def for_two_keys(envs: EnvBatch) -> PyTree:
+        keys = jax.random.split(jax.random.key(0))
+        return jax.vmap(outcome, (0, None), out_axes=None)(keys, envs)
+
+    envs = jax.eval_shape(lambda: env.reset(jax.random.key(0), 1))
+    if any(map(is_key, jax.tree.leaves(envs))):
+        return False
+    try:
+        jax.eval_shape(for_two_keys, envs)
+    except ValueError:  # `vmap` refuses `out_axes=None` for what depends on the key
+        return False
+    return True
+
+
+def observation_bounds(env: Env) -> np.ndarray:
+    """The declared lowest and highest value of each entry: [2, entries]. Infinite if unknown."""
+    size = math.prod(env.spec.observation_shape)
+    try:
+        bounds = _bounds(env.gymnax.observation_space(env.params))
+    except NotImplementedError:
+        bounds = np.zeros((2, 0))
+    return bounds if bounds.shape == (2, size) else np.repeat([[-np.inf], [np.inf]], size, axis=1)
+
+
+def _bounds(space: Any) -> np.ndarray:
+    if isinstance(space, spaces.Discrete):
+        return np.array([[0.0], [space.n - 1]])
+    if isinstance(space, spaces.Box):
+        return np.array(
+            [np.broadcast_to(end, space.shape).ravel() for end in (space.low, space.high)], float
+        )
+    if isinstance(space, spaces.Dict | spaces.Tuple):  # in the order in which they are flattened
+        return np.hstack([_bounds(part) for part in jax.tree.leaves(space.spaces)])
+    raise NotImplementedError

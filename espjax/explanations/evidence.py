@@ -1,0 +1,94 @@
+"""What rollouts say of a difference, how surely, and whether that bears a belief out."""
+
+import statistics
+
+import numpy as np
+
+CONFIRMED, WRONG_SIZE, CONTRADICTED, UNRESOLVED = VERDICTS = (
+    "confirmed",
+    "wrong size",
+    "contradicted",
+    "unresolved",
+)
+ROUNDING = 1e-6  # of a float32 sum's size: a smaller difference is none
+_FALSE_VERDICTS = 0.05  # the chance of any in one decision, at most
+_LOOKS = 8  # at the rollouts so far, each of which could give one
+
+
+class Evidence:
+    """Running sums of the differences between two actions. Arrays are [comparisons, signals]."""
+
+    def __init__(self, comparisons: int, signals: int, exact: bool) -> None:
+        fields = [(name, float) for name in ("count", "total", "squares", "largest", "level")]
+        self.table, self.exact = np.zeros((comparisons, signals), fields), exact
+
+    def add(self, rows: np.ndarray, sums: np.ndarray, peak: np.ndarray, level: float = 0) -> None:
+        """Count trials [trials, 2, signals]. `level` is the share of each in the mean level."""
+        difference = sums[:, 0] - sums[:, 1]
+        difference[np.abs(difference) <= ROUNDING * np.abs(sums).max(axis=1)] = 0
+        np.add.at(self.table["count"], rows, 1)
+        np.add.at(self.table["total"], rows, difference)
+        np.add.at(self.table["squares"], rows, difference**2)
+        np.add.at(self.table["level"], rows, level * sums.mean(axis=1))
+        np.maximum.at(self.table["largest"], rows, np.maximum(np.abs(difference), peak))
+
+    def swapped(self) -> np.ndarray:
+        """The table with the two actions the other way round."""
+        table = self.table.copy()
+        table["total"] *= -1
+        return table
+
+    @property
+    def rollouts(self) -> np.ndarray:
+        return self.table["count"][:, 0].astype(int)
+
+    @property
+    def level(self) -> np.ndarray:
+        """Midway between the two actions' sums."""
+        return self.table["level"]
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.table["total"] / self.table["count"]
+
+    @property
+    def noise(self) -> np.ndarray:
+        """An unbiased estimate of the variance of `mean`."""
+        count = self.table["count"]
+        return np.maximum(self.table["squares"] / count - self.mean**2, 0) / np.maximum(
+            count - 1, 1
+        )
+
+    @property
+    def error(self) -> np.ndarray:
+        """The standard error of `mean`, allowing for something rare that no rollout met.
+
+        That is taken to be as large as the largest difference or single step seen, or else 1.
+        """
+        if self.exact:
+            return np.zeros(self.table.shape)
+        unseen = np.where(self.table["largest"] > 0, self.table["largest"], 1) / self.table["count"]
+        return np.sqrt(self.noise + unseen**2)
+
+
+def margin(features: int) -> float:
+    """How many standard errors a verdict allows for: 3.0 with 5 features, and 3.9 with 131."""
+    return statistics.NormalDist().inv_cdf(1 - _FALSE_VERDICTS / (_LOOKS * features))
+
+
+def judge(belief: np.ndarray, measured: np.ndarray, error: np.ndarray) -> np.ndarray:
+    """The verdict on each belief [..., features]. All that the measurement allows must agree."""
+    reach, size = margin(belief.shape[-1]) * error, np.abs(belief)
+    along = np.where(belief == 0, np.abs(measured), measured * np.sign(belief))
+    low, high = along - reach, along + reach
+    cases = {
+        CONFIRMED: (low >= size / 2) & (high <= 2 * size),
+        CONTRADICTED: high <= 0,
+        WRONG_SIZE: (low > 2 * size) | ((high < size / 2) & (low > -size / 2)),
+    }
+    return np.select(list(cases.values()), list(cases), UNRESOLVED)
+
+
+def beyond_noise(difference: np.ndarray, error: np.ndarray, features: int) -> np.ndarray:
+    """The part of a difference's size that chance cannot account for."""
+    return np.maximum(np.abs(difference) - margin(features) * error, 0)

@@ -1,0 +1,154 @@
+"""Taking actions for real, and summing what follows.
+
+A trial takes each of several actions in one state, and plays all of them out under the same
+random numbers, so that luck mostly cancels between them. Rollouts that reach the same state under
+the same luck have the same future, which is then played only once.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from espjax.envs import Env, EnvBatch
+from espjax.explanations import lanes
+from espjax.explanations.lanes import FREE, Lanes, Sums, joined, take
+from espjax.explanations.subject import Subject
+from espjax.settings import LARGEST_INT
+from espjax.types import PyTree
+
+Progress = Callable[[str, int, int], None]  # what is being counted, how many are done, and of
+_TAIL = 1e-4  # a rollout stops once the discount has fallen to this
+_MOST_STEPS = 10_000
+_BLOCKS_AT_ONCE = 32
+
+
+def silent(what: str, done: int, total: int) -> None:
+    """Progress that nobody sees."""
+
+
+class Outcomes(NamedTuple):
+    """Some of the trials that were asked for."""
+
+    row: np.ndarray  # [trials], which state
+    rollout: np.ndarray  # [trials], which of its trials
+    sums: np.ndarray  # [trials, actions, features + 1], discounted; the return last
+    peak: np.ndarray  # [features + 1], the largest size in one step
+
+
+@dataclasses.dataclass(frozen=True)
+class Trials:
+    """Actions to take in some states."""
+
+    subject: Subject
+    envs: EnvBatch  # [rows, ...]
+    actions: np.ndarray  # [rows, actions]
+    lots: np.ndarray  # [rows]; rows of one lot meet the same random numbers
+    purpose: int  # and trials of two purposes never do
+    returns: bool = True  # whether the reward is summed too, which can take far longer
+    progress: Progress = silent
+
+    @property
+    def discounts(self) -> np.ndarray:
+        return np.array([*self.subject.discounts, self.subject.reward_discount * self.returns], "f")
+
+    def play(self, rows: np.ndarray, rollouts: range, levels: bool) -> Iterator[Outcomes]:
+        """The trials of these rows, a few thousand at a time.
+
+        Without `levels`, the sums of a trial leave out any future that all its actions share.
+        """
+        row, rollout = (part.ravel() for part in np.meshgrid(rows, np.array(rollouts)))
+        order, count = np.lexsort((rollout, self.lots[row])), self.actions.shape[1]
+        size = _BLOCKS_AT_ONCE * lanes.width() // count
+        for first in range(0, len(order), size):
+            self.progress("rollouts", first, len(order))
+            part = order[first : first + size]
+            block = self._lanes(row[part], rollout[part])
+            yield Outcomes(row[part], rollout[part], *self._follow(block, levels))
+
+    def samples(self, rollouts: int, levels: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The sums [rows, rollouts, actions, features + 1], and the peak.
+
+        Where chance plays no part there is one rollout.
+        """
+        rollouts, rows = 1 if self.subject.exact else rollouts, len(self.actions)
+        sums = np.empty((rows, rollouts, self.actions.shape[1], len(self.discounts)))
+        peak = np.zeros(len(self.discounts))
+        for outcomes in self.play(np.arange(rows), range(rollouts), levels):
+            sums[outcomes.row, outcomes.rollout] = outcomes.sums
+            peak = np.maximum(peak, outcomes.peak)
+        return sums, peak
+
+    def _lanes(self, row: np.ndarray, rollout: np.ndarray) -> Lanes:
+        """A lane for each action of each trial."""
+        forced = self.actions[row].ravel()
+        row, rollout = (np.repeat(part, self.actions.shape[1]) for part in (row, rollout))
+
+        def redrawn(key: lanes.KeyData) -> lanes.KeyData:
+            """A key in the state is luck too, which the agent cannot know."""
+            return key.replace(data=(key.data.T ^ rollout.astype(key.data.dtype) + 1).T)
+
+        envs = lanes.map_keys(redrawn, take(self.envs, row))
+        return Lanes.of(envs, (self.purpose, self.lots[row], rollout), self.subject.epsilon, forced)
+
+    def _follow(self, block: Lanes, levels: bool) -> tuple[np.ndarray, np.ndarray]:
+        shape = (-1, self.actions.shape[1])
+        lane = np.arange(len(block.forced)).reshape(shape)  # in which each rollout now is
+        weight = np.ones((*lane.shape, len(self.discounts)))
+        total, peak = np.zeros_like(weight), np.zeros(len(self.discounts))
+        for time in range(0, _MOST_STEPS, lanes.STEPS):
+            lane = first_alike(block)[lane]
+            running = np.abs(weight).max(axis=-1) > _TAIL
+            if not levels:
+                apart = (lane != lane[:, :1]) | (weight != weight[:, :1]).any(axis=-1)
+                running &= apart.any(axis=1, keepdims=True)
+            if not running.any():
+                break
+            needed, place = np.unique(lane[running], return_inverse=True)
+            block, sums = self._advance(take(block, needed), time)
+            lane[running], lane[~running], weight[~running] = place, 0, 0
+            total[running] += weight[running] * sums.total[place]
+            weight[running] *= sums.weight[place]
+            peak = np.maximum(peak, sums.peak)
+        return total, peak
+
+    def _advance(self, block: Lanes, time: int) -> tuple[Lanes, Sums]:
+        subject, count, width = self.subject, len(block.forced), lanes.width()
+        parts = subject.agent, subject.state, _without_time_limit(subject.env)
+        # The last block wraps around, so that all have one shape and one program.
+        places = np.resize(np.arange(count), (math.ceil(count / width), width))
+        results = []
+        for rows in places:
+            envs, _, sums = lanes.advance(*parts, take(block, rows), time, self.discounts)
+            results.append(jax.device_get((envs, sums)))
+        envs, sums = joined(results)
+        moved = block._replace(
+            envs=take(envs, slice(count)), forced=np.full_like(block.forced, FREE)
+        )
+        return moved, sums._replace(peak=sums.peak.reshape(len(places), -1).max(axis=0))
+
+
+def horizon(discount: float) -> int:
+    """The steps that a discount needs to fade."""
+    if discount == 1:
+        return _MOST_STEPS
+    return min(math.ceil(math.log(_TAIL, discount)), _MOST_STEPS) if discount else 1
+
+
+def first_alike(tree: PyTree) -> np.ndarray:
+    """For each row of some arrays, the first row that has the same bits in all of them."""
+    leaves = [np.ascontiguousarray(leaf) for leaf in jax.tree.leaves(tree) if leaf.size]
+    rows = np.hstack([leaf.reshape(len(leaf), -1).view(np.uint8) for leaf in leaves])
+    first: dict[bytes, int] = {}
+    bits = rows.view(f"V{rows.shape[1]}").ravel().tolist()
+    return np.array([first.setdefault(row, index) for index, row in enumerate(bits)])
+
+
+def _without_time_limit(env: Env) -> Env:
+    """GVFs bootstrap through a time limit, unless it is a rule of the task."""
+    if env.traits.finite_horizon or "max_steps_in_episode" not in env.settings:
+        return env
+    return env.replace(params=dataclasses.replace(env.params, max_steps_in_episode=LARGEST_INT))

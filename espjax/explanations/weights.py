@@ -1,0 +1,129 @@
+"""What one unit of each feature is worth, as the rewards tell it."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from espjax.explanations.episode import Purpose, survey
+from espjax.explanations.lanes import take
+from espjax.explanations.measuring import Trials
+from espjax.explanations.preferences import candidates, own_scores
+from espjax.explanations.subject import Subject, once
+from espjax.types import FeatureSpec
+
+_EXACT = 1e-3  # of the rewards' size: a fit that leaves less over explains them
+_COLLINEAR = 1e-4  # a combination of features that varies less than this never varies
+_RETURNS_RIDGE = 0.03
+_FITTED_STATES, _FITTED_ROLLOUTS = 256, 8
+
+
+class RewardWeights(NamedTuple):
+    """A regression of single steps' rewards on their features."""
+
+    weights: np.ndarray  # [features]
+    exact: bool  # the return's differences are exactly those of the GVFs, times these
+    groups: tuple[tuple[int, ...], ...]  # features whose weights cannot be told apart
+    seen: np.ndarray  # [features], false for one that never occurred
+
+    @property
+    def known(self) -> np.ndarray:
+        """The weights that are beyond doubt, and NaN for the others."""
+        alone = ~np.isin(np.arange(len(self.weights)), sum(self.groups, ()))
+        return np.where(self.exact & self.seen & alone, self.weights, np.nan)
+
+
+@once
+def reward_weights(subject: Subject) -> RewardWeights:
+    """What features declare is kept, unless the rewards prove it wrong."""
+    visits, features = survey(subject), subject.env.features
+    if not np.isfinite(visits.signals).all():
+        return RewardWeights(np.zeros(len(features)), False, (), np.zeros(len(features), bool))
+    # A column for a constant reward, then the rewards. The triangle stands for all the steps.
+    steps = np.asarray(np.linalg.qr(np.insert(visits.signals.astype(float), -1, 1, axis=1), "r"))
+    rewards, seen = steps[:, -1], np.abs(visits.signals[:, :-1]).max(axis=0) > 0
+    undeclared = [FeatureSpec(feature.name) for feature in features]
+
+    def fit(declared: Sequence[FeatureSpec], constant: bool) -> RewardWeights:
+        columns = [*declared, *[FeatureSpec("constant")] * constant]
+        inputs = steps[:, : len(columns)]
+        weights = _least_squares(inputs, rewards, columns, np.zeros(len(columns)), _COLLINEAR)
+        allowed = _EXACT * np.linalg.norm(rewards)
+        # A constant reward counts where actions change how long the episode lasts.
+        exact = np.linalg.norm(inputs @ weights - rewards) < allowed
+        exact &= not (constant and visits.terminates)
+        weights[np.abs(weights) * np.linalg.norm(inputs, axis=0) < _EXACT * allowed] = 0
+        groups = _groups(inputs * [column.weight is None for column in columns], len(features))
+        return RewardWeights(weights[: len(features)], bool(exact), groups, seen)
+
+    fits = (fit(*case) for case in itertools.product((features, undeclared), (False, True)))
+    found = next((each for each in fits if each.exact), None) or fit(features, True)
+    like_reward = [
+        discount == subject.reward_discount and not feature.decay
+        for feature, discount in zip(features, subject.discounts, strict=True)
+    ]
+    return found._replace(exact=found.exact and all(like_reward | (found.weights == 0)))
+
+
+@once
+def post_hoc_weights(subject: Subject) -> tuple[np.ndarray, bool]:
+    """The weights of a linear combiner, and whether they had to be fitted to measured returns.
+
+    Only what the rewards' weights leave over is fitted. Declared weights and signs always hold.
+    """
+    features, found = subject.env.features, reward_weights(subject)
+    weights = np.clip(found.weights, *_bounds(features))
+    if found.exact and np.array_equal(weights, found.weights):
+        return weights, False
+    envs = survey(subject).envs
+    envs = take(envs, slice(None, None, len(envs.observation) // _FITTED_STATES))
+    actions, _ = candidates(own_scores(subject, envs), np.random.default_rng(0))
+    trials = Trials(subject, envs, actions, np.arange(len(actions)), Purpose.FIT)
+    sums = trials.samples(_FITTED_ROLLOUTS, levels=False)[0].mean(axis=1)
+    gaps = (sums[:, :1] - sums[:, 1:]).reshape(-1, sums.shape[-1])
+    gaps = gaps[np.isfinite(gaps).all(axis=1)]
+    return _least_squares(gaps[:, :-1], gaps[:, -1], features, weights, _RETURNS_RIDGE), True
+
+
+def _bounds(features: Sequence[FeatureSpec]) -> tuple[np.ndarray, np.ndarray]:
+    def bounds(feature: FeatureSpec) -> tuple[float, float]:
+        if feature.weight is not None:
+            return feature.weight, feature.weight
+        return 0 if feature.sign > 0 else -np.inf, 0 if feature.sign < 0 else np.inf
+
+    low, high = np.array(list(map(bounds, features)), float).T
+    return low, high
+
+
+def _least_squares(
+    inputs: np.ndarray,  # [samples, features]
+    targets: np.ndarray,  # [samples]
+    features: Sequence[FeatureSpec],
+    prior: np.ndarray,  # [features], for what the samples leave open
+    ridge: float,
+) -> np.ndarray:
+    low, high = _bounds(features)
+    weights, sizes = np.clip(prior, low, high), np.linalg.norm(inputs, axis=0)
+    free = (low < high) & (sizes > 0)
+    system = np.vstack([inputs[:, free] / sizes[free], ridge * np.eye(free.sum())])
+    wanted = np.pad(targets - inputs @ weights, (0, free.sum()))
+    lowest, highest = ((bound - weights)[free] * sizes[free] for bound in (low, high))
+    change = np.linalg.lstsq(system, wanted)[0]
+    if ((change < lowest) | (change > highest)).any():
+        from scipy.optimize import lsq_linear  # slow to import
+
+        change = lsq_linear(system, wanted, (lowest, highest), method="bvls").x
+    weights[free] += change / sizes[free]
+    return np.clip(weights, low, high)
+
+
+def _groups(inputs: np.ndarray, features: int) -> tuple[tuple[int, ...], ...]:
+    """The sets of columns that are tied by a combination that is always zero."""
+    sizes = np.linalg.norm(inputs, axis=0)
+    scaled = inputs / np.where(sizes > 0, sizes, 1)
+    variances, directions = np.linalg.eigh(scaled.T @ scaled)
+    flat = directions[:, variances < _COLLINEAR**2]
+    tied = (np.abs(flat @ flat.T) > 1e-3) | np.eye(len(sizes), dtype=bool)
+    tied = np.linalg.matrix_power(tied, len(sizes))[:features, :features]
+    return tuple(sorted({tuple(np.flatnonzero(row).tolist()) for row in tied if row.sum() > 1}))
