@@ -48,7 +48,8 @@ def run_request(
 ) -> Runs:
     """Train every run of a request, or with `shard="I/N"` a share. `options` fill `Options`.
 
-    Under `jax.distributed`, each process is a shard of `out`, on its own devices.
+    Under `jax.distributed`, each process is a shard of `out`, on its own devices, and
+    waits for the others.
     """
     if shard is not None and out is None:
         raise InputError("Shards merge their results in a folder; give `out`.")

@@ -41,7 +41,7 @@ def test_four_devices_agree_with_one_and_hand_over_to_it(tiny, tmp_path):
 
 
 @pytest.mark.cpu_only
-def test_two_hosts_share_a_sweep(cli, spawn, tmp_path):
+def test_two_hosts_share_a_sweep_and_the_idle_one_waits(cli, spawn, tmp_path):
     file = write_sweep(tmp_path / "s.toml", tables="[grid]\nloop.warmup_fraction = [0.1, 0.2]")
     cli("sweep", file, "--out", tmp_path / "whole")
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -49,11 +49,14 @@ def test_two_hosts_share_a_sweep(cli, spawn, tmp_path):
     direct = {name: value for name, value in os.environ.items() if "_proxy" not in name.lower()}
     command = ["sweep", file, "--out", tmp_path / "hosts", "--coordinator", address]
 
+    # Shard 0 is done already, so it has to wait for a shard that has not made its claim.
+    cli("sweep", file, "--out", tmp_path / "hosts", "--shard", "0/2")
+
     hosts = [spawn(*command, "--shard", f"{number}/2", env=direct) for number in range(2)]
 
-    for host in hosts:
+    for host, news in zip(hosts, ("Nothing is left", "Training 8 runs"), strict=True):
         text = host.communicate()[0]
-        assert host.returncode == 0 and "Training 8 runs" in text, text
+        assert host.returncode == 0 and news in text, text
         assert "left to other shards" not in text
     assert_same_bits(tmp_path / "hosts", tmp_path / "whole")
 

@@ -58,8 +58,7 @@ def sweep(
         cache.use_compilation_cache()
         options = common.training_options(out, checkpoint_seconds, keep_buffer, tensorboard)
         runs = api.run_request(request, out, shard=shard, **options)
-    # After many hosts have waited for each other, the folder holds more than this one saw.
-    output.print_summary(api.load(out) if coordinator else runs, out, imports or ())
+    output.print_summary(runs, out, imports or ())
 
 
 def _print_preview(preview: "Preview") -> None:

@@ -12,12 +12,10 @@ import jax
 from espjax.errors import InputError
 from espjax.store.folder import Shard
 
-_SHUTDOWN_SECONDS = 365 * 86_400  # shards can end days apart, and JAX would wait five minutes
-
 
 @contextlib.contextmanager
 def joined(coordinator: str, shard: Shard) -> Iterator[None]:
-    """Be process I of N until all N are done. Enter before gymnax is imported.
+    """Be process I of N. Enter before gymnax is imported.
 
     Nothing is detected: JAX's search for a cluster may query a cloud's metadata service.
     """
@@ -30,14 +28,13 @@ def joined(coordinator: str, shard: Shard) -> Iterator[None]:
         num_processes=shard.total,
         process_id=shard.number,
         cluster_detection_method="deactivate",
-        shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
         # JAX would listen on every interface.
         coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator),
     )
     try:
         yield
     except BaseException:
-        atexit.register(_leave)  # it runs before JAX's own, which would wait for the others
+        atexit.register(_leave)  # it runs before JAX's own, which would wait five minutes
         raise
     jax.distributed.shutdown()
 

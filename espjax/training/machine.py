@@ -3,9 +3,12 @@
 import dataclasses
 import functools
 import importlib.metadata
+import itertools
 import os
 import platform
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from pathlib import Path
 
 import jax
@@ -16,6 +19,7 @@ from espjax.errors import InputError
 _PACKAGES = ("espjax", "jax", "jaxlib", "flax", "optax", "gymnax", "numpy")
 _HIDING = (("JAX_PLATFORMS", "cpu"), ("CUDA_VISIBLE_DEVICES", ""))  # ways to mean the CPU
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # cgroup versions 2 and 1
+_A_YEAR_MS, _barriers = 365 * 86_400_000, itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +67,26 @@ class Machine:
         if self.is_cpu and len(self.devices) == 1:
             return f"{self.threads} CPU core{'s' * (self.threads > 1)}"
         return f"{len(self.devices)} × {self.devices[0].device_kind}"
+
+
+def wait_for_hosts() -> None:
+    """Wait until every process of `jax.distributed` has come here, or one has died.
+
+    Shards can end days apart. JAX's barrier at exit ends all of them after five minutes, and its
+    `shutdown_timeout_seconds` does not reach the client, so this needs the client itself.
+    """
+    from jax._src.distributed import global_state
+
+    name, passed = f"espjax-{next(_barriers)}", Future[None]()
+
+    def wait() -> None:
+        try:
+            passed.set_result(global_state.client.wait_at_barrier(name, _A_YEAR_MS))
+        except Exception as error:
+            passed.set_exception(error)
+
+    threading.Thread(target=wait, daemon=True).start()  # so that Ctrl-C is heard
+    passed.result()
 
 
 def cores() -> int:
