@@ -42,7 +42,8 @@ RACES = [
     ("dqn", "Acrobot-v1", 16, 102_400),
     ("ppo", "Acrobot-v1", 16, 102_400),
 ]
-REPEATED = [("ppo", "Acrobot-v1"), ("esp_dqn", "CartPole-v1"), ("q_learning", "GridWorld-v0")]
+# With replay, samples of a batch meet in one entry of the table.
+REPEATED = ["ppo Acrobot-v1", "esp_dqn CartPole-v1", "q_learning GridWorld-v0 --variant replay"]
 COMPARED = ["dqn", "esp_dqn", "ppo"]
 LEAST_LEAD, MOST_ESP_COST = 2.0, 1.5
 REHEARSAL_SEEDS, REHEARSAL_STEPS = 2, 1024
@@ -97,7 +98,8 @@ def race_peers(report, options):
     peers, fields = benchmark.peer_commands(options), ("algorithm", "env", "seeds", "steps")
     tiny = {"seeds": REHEARSAL_SEEDS, "steps": REHEARSAL_STEPS} if options.rehearse else {}
     keys = [dict(zip(fields, case, strict=True)) | tiny for case in RACES]
-    keys = list({tuple(key.values()): key for key in keys}.values())
+    if options.rehearse:  # each algorithm and each environment once
+        keys = [keys[0], keys[4], keys[6]]
     size = max(1, CORES // (1 + len(peers)))
     for heat in (keys[first : first + size] for first in range(0, len(keys), size)):
         with ThreadPoolExecutor(CORES) as pool:
@@ -123,8 +125,9 @@ def judge(report, name, key, started):
     ours = speeds.pop("espjax")
     if esp := speeds.pop("espjax esp_dqn", None):
         report.check(f"{name}: cost of ESP", ours / esp <= MOST_ESP_COST, f"{ours / esp:.2f}× DQN")
+    fastest = max(speeds.values(), default=float("inf"))
     leads = ", ".join(f"{ours / speed:.2f}× {peer}" for peer, speed in speeds.items())
-    report.check(f"{name}: speed", ours >= LEAST_LEAD * max(speeds.values()), leads)
+    report.check(f"{name}: speed", ours >= LEAST_LEAD * fastest, leads or "no peer ran")
 
 
 def repeat_commands(report, options):
@@ -133,23 +136,15 @@ def repeat_commands(report, options):
     def digest(command):
         with tempfile.TemporaryDirectory() as scratch:
             out = Path(scratch) / "runs"
-            python(
-                "-m",
-                "espjax",
-                "train",
-                *command,
-                f"--seeds={seeds}",
-                f"--steps={steps}",
-                "--out",
-                out,
-            )
+            sizes = f"--seeds={seeds}", f"--steps={steps}"
+            python("-m", "espjax", "train", *command.split(), *sizes, "--out", out)
             return hashlib.sha256((out / "curves.csv").read_bytes()).hexdigest()[:8]
 
     with ThreadPoolExecutor(CORES) as pool:
         jobs = {command: [pool.submit(digest, command) for _ in range(3)] for command in REPEATED}
         for command, three in jobs.items():
             found = [job.result() for job in three]
-            name = f"three compilations of {' on '.join(command)}"
+            name = f"three compilations of {command}"
             report.check(name, len(set(found)) == 1, f"curves.csv hashes to {', '.join(found)}")
 
 

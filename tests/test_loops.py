@@ -96,22 +96,27 @@ def test_an_agent_in_the_wrong_loop_is_refused_by_name(env, agent, loop, advice)
         espjax.Experiment(agent, loop, env).checked()
 
 
-def test_a_loss_that_reports_no_td_error_gets_the_same_priorities(tiny):
+def test_a_loss_that_reports_no_td_error_still_sets_priorities(tiny):
     class Silent(agents.DQN):
         def loss(self, *arguments):
             return super().loss(*arguments)[0], {}
 
-    experiment = tiny().set({"loop.replay": "prioritized", "loop.lookahead": 1})
-    usual, loop, env = experiment.agent, experiment.loop, experiment.env
+    experiment = tiny().set({"loop.replay": "prioritized", "loop.batch_size": 256})
+    agent, loop, env = Silent(learning_rate=0, discount=0), experiment.loop, experiment.env
 
     @jax.jit
-    def priorities(agent):
+    def train():
         carry = loop.advance(agent, env, 0, loop.init(agent, env, 0), 0, 20, loops.Pace())
-        return carry.memory.priorities.levels[0]
+        steps = carry.memory.buffer.get(np.arange(40), 20)
+        return (
+            carry.memory.priorities.levels[0],
+            steps,
+            agent.q_values(carry.agent, steps.observation),
+        )
 
-    found, expected = priorities(Silent(**espjax.settings.values(usual))), priorities(usual)
-    assert len(np.unique(expected)) > 40
-    np.testing.assert_allclose(found, expected, rtol=1e-3)
+    priorities, steps, q = jax.device_get(train())
+    errors = steps.reward - q[np.arange(40), steps.action]
+    np.testing.assert_allclose(priorities.ravel()[:40], np.abs(errors) ** 0.6, rtol=1e-3)
 
 
 def test_means_stay_right_after_more_updates_than_a_float_can_count(env):

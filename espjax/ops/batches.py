@@ -43,20 +43,6 @@ def across_runs(reduce: Callable[[jax.Array], jax.Array], values: jax.Array) -> 
     return reduced(values)
 
 
-def minibatches(key: jax.Array, size: int, parts: int, epochs: int) -> jax.Array:
-    """For each epoch, a random split of `range(size)`: [epochs, parts, size / parts].
-
-    Each run of `parts` neighbours is dealt out, one to a minibatch, from a random start. That
-    needs no sort, and gives every minibatch an even share of the rollout.
-    """
-    runs = size // parts
-    starts = jax.random.bits(key, (epochs, 1, runs)) >> 1
-    return (
-        jnp.arange(runs) * parts
-        + (starts.astype(jnp.int32) % parts + jnp.arange(parts)[:, None]) % parts
-    )
-
-
 def pack(images: jax.Array) -> jax.Array:
     """A batch as flat rows, booleans at 32 to a word. Gathering those is many times faster."""
     rows = images.reshape(len(images), -1)
