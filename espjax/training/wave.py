@@ -16,7 +16,7 @@ import pandas as pd
 from espjax.loops import Carry
 from espjax.store.checkpoints import Arrays, Rows
 from espjax.store.plan import Wave
-from espjax.store.trees import _key_data, _name, from_arrays, to_arrays
+from espjax.store.trees import from_arrays, named_leaves, to_arrays
 from espjax.training import programs
 from espjax.training.schedule import Schedule
 from espjax.types import PyTree
@@ -119,10 +119,6 @@ class LiveWave:
             vmap.carry = jax.block_until_ready(new_carry(vmap))
 
         return [self._pool.submit(replace, vmap) for vmap in self._vmaps]
-
-
-def named_leaves(tree: PyTree) -> dict[str, jax.Array]:
-    return {_name(path): _key_data(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def _fetched(array: jax.Array, count: int) -> Iterator[np.ndarray]:
