@@ -1,0 +1,184 @@
+"""What one block of threads does: it takes some rows of the batch through all layers.
+
+Their activations stay in shared memory, as [units, rows]. Weights pass through registers a tile
+at a time, as the left factor of each product, so their size is no limit.
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from espjax.networks.fused.memory import Ref
+from espjax.networks.fused.stack import Layers
+from espjax.networks.fused.tiles import (
+    TILE,
+    Factor,
+    Index,
+    Matrix,
+    each_tile,
+    extent,
+    product,
+    spread,
+)
+
+
+def _relu(z: jax.Array) -> tuple[jax.Array, None]:
+    return jnp.maximum(z, 0), None
+
+
+def _tanh(z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    value = jnp.tanh(z)
+    return value, 1 - value * value
+
+
+def _swish(z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    gate = jax.lax.rsqrt(1 + jnp.exp(-z)) ** 2  # a sigmoid, without the cost of a division
+    return z * gate, gate + z * gate * (1 - gate)
+
+
+# Each gives its value and its slope, and is zero at zero, which keeps padding out of the sums.
+ACTIVATIONS: dict[str, Callable] = {"relu": _relu, "tanh": _tanh, "swish": _swish}
+
+
+class _Resident:
+    """A hidden layer's activations, and later their cotangents, in shared memory."""
+
+    def __init__(self, size: int, values: Ref, slopes: Ref = None):
+        self.size, self.values, self.slopes = size, values, slopes
+
+    def whole(self, tile: Index) -> Factor:
+        """[64 units, rows]"""
+        return Factor.at(self.values, tile)
+
+    def by_unit(self, tile: Index) -> Factor:
+        """[units, rows], without the padding that a narrow layer can spare."""
+        return Factor.at(self.values, tile, pl.ds(0, extent(self.size)))
+
+    def by_row(self, tile: Index) -> Factor:
+        return self.by_unit(tile).transposed()
+
+    def slope(self, tile: Index) -> jax.Array:
+        if self.slopes is None:  # a ReLU's is not kept, since its value tells it
+            return (self.whole(tile).high[...].astype(jnp.float32) > 0).astype(jnp.float32)
+        return self.slopes[tile].astype(jnp.float32)
+
+
+class _Streamed:
+    """The inputs, or the outputs' cotangents. Each tile takes the place of the one before."""
+
+    def __init__(self, ref: Ref, first_row: Index, rows: int, stage: Ref):
+        self.matrix, self.size = Matrix.of(ref), ref.shape[1]
+        self.first_row, self.rows, self.stage = first_row, rows, stage
+
+    def by_unit(self, tile: Index) -> Factor:
+        return self.by_row(tile).transposed()
+
+    def by_row(self, tile: Index) -> Factor:
+        columns = pl.ds(0, extent(self.size))
+        room = Factor.at(self.stage, slice(None), columns)
+        room.store(self.matrix.read((self.first_row, tile * TILE), room.high.shape))
+        return Factor.at(self.stage, pl.ds(0, self.rows), columns)
+
+
+_Units = _Resident | _Streamed
+
+
+class Block:
+    """The `rows` rows from `first_row` on. `stage` and `hidden` are its shared memory."""
+
+    def __init__(
+        self, activation: str, layers: Layers, first_row: Index, rows: int, stage: Ref, hidden: list
+    ):
+        self.activate, self.first_row, self.rows = ACTIVATIONS[activation], first_row, rows
+        self.kernels = [Matrix.of(kernel) for kernel, _ in layers]
+        self.biases = [Matrix.of(bias) for _, bias in layers]
+        self.stage = stage
+        pairs = zip(self.kernels[:-1], hidden, strict=True)
+        self.hidden = [_Resident(kernel.shape[1], *refs) for kernel, refs in pairs]
+
+    def forward(self, inputs: Ref, outputs: Ref) -> None:
+        self._fill_hidden(self._streamed(inputs))
+        self._write_rows(outputs, lambda tile: self._sums(-1, self.hidden[-1], tile))
+
+    def backward(
+        self,
+        inputs: Ref,
+        cotangents: Ref,
+        d_kernels: Sequence[Ref],
+        d_biases: Sequence[Ref],  # of the hidden layers
+        d_inputs: Ref | None,
+    ) -> None:
+        """Make the activations again, and then go down through the layers."""
+        bottom = self._streamed(inputs)
+        self._fill_hidden(bottom)
+        above: _Units = self._streamed(cotangents)
+        _write_outer_product(Matrix.of(d_kernels[-1]), self.hidden[-1], above)
+        for index, layer in reversed(list(enumerate(self.hidden))):
+            self._pull_back(self.kernels[index + 1], above, layer, Matrix.of(d_biases[index]))
+            d_kernel = Matrix.of(d_kernels[index]).transposed()
+            _write_outer_product(d_kernel, layer, self.hidden[index - 1] if index else bottom)
+            above = layer
+        if d_inputs is not None:
+            self._write_rows(d_inputs, lambda tile: self._weighted(self.kernels[0], above, tile))
+
+    def _fill_hidden(self, inputs: _Streamed) -> None:
+        for index in range(len(self.hidden)):
+            self._fill(index, self.hidden[index - 1] if index else inputs)
+
+    def _fill(self, index: int, below: _Units) -> None:
+        layer = self.hidden[index]
+
+        @each_tile(layer.size)
+        def _(tile: Index) -> None:
+            values, slopes = self.activate(self._sums(index, below, tile))
+            if layer.slopes is not None:
+                layer.slopes[tile] = slopes.astype(layer.slopes.dtype)
+            layer.whole(tile).store(values)
+
+    def _pull_back(self, kernel: Matrix, above: _Units, layer: _Resident, d_bias: Matrix) -> None:
+        """Replace a layer's activations by the cotangents of its sums."""
+
+        @each_tile(layer.size)
+        def _(tile: Index) -> None:
+            pulled = self._weighted(kernel, above, tile) * layer.slope(tile)
+            d_bias.write((tile * TILE,), pulled.sum(axis=1))
+            layer.whole(tile).store(pulled)
+
+    def _sums(self, index: int, below: _Units, tile: Index) -> jax.Array:
+        """A tile of a layer's outputs, before its activation: [64, rows]."""
+        bias = spread(self.biases[index].read((tile * TILE,), (TILE,)), (TILE, self.rows), 0)
+        return self._weighted(self.kernels[index].transposed(), below, tile) + bias
+
+    def _weighted(self, weights: Matrix, units: _Units, tile: Index) -> jax.Array:
+        """A tile of weights @ units: [64, rows]."""
+
+        def factors(inner: Index) -> tuple[Factor, Factor]:
+            left = weights.read((tile * TILE, inner * TILE), (TILE, extent(units.size)))
+            return Factor.of(left), units.by_unit(inner)
+
+        return product((TILE, self.rows), units.size, factors)
+
+    def _streamed(self, ref: Ref) -> _Streamed:
+        return _Streamed(ref, self.first_row, self.rows, self.stage)
+
+    def _write_rows(self, ref: Ref, values: Callable[[Index], jax.Array]) -> None:
+        """Fill this block's part of [batch, units] with tiles [64, rows]."""
+
+        @each_tile(ref.shape[1])
+        def _(tile: Index) -> None:
+            Matrix.of(ref).transposed().write((tile * TILE, self.first_row), values(tile))
+
+
+def _write_outer_product(gradient: Matrix, left: _Resident, right: _Units) -> None:
+    """The sum over rows of left ⊗ right."""
+
+    @each_tile(right.size)
+    def _(column: Index) -> None:
+        second = right.by_row(column)
+
+        @each_tile(left.size)
+        def _(row: Index) -> None:
+            total = product((TILE, extent(right.size)), 1, lambda _: (left.whole(row), second))
+            gradient.write((row * TILE, column * TILE), total)
