@@ -210,7 +210,7 @@ def test_a_wrong_weight_is_named():
 def test_a_sensor_that_wraps_is_found_and_its_states_reopen():
     run = mechanic(wrap=5)
     result = audit(run)
-    assert result.verdict != "sound" and "observation hides something" in str(result.findings)
+    assert result.verdict != "sound" and "observation hides something" in result.cause
     assert [worst.state.wear >= 5 for worst in result.worst] == [True] * 10
     worst = result.worst[0]
     why = espjax.explain(run, worst.observation, worst.preferred, worst.other, state=worst.state)

@@ -13,8 +13,9 @@ from espjax.errors import InputError
 from espjax.explanations import lanes, preferences, scores
 from espjax.explanations.answers import Comparison
 from espjax.explanations.episode import EPSILON, MOST_STEPS, Purpose, visit
+from espjax.explanations.evidence import beyond_noise
 from espjax.explanations.explanation import Explanation
-from espjax.explanations.findings import SOUND, Case, Finding, findings
+from espjax.explanations.findings import SOUND, UNSOUND, Case, Finding, findings
 from espjax.explanations.lanes import joined, take
 from espjax.explanations.measuring import Progress, Trials, first_alike, horizon, silent
 from espjax.explanations.scores import Sample, paired
@@ -26,6 +27,7 @@ from espjax.types import PyTree
 STATES, ROLLOUTS = 1000, 16
 _WORST = 10
 _SUSPECTS, _SUSPECT_ROLLOUTS = 128, 8  # pairs that get a second look, with this many times more
+_SURPRISE_SAMPLES = 32
 _EXPLAINED = 0.01  # weights that leave less of the returns' differences over are the true ones
 _COUNT = Rule(int, low=1)
 
@@ -77,7 +79,7 @@ class Audit:
     horizon: int
     rollouts: int
     groups: list[list[str]] = dataclasses.field(repr=False)  # weights that cannot be told apart
-    findings: tuple[Finding, ...] = dataclasses.field(repr=False)  # the gravest first
+    findings: tuple[Finding, ...] = dataclasses.field(repr=False)  # the likeliest cause first
     features: tuple[FeatureAudit, ...] = dataclasses.field(repr=False)
     worst: tuple[WorstState, ...] = dataclasses.field(repr=False)
 
@@ -99,12 +101,13 @@ def audit(
     subject = Subject.of(run, features)
     random = _generator(subject, key)
     sample = _sample(subject, states, rollouts, random, progress)
-    why, marks = sample.why, scores.of(sample)
-    true_weights = _true_weights(subject, sample.differences)
+    marks, true_weights = scores.of(sample), _true_weights(subject, sample.differences)
 
     comparison = sample.comparison
     looks = first_alike((comparison.envs.observation, comparison.envs.carry, comparison.actions))
-    case = Case(_second_look(sample, random, progress), sample.state, looks)
+    surprise = _surprise(sample, random)
+    why = _second_look(sample, surprise, random, progress)
+    case = Case(why, sample.state, looks, np.fmax(np.abs(why.theta), np.abs(true_weights)))
     found = findings(case, marks, true_weights)
     first = found[0] if found else Finding(SOUND, _all_is_well(subject), "")
     mean, variance, errors = marks.levels
@@ -112,7 +115,7 @@ def audit(
     std = np.sqrt(np.where(varies, variance, 0))
     columns = mean, std, errors, marks.correlations, why.theta.mean(axis=0), true_weights
     return Audit(
-        verdict=first.verdict,
+        verdict=UNSOUND if any(each.verdict == UNSOUND for each in found) else first.verdict,
         cause=first.cause,
         advice=first.advice,
         gvf_mse=marks.gvf_mse,
@@ -131,7 +134,7 @@ def audit(
         groups=why.groups,
         findings=tuple(found),
         features=tuple(map(FeatureAudit, why.feature_names, *(each.tolist() for each in columns))),
-        worst=_worst(case, comparison.envs),
+        worst=_worst(case, surprise, comparison.envs),
     )
 
 
@@ -204,13 +207,37 @@ def _true_weights(subject: Subject, differences: np.ndarray) -> np.ndarray:
     return found._replace(exact=found.exact or explained).known
 
 
-def _second_look(sample: Sample, random: np.random.Generator, progress: Progress) -> Explanation:
+def _surprise(sample: Sample, random: np.random.Generator) -> np.ndarray:
+    """How far one step moves the agent's beliefs about either action, in units of Q: [pairs]."""
+    comparison, why = sample.comparison, sample.why
+    if why.post_hoc:
+        return np.zeros(len(why))
+    lots = _lots(random, len(why))
+    trials = Trials(comparison.subject, comparison.envs, comparison.actions, lots, Purpose.CHECK)
+    later = trials.next_beliefs(_SURPRISE_SAMPLES)
+    moved = later.mean(axis=1) - np.stack([why.preferred_gvfs, why.other_gvfs], axis=1)
+    sure = beyond_noise(moved, later.std(axis=1) / later.shape[1] ** 0.5, len(why.feature_names))
+    return np.sum(np.abs(why.theta)[:, None] * sure, axis=-1).max(axis=1)
+
+
+def _blame(why: Explanation, surprise: np.ndarray) -> np.ndarray:
+    """As `why.doubt`, less what is inherited.
+
+    A wrong belief spreads to the states that lead to it. Only at its source is it upset at once.
+    """
+    misjudged = why.misjudged.sum(axis=-1)
+    return np.maximum(np.sqrt(misjudged * np.minimum(surprise, misjudged)), why.regret)
+
+
+def _second_look(
+    sample: Sample, surprise: np.ndarray, random: np.random.Generator, progress: Progress
+) -> Explanation:
     """The pairs that look worst are measured afresh, as they may only have been unlucky."""
     comparison = sample.comparison
     subject, envs, actions = comparison.subject, comparison.envs, comparison.actions
     if subject.exact:
         return sample.why
-    suspects = np.argsort(-_apparent_doubt(sample.why))[:_SUSPECTS]
+    suspects = np.argsort(-_blame(_at_face_value(sample.why), surprise))[:_SUSPECTS]
     comparison.evidence.table[suspects] = 0
     lots, rollouts = _lots(random, len(actions)), _SUSPECT_ROLLOUTS * sample.sums.shape[1]
     trials = Trials(subject, envs, actions, lots, Purpose.CHECK, progress=progress)
@@ -218,16 +245,17 @@ def _second_look(sample: Sample, random: np.random.Generator, progress: Progress
     return comparison.explanation(returns=True)
 
 
-def _apparent_doubt(why: Explanation) -> np.ndarray:
+def _at_face_value(why: Explanation) -> Explanation:
     """With no allowance for noise."""
     none = np.zeros_like(why.theta)
-    return dataclasses.replace(why, measured_error=none, measured_gap_error=none[:, 0]).doubt
+    return dataclasses.replace(why, measured_error=none, measured_gap_error=none[:, 0])
 
 
-def _worst(case: Case, envs: EnvBatch) -> tuple[WorstState, ...]:
+def _worst(case: Case, surprise: np.ndarray, envs: EnvBatch) -> tuple[WorstState, ...]:
     """The worst pair of each of the worst states."""
     doubt = np.maximum(case.why.doubt, case.hidden)
-    order = np.lexsort((-_apparent_doubt(case.why), -doubt))
+    blame = np.maximum(_blame(case.why, surprise), case.hidden)
+    order = np.lexsort((-_at_face_value(case.why).doubt, -doubt, -blame))
     _, firsts = np.unique(first_alike(envs)[order], return_index=True)
 
     def describe(row: int) -> WorstState:

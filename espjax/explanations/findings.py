@@ -14,7 +14,7 @@ from espjax.explanations.wording import listed, number, weight_fault
 
 SOUND, DOUBTFUL, UNSOUND = "sound", "doubtful", "unsound"
 # Where a fault becomes doubtful, and where unsound. docs/audit.md lists them.
-_HIDDEN_SHARE = 0.01, 0.25
+_HIDDEN_SHARE = 0.004, 0.25
 _WRONG_SHARE = 0.02, 0.5
 _RELATIVE_ERROR = 0.5, 0.9
 _GVF_MSE = 1.0, 10.0
@@ -36,11 +36,12 @@ class Case:
     why: Explanation
     state: np.ndarray  # which state
     look: np.ndarray  # equal where the agent sees the same, and the other action is the same
+    weights: np.ndarray  # [pairs, features], how much each matters, to the agent or to the reward
 
     @functools.cached_property
     def worth(self) -> np.ndarray:
-        """Of the measured differences, by the agent's weights: [pairs, features]."""
-        return np.abs(self.why.theta * self.why.measured_delta)
+        """Of the measured differences: [pairs, features]."""
+        return np.abs(self.weights * self.why.measured_delta)
 
     @functools.cached_property
     def hidden(self) -> np.ndarray:
@@ -53,7 +54,7 @@ class Case:
             difference = measured - np.median(measured, axis=0)
             both = np.hypot(error, np.median(error, axis=0))
             sure = beyond_noise(difference, both, len(why.feature_names))
-            apart[same] = np.sum(np.abs(why.theta[same]) * sure, axis=-1)
+            apart[same] = np.sum(self.weights[same] * sure, axis=-1)
         return apart
 
     def share(self, faulty: np.ndarray) -> float:
@@ -62,13 +63,13 @@ class Case:
 
 
 def findings(case: Case, scores: Scores, true_weights: np.ndarray) -> list[Finding]:
-    """The gravest first. Among equals, the one that tells most about the cause."""
-    found = [*_hidden_state(case)]
+    """The gravest first, but for a hidden variable, which would account for all the others."""
+    found: list[Finding] = []
     if not case.why.post_hoc:
         found += _wrong_weights(case.why, true_weights)
         found += _wrong_beliefs(case, scores)
     found += _costly_choices(case)
-    return sorted(found, key=lambda finding: finding.verdict != UNSOUND)
+    return _hidden_state(case) + sorted(found, key=lambda finding: finding.verdict != UNSOUND)
 
 
 def _graded(value: float, limits: tuple[float, float], cause: str, advice: str) -> list[Finding]:
@@ -131,7 +132,7 @@ def _wrong_beliefs(case: Case, scores: Scores) -> Iterator[Finding]:
         "Add features that account for the reward, or train for longer.",
     )
     usual = np.maximum(case.worth.sum(axis=-1).mean(), np.abs(why.contributions).sum(axis=-1))
-    share = case.share(misjudged.sum(axis=-1) > _GROSS * usual)
+    share = case.share(misjudged.sum(axis=-1) > usual)
     yield from _graded(
         share,
         _WRONG_SHARE,
@@ -149,7 +150,7 @@ def _wrong_beliefs(case: Case, scores: Scores) -> Iterator[Finding]:
 
 def _costly_choices(case: Case) -> list[Finding]:
     assert case.why.measured_gap is not None
-    share = case.share(case.why.regret > _GROSS * np.abs(case.why.measured_gap).mean())
+    share = case.share(case.why.regret > _GROSS * np.mean(case.why.measured_gap**2) ** 0.5)
     return _graded(
         share,
         _WRONG_SHARE,

@@ -4,6 +4,7 @@ It takes a few steps in a block of lanes. Between calls the lanes are NumPy arra
 can drop those that have ended, report progress and be interrupted.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import flax.struct
@@ -41,12 +42,13 @@ class Lanes(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """What happened. Every array starts with [STEPS, lanes], and goes on past an episode's end."""
+    """What happened. Every array starts with [steps, lanes], and goes on past an episode's end."""
 
     envs: EnvBatch  # before the action
     action: Any
     proposed: Any  # what the agent would have done
     signals: Any  # [..., features + 1], the reward last
+    factors: Any  # [..., features + 1], the discounts of what follows; 0 where the episode ends
     done: Any
     terminated: Any
 
@@ -103,12 +105,17 @@ def start(agent: Any, state: Any, env: Env, luck: jax.Array) -> EnvBatch:
     return without_keys(rollout.start(env, rollout.greedy(agent, state), key, width()))
 
 
-@repeatable.jit
+@functools.partial(repeatable.jit, static_argnames="length")
 @jax.default_matmul_precision("highest")
 def advance(
-    agent: Any, state: Any, env: Env, lanes: Lanes, time: jax.Array, discounts: jax.Array
+    agent: Any,
+    state: Any,
+    env: Env,
+    lanes: Lanes,
+    time: jax.Array,  # [], steps so far
+    discounts: jax.Array,  # [signals]
+    length: int = STEPS,
 ) -> tuple[EnvBatch, Steps, Sums]:
-    """Take `STEPS` steps from step `time`. `discounts` are those of the signals."""
     policy, lucky = rollout.greedy(agent, state), jax.vmap(_key)(lanes.luck)
 
     def step_one(key: jax.Array, envs: EnvBatch, action: jax.Array) -> PyTree:
@@ -116,7 +123,7 @@ def advance(
         alone = jax.tree.map(lambda array: array[None], (envs, action))
         return jax.tree.map(lambda array: array[0], env.step(key, *alone))
 
-    def one(envs: EnvBatch, offset: jax.Array) -> tuple[EnvBatch, tuple]:
+    def one(envs: EnvBatch, offset: jax.Array) -> tuple[EnvBatch, Steps]:
         keys = jax.vmap(lambda key: jax.random.split(jax.random.fold_in(key, time + offset)))(lucky)
         carry, proposed = policy.step(keys[0, 0], envs.carry, envs.observation)
         action = proposed
@@ -131,12 +138,12 @@ def advance(
         factors = discounts * ~step.done[:, None]
         if step.feature_discounts is not None:
             factors *= jnp.hstack([step.feature_discounts, jnp.ones_like(reward)])
-        record = Steps(without_keys(envs), action, proposed, signals, step.done, step.terminated)
-        return moved._replace(carry=carry), (record, factors)
+        seen = without_keys(envs), action, proposed, signals, factors, step.done, step.terminated
+        return moved._replace(carry=carry), Steps(*seen)
 
     envs = map_keys(lambda key: jax.random.wrap_key_data(key.data, impl=key.impl), lanes.envs)
-    envs, (steps, factors) = jax.lax.scan(one, envs, jnp.arange(STEPS))
-    return without_keys(envs), steps, _sums(steps.signals, factors)
+    envs, steps = jax.lax.scan(one, envs, jnp.arange(length))
+    return without_keys(envs), steps, _sums(steps.signals, steps.factors)
 
 
 def _key(luck: jax.Array) -> jax.Array:

@@ -6,13 +6,16 @@ the same luck have the same future, which is then played only once.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from espjax import repeatable
+from espjax.agents import Explainable
 from espjax.envs import Env, EnvBatch
 from espjax.explanations import lanes
 from espjax.explanations.lanes import FREE, Lanes, Sums, joined, take
@@ -82,6 +85,21 @@ class Trials:
             peak = np.maximum(peak, outcomes.peak)
         return sums, peak
 
+    def next_beliefs(self, rollouts: int) -> np.ndarray:
+        """As `samples`, but after one step the agent's own GVFs stand in for the future."""
+        rollouts, rows = 1 if self.subject.exact else rollouts, np.arange(len(self.actions))
+
+        def of_rollout(rollout: int) -> np.ndarray:
+            block = self._lanes(rows, np.full_like(rows, rollout))
+            found = [_next_beliefs(*self._parts, each, self.discounts) for each in _padded(block)]
+            return np.concatenate(found)[: self.actions.size].reshape(*self.actions.shape, -1)
+
+        return np.stack(list(map(of_rollout, range(rollouts))), axis=1)
+
+    @functools.cached_property
+    def _parts(self) -> tuple[Any, Any, Env]:
+        return self.subject.agent, self.subject.state, _without_time_limit(self.subject.env)
+
     def _lanes(self, row: np.ndarray, rollout: np.ndarray) -> Lanes:
         """A lane for each action of each trial."""
         forced = self.actions[row].ravel()
@@ -116,19 +134,31 @@ class Trials:
         return total, peak
 
     def _advance(self, block: Lanes, time: int) -> tuple[Lanes, Sums]:
-        subject, count, width = self.subject, len(block.forced), lanes.width()
-        parts = subject.agent, subject.state, _without_time_limit(subject.env)
-        # The last block wraps around, so that all have one shape and one program.
-        places = np.resize(np.arange(count), (math.ceil(count / width), width))
-        results = []
-        for rows in places:
-            envs, _, sums = lanes.advance(*parts, take(block, rows), time, self.discounts)
-            results.append(jax.device_get((envs, sums)))
-        envs, sums = joined(results)
-        moved = block._replace(
-            envs=take(envs, slice(count)), forced=np.full_like(block.forced, FREE)
-        )
-        return moved, sums._replace(peak=sums.peak.reshape(len(places), -1).max(axis=0))
+        def advance(part: Lanes) -> tuple[EnvBatch, Sums]:
+            envs, _, sums = lanes.advance(*self._parts, part, time, self.discounts)
+            return jax.device_get((envs, sums))
+
+        envs, sums = joined(list(map(advance, _padded(block))))
+        free, peaks = np.full_like(block.forced, FREE), sums.peak.reshape(-1, len(self.discounts))
+        moved = block._replace(envs=take(envs, slice(len(free))), forced=free)
+        return moved, sums._replace(peak=peaks.max(axis=0))
+
+
+def _padded(block: Lanes) -> Iterator[Lanes]:
+    """In parts of one width, so that they share a program. The last wraps around."""
+    count, width = len(block.forced), lanes.width()
+    places = np.resize(np.arange(count), (math.ceil(count / width), width))
+    return (take(block, rows) for rows in places)
+
+
+@repeatable.jit
+@jax.default_matmul_precision("highest")
+def _next_beliefs(
+    agent: Explainable, state: Any, env: Env, block: Lanes, discounts: jax.Array
+) -> jax.Array:
+    steps = lanes.advance(agent, state, env, block, 0, discounts, length=2)[1]
+    later = agent.gvfs(state, steps.envs.observation[1], steps.action[1])
+    return steps.signals[0, :, :-1] + steps.factors[0, :, :-1] * later
 
 
 def horizon(discount: float) -> int:
