@@ -152,7 +152,10 @@ def test_any_batch_gives_each_decision_its_own_answer_from_two_programs(run, mon
         ),
         (([1, 0], [1, 1], None, [-2.0, 0]), "measured: about 2.0 less)"),
         (([1, 0], [1, 1], None, [1, 0], 0.5), "agent), which 64 rollouts left unresolved."),
-        (([1, 0], [1, -1], None, [1, 3], 0.01), 'misses that "go" brings about 3.0 more "b".'),
+        (
+            ([1, 0], [1, -1], None, [1, 3], 0.01),
+            'misses that "go" brings about 3.0 more "b" (worth -3',
+        ),
     ],
 )
 def test_the_sentence_says_what_is_the_case(why, expected):

@@ -68,6 +68,7 @@ def explain(
         )
     cache.use_compilation_cache()
     from espjax.analysis import audits
+    from espjax.explanations import tables
     from espjax.explanations.episode import EPSILON, Episode, play
     from espjax.explanations.review import Review
     from espjax.explanations.subject import Subject
@@ -97,12 +98,15 @@ def explain(
     shown, verdict = listed.take(0), _audit_note(source, run, audited)
     moment = f"State {worst} of the audit's worst" if worst else _moment(review, shown.times, at)
 
+    scene = subject.env, episode.at(shown.times)
     counter.clear()
     print(label)
     if episode.action is not None:
         print(f"An episode with {EPSILON:.0%} of its actions at random: {episode.summary}.")
     if values is None:
-        print(textwrap.fill(f"{moment}{_seen(review, shown.times)}.", 100))
+        print(_with_values(moment, tables.observed(*scene)))
+    if worst and (underlying := tables.underlying(*scene)):
+        print(_with_values("Behind that observation, the environment holds", underlying))
     print(f"\n{shown.why!r}\n\n{textwrap.fill(verdict, 100) if audited else verdict}\n", flush=True)
 
     for out in outs:
@@ -111,14 +115,15 @@ def explain(
         if kind == "html":
             from espjax.figures.episode_page import episode_page
 
-            content = episode_page(review, questions, index, title=label, audit=verdict)
+            content = episode_page(
+                review, questions, index, title=label, audit=verdict * bool(audited)
+            )
         elif kind in ("json", "csv"):
             listed = review.answers(questions) if every_step else listed
             content = _export(kind, review, listed, every_step, audited.get("verdict"))
         else:
             from espjax.figures.decision import decision_figure, picture
 
-            scene = subject.env, episode.at(shown.times)
             title = f"{label}. {moment}." if values is None else label
             content = picture(decision_figure(shown.why, *scene, title), kind)
         files.write(out, content)
@@ -186,11 +191,9 @@ def _moment(review: "Review", time: Any, at: int | None) -> str:
     return f"Step {time}{widest * (at is None)}{chance}"
 
 
-def _seen(review: "Review", time: Any) -> str:
-    from espjax.explanations.tables import named_values
-
-    named = named_values(review.subject.env, review.episode.position.observation[time])
-    return ": " * bool(named) + ", ".join(map(" ".join, named))
+def _with_values(lead: str, values: dict[str, str]) -> str:
+    named = ", ".join(map(" ".join, values.items()))
+    return textwrap.fill(f"{lead}{': ' * bool(named)}{named}.", 100)
 
 
 def _export(

@@ -22,10 +22,12 @@ class Counter:
     """Says on standard error how far slow work has come. Quick work stays silent."""
 
     def __init__(self) -> None:
-        self._last = time.monotonic()
+        self._what, self._last = "", 0.0
 
     def __call__(self, what: str, done: int, total: int) -> None:
-        if done and time.monotonic() > self._last + _SECONDS_BETWEEN_COUNTS:
+        if what != self._what:
+            self._what, self._last = what, time.monotonic()
+        elif done and time.monotonic() > self._last + _SECONDS_BETWEEN_COUNTS:
             self._last, line = time.monotonic(), f"{done / total:4.0%} of {total:,} {what}"
             # In a terminal, whatever comes next writes over it.
             print(

@@ -4,10 +4,10 @@ import textwrap
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
-from numpy.typing import ArrayLike
 
-from espjax.envs import Env
+from espjax.envs import Env, EnvBatch
 from espjax.explanations.evidence import CONFIRMED
 from espjax.explanations.wording import listed, number
 
@@ -33,14 +33,29 @@ def roles(why: "Explanation") -> np.ndarray:
     return np.where(why.reasons, "MSX", np.where(why.drawbacks, "MSX-", ""))
 
 
-def named_values(env: Env, observation: ArrayLike) -> list[tuple[str, str]]:
-    """The entries of an observation, if they are few."""
-    names, values = env.traits.observation_names, np.ravel(observation)
+def observed(env: Env, position: EnvBatch) -> dict[str, str]:
+    """The entries of one observation by name, if they are few."""
+    names, values = env.traits.observation_names, np.ravel(position.observation)
     if len(values) > _MOST_VALUES:
-        return []
+        return {}
     if len(names) != len(values):
         names = [f"observation {index}" for index in range(len(values))]
-    return list(zip(names, map(number, values), strict=True))
+    return dict(zip(names, map(_value, values), strict=True))
+
+
+def underlying(env: Env, position: EnvBatch) -> dict[str, str]:
+    """The single numbers of the environment's own state by name, if they are few."""
+    leaves = jax.tree.leaves_with_path(env.inner_state(position.state))
+    named = {
+        jax.tree_util.keystr(path, simple=True, separator="."): _value(leaf)
+        for path, leaf in leaves
+        if np.ndim(leaf) == 0
+    }
+    return named if len(named) <= _MOST_VALUES else {}
+
+
+def _value(value: np.ndarray) -> str:
+    return f"{int(value):,}" if float(value).is_integer() else number(value)
 
 
 def report(why: "Explanation") -> str:

@@ -25,8 +25,8 @@ _MISTAKEN, _UNCHECKED = "mistaken", "unchecked"
 def number(value: float | np.ndarray, signed: bool = False, digits: int = 3) -> str:
     """A few significant digits, without an exponent unless it is tiny or huge."""
     value, sign = float(value), "+" if signed else ""
-    if value == 0:
-        return "0"
+    if value == 0 or not math.isfinite(value):
+        return f"{value + 0:g}"
     value = float(f"{value:.{digits}g}") if abs(value) < 10**digits else value  # 9.996 is 10.0
     if not 1e-4 <= abs(value) < 1e7:
         return f"{value:{sign}.1e}"
@@ -146,7 +146,10 @@ class _Story:
         expected = why.delta * np.sign(why.measured_delta)
         large = (worth > _LARGE * np.abs(why.contributions).max()) & (sure > 2 * expected)
         order = [i for i in np.argsort(-worth).tolist() if large[i] and i not in self.named]
-        effects = [self._fact(index) for index in order[:_MOST_MISSED]]
+        effects = [
+            f"{self._fact(i)} (worth {number(why.theta[i] * why.measured_delta[i], True)} to it)"
+            for i in order[:_MOST_MISSED]
+        ]
         return [f"The agent misses that {self.action} brings {listed(effects)}."] if effects else []
 
     def wrong_weights(self) -> list[str]:
@@ -173,13 +176,13 @@ class _Story:
         why, standing = self.why, self._standing(indices[0])
         claims = listed([self._claim(index) for index in indices])
         if standing == CONFIRMED:
-            lead = "" if why.post_hoc else "Playing both out confirms that "
+            lead = "In particular, " if why.post_hoc else "Playing both out confirms that "
             return f"{lead}{self.action} brings {claims}."
         if standing == _MISTAKEN:
             return f"It mistakenly expects {claims}."
         if standing == _UNCHECKED:
             return f"It expects {claims}."
-        lead = f"{self.action} may bring" if why.post_hoc else "It expects"
+        lead = f"Perhaps {self.action} brings" if why.post_hoc else "It expects"
         return f"{lead} {claims}, which {why.rollouts:,} rollouts left unresolved."
 
     def _drawbacks(self) -> list[str]:

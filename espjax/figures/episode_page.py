@@ -8,12 +8,13 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from espjax.envs import Env, EnvBatch
 from espjax.explanations import tables
 from espjax.explanations.answers import FEWEST_ROLLOUTS
 from espjax.explanations.explanation import Explanation
 from espjax.explanations.review import Comparisons, Questions, Review
 from espjax.explanations.wording import number
-from espjax.figures import frames
+from espjax.figures import drawings, frames
 
 _OTHER_PAIRS = 8  # those that a reader has to pick get this many times fewer rollouts
 
@@ -68,7 +69,7 @@ def episode_page(
             "features": why.feature_names,
             "units": why.terms.units,
             "actions": {action: env.action_name(action) for action in used},
-            "values": [name for name, _ in tables.named_values(env, episode.at(0).observation)],
+            "values": list(_values(env, episode.at(0))),
             "postHoc": why.post_hoc,
             "measured": why.verdicts is not None,
             "opening": int(times[opening]),
@@ -88,12 +89,12 @@ def _steps(review: Review, decisions: Comparisons, pairs: Comparisons) -> list[d
         {
             "played": None if episode.action is None else int(episode.action[time]),
             "explored": episode.follows_chance(time + 1),
-            "values": [text for _, text in tables.named_values(env, observation)],
+            "values": list(_values(env, episode.at(time)).values()),
             "legal": int(np.sum(review.scores[time] != -np.inf)),
             "actions": {},  # the rank of each, from 1
             "pairs": {},
         }
-        for time, observation in enumerate(episode.position.observation)
+        for time in range(len(episode))
     ]
     for done, (time, why) in enumerate(zip(*pairs, strict=True)):
         review.progress("comparisons written", done, len(pairs.times))
@@ -105,6 +106,12 @@ def _steps(review: Review, decisions: Comparisons, pairs: Comparisons) -> list[d
     for time, one, two, gap in zip(times, why.preferred, why.other, why.q_gap, strict=True):
         steps[time] |= {"usual": [int(one), int(two)], "gap": number(abs(gap))}
     return steps
+
+
+def _values(env: Env, position: EnvBatch) -> dict[str, str]:
+    """Without a drawing, the picture is already of the observation."""
+    drawn = position.state is not None and drawings.lookup(env)
+    return tables.observed(env, position) if drawn else tables.underlying(env, position)
 
 
 def _pair(why: Explanation) -> dict[str, Any]:
