@@ -84,7 +84,7 @@ def unroll(
     def one(envs: EnvBatch, key: jax.Array) -> tuple[EnvBatch, Transition]:
         return step(env, policy, key, envs)
 
-    scan: Callable = hoisting_scan if hoist else jax.lax.scan
+    scan: Callable = functools.partial(hoisting_scan, unroll=True) if hoist else jax.lax.scan
     return scan(one, envs, jax.random.split(key, length))
 
 

@@ -58,7 +58,8 @@ ESP = {"agent.combiner_hidden": [32]}
 STEPS = {"dqn": 30_720, "ppo": 51_200}  # at 16 seeds, on small observations
 ENVS = ["CartPole-v1", "Acrobot-v1", "Breakout-MinAtar"]
 # rejax, the gymnax that it needs, and those of their dependencies that espjax lacks.
-REJAX = "rejax==0.1.3 gymnax==0.0.9 distrax tfp-nightly attrs cloudpickle decorator dm-tree gast six wrapt"
+REJAX = "rejax==0.1.3 gymnax==0.0.9 distrax tfp-nightly"
+REJAX += " attrs cloudpickle decorator dm-tree gast six wrapt"
 REJAX_FOLDER = platformdirs.user_cache_path("espjax") / "peers"
 FRESH = {
     "JAX_ENABLE_COMPILATION_CACHE": "false",

@@ -114,6 +114,7 @@ def waits(jaxpr, depth=0):
         ("esp_dqn", "CartPole-v1"),
         ("dqn", "Breakout-MinAtar"),
         ("dqn", "LunarLander-v3"),
+        ("ppo", "Acrobot-v1"),
     ],
 )
 def test_on_a_gpu_only_the_loop_over_blocks_waits_for_the_host(algorithm, env):

@@ -9,15 +9,22 @@ from jax.extend import core
 from espjax.types import PyTree
 
 _LARGEST = 2048  # elements a turn; above it, keeping a value costs more than computing it
+_MOST_UNROLLED = 4000  # operations, to bound the time to compile
 
 
 def hoisting_scan(
-    body: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]], carry: PyTree, xs: PyTree
+    body: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
+    carry: PyTree,
+    xs: PyTree,
+    unroll: bool = False,
 ) -> tuple[PyTree, PyTree]:
     """`jax.lax.scan`, with what does not depend on the carry computed first, for all turns at once.
 
     In a training step that is the keys, the random numbers, the replay indices and the reset
     states, wherever the agent or the environment computes them.
+
+    `unroll` writes out several turns of a small body, which then share the kernels that count and
+    that store their outputs. Each copy may round differently.
     """
     first = jax.tree.map(lambda array: array[0], xs)
     nested, result = jax.make_jaxpr(body, return_shape=True)(carry, first)
@@ -52,7 +59,14 @@ def hoisting_scan(
         return jax.tree.unflatten(jax.tree.structure(result), outputs)
 
     leaves = jax.tree.leaves(xs)
-    return jax.lax.scan(turn, carry, jax.vmap(prepare)(*leaves), length=len(leaves[0]))
+    length, room = len(leaves[0]), _MOST_UNROLLED // max(_count(inside), 1) if unroll else 1
+    copies = max(n for n in range(1, 9) if length % n == 0 and n <= max(room, 1))
+    return jax.lax.scan(turn, carry, jax.vmap(prepare)(*leaves), length, unroll=copies)
+
+
+def _count(eqns: Sequence[core.JaxprEqn]) -> int:
+    inner = (jaxpr for eqn in eqns for jaxpr in core.jaxprs_in_params(eqn.params))
+    return len(eqns) + sum(_count(jaxpr.eqns) for jaxpr in inner)
 
 
 def _inlined(closed: Any, arguments: Sequence[Any]) -> list[Any]:

@@ -4,6 +4,7 @@ The caller passes the number of steps written so far. A counter in the buffer wo
 vmapped along with it, which turns every write into a scatter.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -39,8 +40,8 @@ class Frames(flax.struct.PyTreeNode):
 
     def add(self, step: jax.Array, batch: Transition) -> "Frames":
         following = pack(batch.next_observation)
-        frames = self.frames.at[step % len(self.frames)].set(pack(batch.observation))
-        frames = frames.at[(step + 1) % len(frames)].set(following)
+        frames = _written(self.frames, pack(batch.observation)[None], step % len(self.frames))
+        frames = _written(frames, following[None], (step + 1) % len(frames))
         # For an environment that goes on, the place is out of bounds and the write is dropped.
         place = jnp.where(batch.truncated, step // self.gap % len(self.finals), len(self.finals))
         finals = self.finals.at[place, jnp.arange(len(place))].set(following, mode="drop")
@@ -95,7 +96,7 @@ class Buffer(flax.struct.PyTreeNode):
         """Write the batch of this step, counting from 0, over the oldest."""
         leaves = jax.tree.leaves(_packed_part(batch, self.images))
         row = jnp.concatenate([leaf.reshape(self.num_envs, -1) for leaf in leaves], 1, "float32")
-        rows = jax.lax.dynamic_update_slice_in_dim(self.rows, row, self.first_index(step), 0)
+        rows = _written(self.rows, row, self.first_index(step))
         return self.replace(rows=rows, images=self.images and self.images.add(step, batch))
 
     def uniform(self, key: jax.Array, steps: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -131,6 +132,24 @@ class Buffer(flax.struct.PyTreeNode):
 
     def sample(self, key: jax.Array, steps: jax.Array, count: int) -> Transition:
         return self.get(self.uniform(key, steps, (count,)), steps)
+
+
+def _written(ring: jax.Array, rows: jax.Array, first: jax.Array, axis: int = 0) -> jax.Array:
+    """`ring` with these rows from `first` on.
+
+    JAX's own rule for `vmap` makes that a scatter, which reads the old rows before it writes.
+    """
+    plain = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=axis)
+    write = jax.custom_batching.custom_vmap(lambda *arguments: plain(*arguments))
+
+    @write.def_vmap
+    def for_runs(runs: int, batched: list[bool], *arguments: jax.Array) -> tuple[jax.Array, bool]:
+        if batched == [True, True, False]:
+            ring, rows, first = arguments
+            return _written(ring, rows, first, axis + 1), True
+        return jax.vmap(plain, [0 if each else None for each in batched])(*arguments), True
+
+    return write(ring, rows, first)
 
 
 def _packed_part(batch: Any, images: Frames | None) -> Transition:
