@@ -84,7 +84,7 @@ def test_a_bonus_in_the_users_own_target_is_not_cut_off():
 
 
 def test_the_esp_preset_learns_the_value_beyond_a_time_limit(tiny):
-    changes = {"agent.discount": 0.9, "agent.fit_weights": True, "loop.steps": 8000}
+    changes = {"agent.discount": 0.9, "loop.steps": 8000}
     experiment = tiny("esp_dqn", Treadmill()).set(changes)
     run = espjax.train(experiment, progress=False)[0]
     np.testing.assert_allclose(run.q_values(np.ones(1)), 10, atol=0.1)

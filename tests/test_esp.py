@@ -1,12 +1,16 @@
 """ESP-DQN against the paper's pseudo-code and its special cases."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
+import scipy.optimize
 
 import espjax
-from espjax import FeatureSpec, Spec, Transition, presets
-from espjax.agents import DQN, ESPDQN, DQNFull
+from espjax import FeatureSpec, Spec, Transition, ops, presets
+from espjax.agents import DQN, ESPDQN, DQNFull, ESPTable
+from espjax.envs import features as toolkit
 from espjax.errors import InputError
 
 SPEC = Spec((3,), 2, features=(FeatureSpec("a"), FeatureSpec("b", discount=0.5)))
@@ -190,3 +194,135 @@ def test_presets_look_ahead_and_the_papers_is_algorithm_one(env):
     paper = espjax.preset("esp_dqn", env, variant="paper").agent
     assert not any([paper.standardize, paper.baseline_hidden, paper.dueling, paper.double_q])
     assert presets.tuned_settings("dqn_full", env) == presets.tuned_settings("esp_dqn", env)
+
+
+def slopes(agent, state, gvfs):
+    """The combiner's gradient at each row, by finite differences of a plain forward pass."""
+    *hidden, last = jax.tree.map(np.float64, jax.jit(ESPDQN.combiner_layers)(agent, state))
+
+    def q(inputs):
+        for kernel, bias in hidden:
+            inputs = np.maximum(inputs @ kernel + bias, 0)
+        return (inputs @ last[0] + last[1])[..., 0]
+
+    return (q(gvfs[:, None] + 1e-4 * np.eye(gvfs.shape[1])) - q(gvfs)[:, None]) / 1e-4, q(gvfs)
+
+
+def paid_by(weights, size=256, constant=0.0):
+    """Steps whose reward is linear in their features, the first two of which are correlated."""
+    batch = transitions(0, size)
+    features = np.float32(np.random.default_rng(1).exponential(size=(size, len(weights))))
+    features[:, 1] += 3 - features[:, 0]
+    reward = features @ np.float32(weights) + constant * (1 - 0.9 * ~batch.terminated)
+    return batch.replace(features=features, reward=reward, feature_discounts=None)
+
+
+FITTING = PLAIN.replace(fit_weights=True, standardize=True, discount=0.9, gvf_discount=0.9)
+FAR = np.random.default_rng(2).normal(size=(200, 3)) * 20
+
+
+def spec_of(*options):
+    return Spec((3,), 2, features=tuple(FeatureSpec(str(i), **o) for i, o in enumerate(options)))
+
+
+def test_weights_come_from_single_steps_and_leave_the_combiner_nothing():
+    agent, batch = FITTING.replace(combiner_hidden=(4, 4)), paid_by([3, -1, -0.3], constant=7)
+    state = fit(agent, init(agent, spec_of({}, {}, {})), batch)
+    theta, q = slopes(agent, state, FAR)
+    assert_close(theta, np.tile([3, -1, -0.3], (200, 1)), rtol=2e-3)
+    assert_close(q, FAR @ [3, -1, -0.3] + 7, atol=0.05)
+    gvfs = np.asarray(gvfs_of(agent, state, batch.observation)).reshape(-1, 3)
+    own = jax.jit(ESPDQN.q_values)(agent, state, batch.observation)
+    assert_close(slopes(agent, state, gvfs)[1], np.ravel(own), atol=1e-3)
+
+
+def test_a_feature_with_another_discount_gets_no_weight_from_single_steps():
+    state = fit(FITTING, init(FITTING, spec_of({}, {}, {"discount": 0.5})), paid_by([3, -1, 2]))
+    assert state.params["statistics"]["regression"].weights[2] == 0
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [PLAIN.replace(combiner_hidden=(6, 6)), PLAIN.replace(combiner="linear"), FITTING],
+    ids=["relu", "linear", "fitted"],
+)
+def test_declared_weights_and_signs_hold_against_what_the_rewards_say(agent):
+    agent = agent.replace(learning_rate=1e-3)
+    spec = spec_of({"sign": -1}, {"weight": 2.5}, {"sign": 1})
+    state = fit(agent, init(agent, spec), paid_by([3, -1, 4]))
+    theta, _ = slopes(agent, state, FAR)
+    assert theta[:, 0].max() <= 1e-6 and theta[:, 2].min() >= -1e-6 and theta[:, 2].max() > 0.1
+    assert theta[:, 1] == pytest.approx(2.5, abs=1e-4)
+    seen = transitions(0).observation
+    gvfs = np.asarray(gvfs_of(agent, state, seen)).reshape(-1, 3)
+    own = jax.jit(ESPDQN.q_values)(agent, state, seen)
+    assert_close(slopes(agent, state, gvfs)[1], np.ravel(own), atol=1e-3)
+
+
+def test_a_table_honours_declared_weights_and_signs_too():
+    spec = dataclasses.replace(
+        spec_of({"sign": -1}, {"weight": 2.5}, {}),
+        num_states=2,
+        state_index=lambda o: 1 * (o[0] > 0),
+    )
+    agent = ESPTable(gvf_discount=0.5, discount=0.5)
+    state = fit(agent, init(agent, spec), paid_by([3, -1, 4]))
+    layers = jax.tree.map(np.float64, agent.combiner_layers(state))
+    theta = (
+        forward(layers, FAR[:, None] + 1e-4 * np.eye(3)) - forward(layers, FAR[:, None])
+    ) / 1e-4
+    assert theta[:, 0].max() <= 1e-4 and theta[:, 1] == pytest.approx(2.5, abs=1e-3)
+
+
+def test_the_regression_finds_least_squares_within_its_ranges():
+    random = np.random.default_rng(0)
+    inputs = random.normal(size=(500, 4)) @ random.normal(size=(4, 4)) * [1, 100, 0.01, 1] + 1
+    targets = inputs @ [1, 0.02, -50, 3] + random.normal(size=500)
+    low, high = np.float32([-np.inf, -np.inf, 0, -np.inf]), np.full(4, np.inf)
+    start = ops.Regression.start(np.zeros(4, "f"))
+    found = jax.lax.fori_loop(0, 3000, lambda _, r: r.add(inputs, targets, low, high), start)
+    exact = scipy.optimize.lsq_linear(inputs, targets, (low, high))
+    assert_close(found.weights, exact.x, rtol=1e-2, atol=1e-4)
+    assert found.squared_error == pytest.approx(np.mean(exact.fun**2), rel=1e-2)
+
+
+def test_gvfs_of_a_soft_policy_mix_in_the_legal_actions():
+    agent = PLAIN.replace(gvf_epsilon=0.4)
+    batch = transitions(0).replace(next_mask=np.arange(12).reshape(6, 2) % 5 > 0)
+    state = init(agent, SPEC)
+    gvf_network, combiner = networks(state.params)
+    expected = []
+    for observation, mask in zip(batch.next_observation, batch.next_mask, strict=True):
+        gvfs = forward(gvf_network, observation).reshape(2, 2)[mask]
+        expected.append(0.6 * gvfs[forward(combiner, gvfs).argmax()] + 0.4 * gvfs.mean(axis=0))
+    discounts = ~batch.terminated[:, None] * batch.feature_discounts * [0.8, 0.5]
+    target = jax.jit(ESPDQN.gvf_target)(agent, state, batch)
+    assert_close(target, batch.features + discounts * expected, atol=1e-6)
+
+
+def test_centred_gvfs_start_at_the_level_of_a_continuing_task():
+    agent = FAITHFUL.replace(center_gvfs=True, learning_rate=0.0, gvf_discount=0.99)
+    features = np.array([50.0, -2.0]) + 1e-3 * np.arange(12).reshape(3, 2, 2)
+    state = fit(agent, init(agent, SPEC), self_loops(features))
+    level = features.mean(axis=(0, 1)) / [0.01, 0.5]
+    assert_close(gvfs_of(agent, state, np.ones(3, "f")), np.tile(level, (2, 1)), rtol=2e-3)
+
+
+def test_while_gvfs_settle_they_move_and_q_does_not():
+    agent = FITTING.replace(settle_fraction=0.25, final_rate_fraction=0.0, combiner="identity")
+    spec, batch = spec_of({"weight": 3.0}, {"weight": -1.0}, {"weight": 2.0}), paid_by([3, -1, 2])
+    early = agent.plan(update(agent, init(agent, spec), batch)[0], 100)
+
+    def moves(updates):
+        state = early.replace(updates=np.int32(updates))
+        both = state, update(agent, state, batch)[0]
+        step = np.subtract(*(gvfs_of(agent, each, batch.observation) for each in both))
+        return np.abs(step).max() > 1e-3, np.abs(step @ [3, -1, 2]).max() > 1e-4
+
+    assert (moves(60), moves(80)) == ((True, True), (True, False))
+
+
+@pytest.mark.parametrize("options", [{"sign": 2}, {"weight": np.nan}, {"weight": 1, "sign": -1}])
+def test_a_features_worth_is_checked(options):
+    with pytest.raises(InputError, match="Feature 'pay' has"):
+        espjax.preset("esp_dqn", "CartPole-v1", features=[toolkit.reward("pay", **options)])

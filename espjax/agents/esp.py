@@ -56,6 +56,13 @@ class ESPDQN(DeepQ, PredictsFeatures):
         0.0, "GVFs describe a policy with this chance of a random action.", low=0, high=1
     )
     center_gvfs: bool = setting(False, "With `standardize`, learn each GVF around its mean level.")
+    settle_fraction: Scalar | None = setting(
+        None,
+        "Over this last share of a falling step size, GVFs move only in ways that keep Q.",
+        kind=float,
+        above=0,
+        high=0.4,
+    )
     fit_weights: bool = setting(
         False, "Regress single rewards on the features; the combiner learns what that leaves."
     )
@@ -176,7 +183,12 @@ class ESPDQN(DeepQ, PredictsFeatures):
     def update(self, state: ESPState, batch: Transition) -> tuple[ESPState, Info]:
         if batch.features is None:
             raise InputError("ESP-DQN learns from Transition.features, which this batch lacks.")
-        state, info = super().update(state, batch)
+        before, (state, info) = state.params, super().update(state, batch)
+        if self.settle_fraction is not None:
+            left = self.rate_fraction(state) / self.settle_fraction
+            state = state.replace(
+                params=self.q_network(state.spec).settled(before, state.params, left)
+            )
         if state.gvf_bounds is None:
             return state, info
         discounts = jnp.where(batch.terminated[:, None], 0.0, self.gvf_discounts(state.spec, batch))
@@ -199,6 +211,8 @@ class ESPDQN(DeepQ, PredictsFeatures):
         self, optimizer: Optimizer, rate: Any, fraction: Scalar = 1.0
     ) -> optax.GradientTransformation:
         """One for each network, so that not even clipping lets the Q loss reach the GVFs."""
+        if (last := self.settle_fraction) is not None:  # it falls to zero twice
+            fraction = jnp.where(fraction > last, (fraction - last) / (1 - last), fraction)
         own_rate = rate if self.combiner_learning_rate is None else self.combiner_learning_rate
         parts = {
             "predictor": super().transformation(optimizer, rate, fraction),

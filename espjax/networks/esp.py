@@ -5,6 +5,7 @@ makes both parts monotone in it. The other weights are zero, or are fitted to th
 """
 
 import dataclasses
+import functools
 import operator
 from typing import Any
 
@@ -131,6 +132,33 @@ class ESPNetwork:
             endings = jnp.where(batch.terminated[:, None], 1.0, 1 - discounts)
             params = scales.tracking(params, jnp.column_stack([features, batch.reward]), endings)
         return self._regressed(params, batch, discounts) if self.fit_weights else params
+
+    def settled(self, old: PyTree, new: PyTree, left: jax.Array) -> PyTree:
+        """What stands of a step from `old` to `new`, with `left` settling periods still to go.
+
+        Between two actions of nearly one value the greedy choice flickers, and the GVFs learn
+        a mixture of policies. So in the last period only the last layer moves, and only in ways
+        that keep w · GVFs. The moments, which shift every GVF, stop a period earlier.
+        """
+        units, layers = self.units(old), old["predictor"]["mlp"]
+        along = units.weights * units.spread
+        along *= jax.lax.rsqrt(jnp.sum(along**2) + 1e-30)
+
+        def across(before: jax.Array, after: jax.Array) -> jax.Array:
+            step = (after - before).reshape(-1, len(along))
+            step -= along * jnp.sum(along * step, axis=-1, keepdims=True)
+            return before + step.reshape(before.shape)
+
+        last = f"layer_{len(layers) - 1}"
+        moved = {last: jax.tree.map(across, layers[last], new["predictor"]["mlp"][last])}
+        held = {"predictor": (left <= 1, old["predictor"] | {"mlp": layers | moved})}
+        if self.standardize:
+            moments = {k: v for k, v in old["statistics"].items() if isinstance(v, ops.Moments)}
+            held["statistics"] = left <= 2, new["statistics"] | moments
+        return new | {
+            name: jax.tree.map(functools.partial(jnp.where, due), part, new[name])
+            for name, (due, part) in held.items()
+        }
 
     def _regressed(self, params: PyTree, batch: Transition, discounts: jax.Array) -> PyTree:
         """`params` after a step of the regression of rewards on features.
