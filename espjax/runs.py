@@ -13,7 +13,7 @@ from espjax import repeatable
 from espjax.agents import Explainable, HasQValues
 from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
-from espjax.keys import Stream, stream_key
+from espjax.keys import Stream, key_for, stream_key
 from espjax.store import folder
 from espjax.store.checkpoints import Arrays
 from espjax.store.plan import Plan
@@ -145,7 +145,7 @@ class Runs(Sequence[Run]):
 
 @functools.partial(jax.jit, static_argnums=1)
 def _init(agent: Any, spec: Any) -> Any:
-    return agent.init(stream_key(0, Stream.INIT), spec)
+    return agent.init(key_for(agent.init, stream_key(0, Stream.INIT)), spec)
 
 
 def _agents(wave: WaveRecord, step: int) -> Arrays:

@@ -141,7 +141,7 @@ def _compiled(
 
     inputs, loop = shapes(signature)
     inputs, carry = stacked(inputs), stacked(_carry_shapes(signature))
-    place, is_cpu = jax.sharding.SingleDeviceSharding(device), device.platform == "cpu"
+    place, is_cpu = jax.sharding.make_single_device_sharding(device), device.platform == "cpu"
     pool = ThreadPoolExecutor(min(3, cores()))
 
     def compiling(fn: Callable, own: tuple, shared: tuple, **cpu_options: Any) -> Future:
