@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 import jax
 import psutil
@@ -77,11 +78,12 @@ def wait_for_hosts() -> None:
     """
     from jax._src.distributed import global_state
 
+    client: Any = global_state.client
     name, passed = f"espjax-{next(_barriers)}", Future[None]()
 
     def wait() -> None:
         try:
-            passed.set_result(global_state.client.wait_at_barrier(name, _A_YEAR_MS))
+            passed.set_result(client.wait_at_barrier(name, _A_YEAR_MS))
         except Exception as error:
             passed.set_exception(error)
 
