@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import numbers
 from collections.abc import Collection, Iterator, Mapping
@@ -17,6 +18,7 @@ from espjax.errors import InputError, match_name, unknown
 T = TypeVar("T")
 LARGEST_INT = 2**31 - 1
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_CLASS = "_class"
 _LOOSE = (str, list, np.ndarray, jax.Array)
 _WORDS = {"true": True, "false": False}
 
@@ -98,6 +100,20 @@ def _items(value: Any) -> list[Any]:
     return list(value) if np.iterable(value) else [value]
 
 
+class Holder(flax.struct.PyTreeNode):
+    """A pytree of settings whose class is a part of its structure.
+
+    JAX takes two dataclasses with the same fields for the same structure, so `jit` could run a
+    subclass with the program of its parent.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        cls.__annotations__ = {**inspect.get_annotations(cls), _CLASS: type}
+        own = flax.struct.field(pytree_node=False, default=cls, repr=False, kw_only=True)
+        setattr(cls, _CLASS, own)
+        super().__init_subclass__(**options)
+
+
 def setting(
     default: Any, doc: str, *, static: bool = False, kind: type | None = None, **limits: Any
 ) -> Any:
@@ -170,7 +186,8 @@ def _changed(holder: Any, changes: Mapping[str, Any]) -> Any:
 
 @functools.cache
 def _fields(cls: Any) -> tuple[dataclasses.Field, ...]:
-    return dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    return tuple(field for field in fields if field.name != _CLASS)
 
 
 def _inferred(value: Any, annotation: Any) -> Rule:

@@ -9,7 +9,7 @@ import numpy as np
 
 import espjax
 from espjax import rollout, selfplay
-from espjax.envs import Env, Position
+from espjax.envs import Env, EnvBatch
 from espjax.envs.lunar_lander import REWARD_WEIGHTS
 from espjax.explanations.episode import play
 from espjax.explanations.review import Review
@@ -59,8 +59,8 @@ def _gvf_error(run: espjax.Run) -> dict[str, float]:
 
 @jax.jit
 def _record(
-    agent: Any, state: Any, env: Env, key: jax.Array, turn: int, position: Position
-) -> tuple[Position, tuple]:
+    agent: Any, state: Any, env: Env, key: jax.Array, turn: int, position: EnvBatch
+) -> tuple[EnvBatch, tuple]:
     def policy(_: jax.Array, observation: jax.Array) -> jax.Array:
         return agent.greedy(state, observation)
 

@@ -18,6 +18,8 @@ Sweeping a static setting compiles a program for each value.
 def fields(holder):
     """Each setting, with the object that holds it."""
     for field in dataclasses.fields(holder) if holder else ():
+        if not field.metadata.keys() & {"group", "rule"}:
+            continue
         grouped = "group" in field.metadata
         yield from fields(getattr(holder, field.name)) if grouped else [(holder, field)]
 

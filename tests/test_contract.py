@@ -62,6 +62,14 @@ def test_an_agent_built_by_hand_is_spelled_and_checked_as_by_set():
         DQN(hidden=(8,)).q_values(init(DQN(hidden=(8,))), np.zeros(4))
 
 
+def test_jit_cannot_take_a_subclass_for_its_parent():
+    class Mine(DQN):
+        pass
+
+    assert jax.tree.structure(Mine()) != jax.tree.structure(DQN())
+    assert jax.tree.structure(Mine().replace(discount=0.5)) == jax.tree.structure(Mine())
+
+
 def step_size(agent, state):
     return np.linalg.norm(
         flat(update(agent, state, batch_for(agent))[0].params) - flat(state.params)

@@ -41,7 +41,7 @@ class AgentState(flax.struct.PyTreeNode):
 State = TypeVar("State", bound=AgentState)
 
 
-class Agent(flax.struct.PyTreeNode):
+class Agent(settings.Holder):
     """An agent never sees an environment or a buffer: only a `Spec`, and transitions.
 
     Methods that take an observation take one, or a batch with any leading axes.
@@ -200,9 +200,6 @@ class HasTarget(Protocol):
 
     def follow(self, state: Any) -> Any:
         """Move the target network, if `state.updates` is a multiple of its period."""
-
-
-legal = Spec.legal
 
 
 def over_batch(

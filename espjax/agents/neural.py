@@ -113,11 +113,9 @@ class NeuralAgent(Agent):
         """A ready optimiser or schedule is taken as it is; a plain rate is annealed."""
         make = OPTIMIZERS[optimizer] if isinstance(optimizer, str) else optimizer
         made = make(rate if callable(rate) else rate * fraction) if callable(make) else make
-        if self.max_grad_norm is not None:
-            made = optax.chain(optax.clip_by_global_norm(self.max_grad_norm), made)
-        # Ours treat every parameter alike, so one vector serves: a few kernels, not a few per
-        # layer. The user's own may need the shapes.
-        return optax.flatten(made) if isinstance(optimizer, str) else made
+        if self.max_grad_norm is None:
+            return made
+        return optax.chain(optax.clip_by_global_norm(self.max_grad_norm), made)
 
     def observe(self, state: Any, observations: jax.Array) -> Any:
         """Fold a batch into the normaliser, and into the collections of the user's module."""

@@ -3,8 +3,12 @@
 Arrays are looked up by name, so one folder may hold waves of several formats.
 """
 
+import collections
+import math
 import re
+from collections.abc import Mapping
 
+import jax
 import numpy as np
 
 from espjax.ops import Bounds
@@ -27,14 +31,30 @@ _NEW = re.compile(
 )
 
 
-def find(arrays: Arrays, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray | None:
-    """The array that has this name today, if it was stored or can be made up."""
+# Format 1 kept each moment of a named optimiser as one vector over all of its parameters.
+_MOMENT = re.compile(r"((agent\.)?optimizer_state\..*?\b(mu|nu))\..*")
+
+
+def upgraded(arrays: Arrays, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
+    """Those of the `wanted` arrays, in a tree's order, that were stored or can be made up."""
+    found, used = {}, collections.Counter[str]()
+    for name, like in wanted.items():
+        moment, new = _MOMENT.fullmatch(name), _NEW.fullmatch(name)
+        if (array := _find(arrays, name)) is not None:
+            found[name] = array
+        elif moment and (vector := _find(arrays, moment[1])) is not None:
+            start, size = used[moment[1]], math.prod(like.shape[vector.ndim - 1 :])
+            used[moment[1]] += size
+            if (part := vector[..., start : start + size]).size == like.size:
+                found[name] = part.reshape(like.shape)
+        elif new:
+            value = getattr(Bounds.unset(), new["side"]) if new["side"] else 0
+            found[name] = np.full(like.shape, value, like.dtype)
+    return found
+
+
+def _find(arrays: Arrays, name: str) -> np.ndarray | None:
     names = [name]
     for today, then in _FORMERLY:
         names += [re.sub(today, then, known) for known in names if re.search(today, known)]
-    for known in names:
-        if known in arrays:
-            return arrays[known]
-    if new := _NEW.fullmatch(name):
-        return np.full(shape, getattr(Bounds.unset(), new["side"]) if new["side"] else 0, dtype)
-    return None
+    return next((arrays[known] for known in names if known in arrays), None)

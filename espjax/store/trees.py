@@ -23,11 +23,13 @@ def to_arrays(tree: PyTree) -> Arrays:
 
 def from_arrays(arrays: Arrays, like: PyTree) -> PyTree:
     """The tree again. `like` gives its structure and shapes, and any mismatch is refused."""
+    wanted = jax.eval_shape(named_leaves, like)
+    order = (_name(path) for path, _ in jax.tree.leaves_with_path(like))
+    arrays = migrations.upgraded(arrays, {name: wanted[name] for name in order})
 
     def restore(path: Any, leaf: Any) -> Any:
         name, is_key = _name(path), _is_key(leaf)
-        data = jax.eval_shape(_key_data, leaf) if is_key else leaf
-        shape, stored = data.shape, migrations.find(arrays, name, data.shape, data.dtype)
+        shape, stored = wanted[name].shape, arrays.get(name)
         if stored is None or stored.shape != shape:
             found = "nothing" if stored is None else f"shape {stored.shape}"
             raise StoreError(
