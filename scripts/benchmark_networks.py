@@ -138,7 +138,7 @@ def main():
     print(table.to_string(index=False, na_rep=""))
     if options.out:
         table.to_csv(options.out, index=False)
-    if not all(error <= comparison.TOLERANCE for error in errors.values()):
+    if not all(map(comparison.is_tolerable, errors, errors.values())):
         sys.exit("The fused kernel disagrees with the plain network.")
 
 

@@ -54,7 +54,7 @@ def _agrees(found: frozenset[Use], device: jax.Device) -> bool:
     except Exception as error:
         _log.warning("The networks take the plain path: the fused kernel failed: %r", error)
         return False
-    wrong = {use: error for use, error in errors.items() if not error <= comparison.TOLERANCE}
+    wrong = {use: error for use, error in errors.items() if not comparison.is_tolerable(use, error)}
     if wrong:
         _log.warning("The networks take the plain path: the fused kernel is off by %s", wrong)
     return not wrong

@@ -13,8 +13,12 @@ from espjax.networks.fused import Use, using_kernel
 from espjax.networks.layers import MLP
 from espjax.types import PyTree
 
-TOLERANCE = 1e-3
 _KINK = 2e-4  # a sum this near zero may round to either side, and flip a ReLU's slope
+
+
+def is_tolerable(use: Use, error: float) -> bool:
+    """Gradients get more room, since slopes have eleven bits and their sums may cancel."""
+    return error <= (3e-3 if use.backward else 1e-3)
 
 
 def errors(uses: Sequence[Use], device: jax.Device) -> dict[Use, float]:
