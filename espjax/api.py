@@ -14,6 +14,7 @@ from espjax.experiment import Experiment
 from espjax.runs import Runs
 from espjax.store.folder import Folder, Shard
 from espjax.store.plan import Plan, differences
+from espjax.training.continuation import with_former_preset
 from espjax.training.execution import execute
 from espjax.training.request import Request, restore, seed_list, settings_data
 from espjax.training.trainer import Options
@@ -71,7 +72,7 @@ def load(path: Location, experiment: Experiment | None = None, imports: Sequence
     plan = folder.plan()
     import_modules(imports)
     if experiment is not None:
-        experiment = experiment.checked()
+        experiment = with_former_preset(experiment.checked(), plan)
         _check_match(plan, experiment)
 
     @functools.cache

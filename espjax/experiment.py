@@ -24,6 +24,10 @@ class Experiment(flax.struct.PyTreeNode):
     algorithm: str = flax.struct.field(pytree_node=False, default="")
     # The classes that `algorithm` stands for, if it is a preset's name.
     made_of: tuple[type, ...] = flax.struct.field(pytree_node=False, default=())
+    # For each earlier form of its preset, the values that it had where the user has set none.
+    formerly: tuple[tuple[tuple[str, Any], ...], ...] = flax.struct.field(
+        pytree_node=False, default=(), repr=False
+    )
 
     @property
     def name(self) -> str:
@@ -43,7 +47,10 @@ class Experiment(flax.struct.PyTreeNode):
 
     def setting(self, path: str) -> Any:
         part, _, name = path.partition(".")
-        return (self.env.settings if part == "env" else settings.values(getattr(self, part)))[name]
+        holder = getattr(self, part)
+        if part != "env" and name in vars(holder):  # a large sweep asks this of every experiment
+            return vars(holder)[name]
+        return (self.env.settings if part == "env" else settings.values(holder))[name]
 
     def set(self, changes: Mapping[str, Any]) -> "Experiment":
         """A new experiment with these settings changed. Invalid ones raise `InputError`."""
@@ -58,6 +65,7 @@ class Experiment(flax.struct.PyTreeNode):
             agent=settings.replace(self.agent, "agent", parts["agent"]),
             loop=settings.replace(self.loop, "loop", parts["loop"]),
             env=self.env.set(parts["env"]) if parts["env"] else self.env,
+            formerly=tuple(tuple(s for s in old if s[0] not in changes) for old in self.formerly),
         )
         changed.agent.check(changed.env.spec)
         changed.loop.check(changed.agent, changed.env)

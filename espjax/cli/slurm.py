@@ -52,7 +52,7 @@ def slurm(
     from espjax.store.folder import LOGS, Folder
     from espjax.sweeps.file import SweepFile
     from espjax.sweeps.slurm import Resources, minutes, submit
-    from espjax.training.continuation import stored_plan
+    from espjax.training.continuation import as_begun, stored_plan
 
     pairs = (option.removeprefix("--").partition("=") for option in sbatch or ())
     others = {name: value if equals else True for name, equals, value in pairs}
@@ -61,7 +61,7 @@ def slurm(
     parsed, folder = SweepFile.read(file), Folder(Folder(out).path.absolute())
     # Refuse now what would fail in the queue. The plan is left to the first task to start,
     # as it depends on the devices.
-    request = parsed.request()
+    request = as_begun(folder, parsed.request())
     stored_plan(folder, request).including(request.bases, request.configs, request.seeds)
     common.note_untuned(request.experiments, parsed.variant)
     options = common.training_options(folder.path, checkpoint_seconds, keep_buffer, tensorboard)

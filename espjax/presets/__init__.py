@@ -3,6 +3,9 @@
 The settings are data, in one TOML file per algorithm beside this one. A table is named for an
 environment, or patterns of them parted by `|`; `["*"]` holds the defaults. Later tables win.
 A table `["ENV:NAME"]` is a variant, which starts from the agent's own defaults instead.
+
+A folder named for a version keeps the files that have been retuned since, so that runs which were
+begun with them go on with the same command.
 """
 
 import fnmatch
@@ -22,6 +25,7 @@ from espjax.settings import flatten
 from espjax.store.given import with_files_read
 from espjax.store.values import resolve
 
+_VERSIONS = ("0.1.0",)
 # A buffer that holds only the latest step is learning online.
 _ONE_STEP_AT_A_TIME = loops.OffPolicy(
     num_envs=1, batch_size=1, buffer_size=1, steps_per_update=1.0, warmup_fraction=0.0
@@ -63,14 +67,25 @@ def preset(
     files of `loop.demonstrations` and `loop.answers`.
     """
     experiment = blank(algorithm, env, params)
-    tuned = tuned_settings(experiment.algorithm, experiment.env.name, variant)
-    if params is not None:  # the user's parameters outrank a preset's
-        tuned = {k: v for k, v in tuned.items() if not k.startswith("env.") or k == "env.features"}
-    if experiment.agent.uses_features:
-        tuned.setdefault("env.features", "default")
-    if features is not None:
-        tuned["env.features"] = features
-    return experiment.set({**tuned, **with_files_read(changes or {})})
+
+    def table(version: str = "") -> dict[str, Any]:
+        tuned = tuned_settings(experiment.algorithm, experiment.env.name, variant, version)
+        if params is not None:  # the user's parameters outrank a preset's
+            tuned = {k: v for k, v in tuned.items() if k[:4] != "env." or k == "env.features"}
+        return ({"env.features": "default"} if experiment.agent.uses_features else {}) | tuned
+
+    now, own = table(), with_files_read(changes or {})
+    own = own if features is None else {"env.features": features, **own}
+    tuned = experiment.set({**now, **own})
+
+    def changed_since(version: str) -> tuple[tuple[str, Any], ...]:
+        then = table(version)
+        paths = (p for p in then | now if p not in own and then.get(p) != now.get(p))
+        old = {path: then.get(path, experiment.setting(path)) for path in paths}
+        old = {path: tuple(v) if isinstance(v, list) else v for path, v in old.items()}
+        return tuple((path, v) for path, v in old.items() if v != tuned.setting(path))
+
+    return tuned.replace(formerly=tuple(filter(None, map(changed_since, _VERSIONS))))
 
 
 def blank(
@@ -94,10 +109,13 @@ def blank(
     return Experiment(agent, loop, adapted, algorithm, classes(agent, loop))
 
 
-def tuned_settings(algorithm: str, env: str, variant: str | None = None) -> dict[str, Any]:
-    tables = _matching(algorithm, env)
+def tuned_settings(
+    algorithm: str, env: str, variant: str | None = None, version: str = ""
+) -> dict[str, Any]:
+    tables = _matching(algorithm, env, version)
     if variant is not None:
-        known = {"default", *(name or "default" for _, name, _ in tables)}
+        current = _matching(algorithm, env)
+        known = {"default", *(name or "default" for _, name, _ in current)}
         variant = match_name(f"variant of {algorithm} on {env}:", variant, known)
     chosen = [
         settings for _, name, settings in tables if (name or "default") == (variant or "default")
@@ -110,25 +128,29 @@ def is_tuned(algorithm: str, env: str) -> bool:
     return any(pattern != "*" and not name for pattern, name, _ in _matching(algorithm, env))
 
 
-def tables(algorithm: str) -> list[tuple[str, str, Mapping[str, Any]]]:
+def tables(algorithm: str, version: str = "") -> list[tuple[str, str, Mapping[str, Any]]]:
     """The pattern, the variant (or "") and the settings of each of an algorithm's tables."""
-    split = ((title.partition(":"), table) for title, table in _read(algorithm).items())
+    split = ((title.partition(":"), table) for title, table in _read(algorithm, version).items())
     return [(pattern, variant, flatten(table)) for (pattern, _, variant), table in split]
 
 
-def _matching(algorithm: str, env: str) -> list[tuple[str, str, Mapping[str, Any]]]:
+def _matching(
+    algorithm: str, env: str, version: str = ""
+) -> list[tuple[str, str, Mapping[str, Any]]]:
     matches = functools.partial(fnmatch.fnmatchcase, env)
-    return [table for table in tables(algorithm) if any(map(matches, table[0].split("|")))]
+    return [table for table in tables(algorithm, version) if any(map(matches, table[0].split("|")))]
 
 
 @functools.cache
-def _read(algorithm: str) -> dict[str, Any]:
+def _read(algorithm: str, version: str) -> dict[str, Any]:
     algorithm = algorithm.removesuffix(self_play.SUFFIX)
     if algorithm not in ALGORITHMS:
         return {}
     # DQN-full is ESP-DQN's baseline, so the two differ in nothing but the loss.
     name = "esp_dqn" if algorithm == "dqn_full" else algorithm
-    return tomllib.loads((importlib.resources.files(__name__) / f"{name}.toml").read_text("utf-8"))
+    home = importlib.resources.files(__name__)
+    former = home / version / f"{name}.toml"
+    return tomllib.loads((former if former.is_file() else home / f"{name}.toml").read_text("utf-8"))
 
 
 def _made(what: str, name: str, imports: Sequence[str] | None) -> tuple:

@@ -1,12 +1,42 @@
 """Bringing a stored plan up to date for a request that continues it."""
 
+import contextlib
 import dataclasses
+import operator
+from collections.abc import Collection
 
-from espjax.errors import StoreError
+from espjax.errors import InputError, StoreError
+from espjax.experiment import Experiment
 from espjax.store.folder import Folder
 from espjax.store.plan import Base, Plan, differences
 from espjax.store.values import to_data
 from espjax.training.request import Request, default_settings
+
+
+def as_begun(folder: Folder | None, request: Request) -> Request:
+    """The request, with the presets as they were if the folder began before they were retuned."""
+    if folder is None or not any(each.formerly for each in request.experiments):
+        return request
+    plan = folder.plan_so_far()
+    begun = [with_former_preset(each, plan, request.swept) for each in request.experiments]
+    same = all(map(operator.is_, begun, request.experiments))
+    return request if same else dataclasses.replace(request, experiments=begun)
+
+
+def with_former_preset(
+    experiment: Experiment, plan: Plan, swept: Collection[str] = ()
+) -> Experiment:
+    """It takes a former preset's values only if the plan has every one of them."""
+    pair, defaults = (experiment.name, experiment.env.name), default_settings(experiment)
+    stored = next((base.settings for base in plan.bases if base[:2] == pair), None)
+    for former in experiment.formerly if stored else ():
+        old = {path: value for path, value in former if path not in (*swept, *plan.swept)}
+        with contextlib.suppress(InputError):  # they need not suit the user's own changes
+            then = experiment.set(old)
+            held = {p: to_data(defaults.get(p)) for p in old} | dict(stored or {})
+            if old and all(held[path] == to_data(then.setting(path)) for path in old):
+                return then
+    return experiment
 
 
 def stored_plan(folder: Folder | None, request: Request) -> Plan:

@@ -68,4 +68,6 @@ def _announcement(schedule: Schedule) -> str:
     changed = [f"{name} {then[name]}" for name in now if then.get(name, now[name]) != now[name]]
     if changed:
         line += f" This folder began with {', '.join(changed)}, whose results may differ."
+    if schedule.keeps_former_preset:
+        line += " It keeps the preset that it began with, which has been retuned since."
     return line

@@ -9,7 +9,7 @@ from espjax.experiment import Experiment
 from espjax.store.folder import Folder, Shard, begun
 from espjax.store.plan import Wave
 from espjax.training import memory, packing
-from espjax.training.continuation import stored_plan
+from espjax.training.continuation import as_begun, stored_plan
 from espjax.training.machine import Machine, versions
 from espjax.training.request import Request, restore
 
@@ -25,6 +25,8 @@ class Schedule:
     ) -> None:
         # Before the plan, which then holds all of their runs.
         self.records = {record.runs[0]: record for record in (folder.waves() if folder else [])}
+        asked, request = request, as_begun(folder, request)
+        self.keeps_former_preset = request is not asked
         stored = stored_plan(folder, request)
         self.plan, ids = stored.including(request.bases, request.configs, request.seeds)
         if not stored.runs:
