@@ -181,6 +181,34 @@ def test_the_q_target_mixes_in_legal_random_actions(baseline):
     assert_close(target, batch.reward + 0.99 * ~batch.terminated * expected, atol=1e-6)
 
 
+def test_the_loss_with_a_baseline_weights_and_huber_matches_a_plain_loop():
+    agent = PLAIN.replace(baseline_hidden=(4,), level_weight=0.3, huber=1.0)
+    spec = Spec((3,), 2, features=(FeatureSpec("a", weight=2.0), FeatureSpec("b", discount=0.5)))
+    state, batch = init(agent, spec), transitions(0).replace(weight=np.float32([1, 2, 3, 0, 1, 2]))
+    gvf_network, combiner = networks(state.params)
+    baseline, total = weights(state.params["baseline"]["mlp"]), 0.0
+
+    def predicted(observation):
+        gvfs = forward(gvf_network, observation).reshape(2, 2)
+        q = 2 * gvfs[:, 0] + forward(combiner, gvfs * [0, 1])[:, 0]
+        return gvfs, q, forward(baseline, observation)[0]
+
+    def huber(error):
+        return np.where(abs(error) > 1, abs(error) - 0.5, error**2 / 2)
+
+    for i, action in enumerate(batch.action):
+        gvfs, q, value = predicted(batch.observation[i])
+        next_gvfs, next_q, next_value = predicted(batch.next_observation[i])
+        goes_on = not batch.terminated[i]
+        discounts = goes_on * np.array([0.8, 0.5]) * batch.feature_discounts[i]
+        errors = batch.features[i] + discounts * next_gvfs[next_q.argmax()] - gvfs[action]
+        target = batch.reward[i] + goes_on * 0.99 * (next_value + next_q.max() - next_q.mean())
+        error = target - (value + q[action] - q.mean()) - 2 * errors[0]
+        loss = huber(errors).mean() + huber(error) + 0.3 * huber(q.mean() - value)
+        total += batch.weight[i] * loss / 6
+    assert jax.jit(agent.loss)(state.params, state, batch)[0] == pytest.approx(total, rel=1e-5)
+
+
 def test_missing_features_are_refused():
     with pytest.raises(InputError, match="needs features"):
         init(PLAIN, Spec((3,), 2))
