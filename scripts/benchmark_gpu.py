@@ -1,7 +1,7 @@
 """Check and time espjax on one NVIDIA GPU. It needs no network, and ends within ten minutes.
 
     python scripts/benchmark_gpu.py --prepare    # once, with a network: installs rejax
-    python scripts/benchmark_gpu.py --rehearse   # on a CPU, at tiny sizes, into a scratch folder
+    python scripts/benchmark_gpu.py --rehearse   # on a CPU: tiny, and no speed is judged
     python scripts/benchmark_gpu.py              # on the GPU
 
 It compares the fused kernel with the plain network, races the peers, repeats commands with fresh
@@ -30,14 +30,14 @@ import pandas as pd
 import psutil
 from scipy import stats
 
-# Algorithm, environment, seeds and steps. The slowest peer takes under ten seconds on an H100.
+# Algorithm, environment, seeds and steps. The slowest peer takes under 20 seconds on an H100.
 RACES = [
-    ("dqn", "CartPole-v1", 1024, 61_440),
+    ("dqn", "CartPole-v1", 1024, 122_880),
     ("ppo", "CartPole-v1", 1024, 102_400),
     ("dqn", "CartPole-v1", 16, 102_400),
     ("ppo", "CartPole-v1", 16, 102_400),
     ("dqn", "Breakout-MinAtar", 256, 51_200),
-    ("dqn", "Acrobot-v1", 1024, 61_440),
+    ("dqn", "Acrobot-v1", 1024, 122_880),
     ("ppo", "Acrobot-v1", 1024, 102_400),
     ("dqn", "Acrobot-v1", 16, 102_400),
     ("ppo", "Acrobot-v1", 16, 102_400),
@@ -106,7 +106,9 @@ def race_peers(report, options):
             started = [start(pool, key, peers) for key in heat]
         for key, workers in zip(heat, started, strict=True):
             name = "{algorithm}, {env}, {seeds} seeds".format(**key)
-            report.attempt(name, functools.partial(judge, report, name, key, workers))
+            report.attempt(
+                name, functools.partial(judge, report, name, key, workers, options.rehearse)
+            )
 
 
 def start(pool, key, peers):
@@ -114,20 +116,24 @@ def start(pool, key, peers):
     return {name: pool.submit(benchmark.Worker, *entrant) for name, entrant in found.items()}
 
 
-def judge(report, name, key, started):
+def judge(report, name, key, started, rehearse):
     failed = {library: error for library, job in started.items() if (error := job.exception())}
     for library, error in failed.items():
         report.check(f"{name}: {library}", False, f"did not start: {error}")
     workers = {library: job.result() for library, job in started.items() if library not in failed}
-    rows = benchmark.race(key, workers, repeats=2)
+    rows = benchmark.race(key, workers, repeats=1 if key["seeds"] >= 1024 else 3)
     report.speed(rows)
     speeds = {row["library"]: row["steps_per_second"] for row in rows}
     ours = speeds.pop("espjax")
     if esp := speeds.pop("espjax esp_dqn", None):
-        report.check(f"{name}: cost of ESP", ours / esp <= MOST_ESP_COST, f"{ours / esp:.2f}× DQN")
-    fastest = max(speeds.values(), default=float("inf"))
+        report.check(
+            f"{name}: cost of ESP",
+            rehearse or ours / esp <= MOST_ESP_COST,
+            f"{ours / esp:.2f}× DQN",
+        )
+    ahead = speeds and (rehearse or ours >= LEAST_LEAD * max(speeds.values()))
     leads = ", ".join(f"{ours / speed:.2f}× {peer}" for peer, speed in speeds.items())
-    report.check(f"{name}: speed", ours >= LEAST_LEAD * fastest, leads or "no peer ran")
+    report.check(f"{name}: speed", ahead, leads or "no peer ran")
 
 
 def repeat_commands(report, options):
@@ -226,8 +232,7 @@ def main():
         print(f"{name} took {time.perf_counter() - began:.0f} s", flush=True)
     failed = [row for row in report.checks if not row["passed"]]
     print(f"{len(failed)} of {len(report.checks)} checks failed on {device}; see {folder}.")
-    # A rehearsal's speeds mean nothing.
-    return any(not (options.rehearse and "×" in row["found"]) for row in failed)
+    return bool(failed)
 
 
 if __name__ == "__main__":
