@@ -4,6 +4,4 @@ from espjax.envs import features, loading  # noqa: F401  # before anything impor
 from espjax.envs.adapter import Env, EnvBatch
 from espjax.envs.registry import make, names
 
-Position = EnvBatch
-
-__all__ = ["Env", "EnvBatch", "Position", "features", "make", "names"]
+__all__ = ["Env", "EnvBatch", "features", "make", "names"]
