@@ -115,7 +115,8 @@ class NeuralAgent(Agent):
         made = make(rate if callable(rate) else rate * fraction) if callable(make) else make
         if self.max_grad_norm is None:
             return made
-        return optax.chain(optax.clip_by_global_norm(self.max_grad_norm), made)
+        # As one vector, the norm takes one kernel and not one for each array.
+        return optax.chain(optax.flatten(optax.clip_by_global_norm(self.max_grad_norm)), made)
 
     def observe(self, state: Any, observations: jax.Array) -> Any:
         """Fold a batch into the normaliser, and into the collections of the user's module."""

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from espjax import ops
 from espjax.agents.base import Layout, over_batch
@@ -142,16 +143,20 @@ class PolicyBased(NeuralAgent):
         if packed := image.dtype == bool:  # gathering bits is many times faster
             samples = samples._replace(observation=pack(samples.observation))
 
-        def step(state: Any, chosen: jax.Array) -> tuple[Any, Info]:
+        unravel: Any = None
+
+        def step(state: Any, chosen: jax.Array) -> tuple[Any, jax.Array]:
             take = functools.partial(jnp.take, indices=chosen, axis=0, mode="clip")
             minibatch = jax.tree.map(take, samples)
             if packed:
                 minibatch = minibatch._replace(observation=unpack(minibatch.observation, image))
-            return self.descend(state, loss, minibatch)
+            nonlocal unravel
+            state, info = self.descend(state, loss, minibatch)
+            flat, unravel = ravel_pytree(info)  # stored by one kernel, not by one for each
+            return state, flat
 
         state, infos = jax.lax.scan(step, state, places.reshape(epochs * parts, runs))
-        last_pass = jnp.arange(epochs * parts) >= (epochs - 1) * parts
-        return state, jax.tree.map(functools.partial(jnp.average, axis=0, weights=last_pass), infos)
+        return state, unravel(infos[-parts:].mean(axis=0))
 
     def finish(self, state: Any, steps: Transition, values: jax.Array) -> Any:
         """End an update. Statistics move only now, so acting and learning used the same ones."""

@@ -14,7 +14,7 @@ from espjax.errors import InputError
 from espjax.goals.imitation import Imitation
 from espjax.goals.preferences import Preferences, RewardLearner
 from espjax.goals.self_play import League, SelfPlay, with_pool
-from espjax.settings import group
+from espjax.settings import Holder, group
 from espjax.types import Info, Transition
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class GoalState(flax.struct.PyTreeNode):
     league: League | None = None
 
 
-class Goals(flax.struct.PyTreeNode):
+class Goals(Holder):
     """The settings of each part count as the loop's own, such as `loop.preferences`."""
 
     imitation: Imitation = group(Imitation())

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 import optax
@@ -14,14 +13,14 @@ from espjax.envs import Env
 from espjax.errors import InputError
 from espjax.goals.data_file import file_setting
 from espjax.goals.demonstrations import CLONED, FIELDS, Demonstrations
-from espjax.settings import setting
+from espjax.settings import Holder, setting
 from espjax.types import PyTree, Transition
 
 _CLONING_BATCH = 128
 _CLONING_HELP = "Updates that clone the demonstrations before training."
 
 
-class Imitation(flax.struct.PyTreeNode):
+class Imitation(Holder):
     demonstrations: Demonstrations | None = file_setting(
         Demonstrations, "A .npz or CSV file of steps, to clone or to replay."
     )

@@ -12,7 +12,7 @@ from espjax.errors import InputError
 from espjax.goals.data_file import DataFile, file_setting
 from espjax.networks.reward import RewardEnsemble, Segments
 from espjax.ops.preferences import oracle_preferences
-from espjax.settings import setting
+from espjax.settings import Holder, setting
 from espjax.types import PyTree, Transition
 
 CANDIDATES = 10  # pairs drawn for each that is asked about, as in the paper
@@ -131,7 +131,7 @@ class RewardLearner(flax.struct.PyTreeNode):
         return RewardLearner(ensemble, self.labelled + count, oracle)
 
 
-class Preferences(flax.struct.PyTreeNode):
+class Preferences(Holder):
     answers: Answers | None = file_setting(
         Answers, "A folder of `espjax ask`. The agent sees only a reward learned from it."
     )

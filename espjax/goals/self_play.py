@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_checkable
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 
 from espjax.agents import Agent
 from espjax.envs import Env
 from espjax.errors import InputError
-from espjax.settings import setting
+from espjax.settings import Holder, setting
 from espjax.types import PyTree, Scalar
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ class League(NamedTuple):
     promotions: jax.Array  # []
 
 
-class SelfPlay(flax.struct.PyTreeNode):
+class SelfPlay(Holder):
     """Training games are against a pool of the learner's earlier selves, at first untrained.
 
     `eval_return` is still against the environment's own opponent, which does not move.

@@ -15,7 +15,7 @@ from espjax.errors import InputError
 from espjax.goals import Goals, GoalState
 from espjax.keys import Stream, key_for, stream_key
 from espjax.ops.precise import Sum
-from espjax.settings import group, setting
+from espjax.settings import Holder, group, setting
 from espjax.types import Info, PyTree, Transition
 
 Span = tuple[jax.Array, jax.Array]  # the first iteration, and the one after the last
@@ -45,7 +45,7 @@ class Pace(NamedTuple):
     holds_target: bool = False  # the target network moves only between blocks
 
 
-class Loop(flax.struct.PyTreeNode):
+class Loop(Holder):
     """Runs that train together share one loop and one iteration counter; neither is vmapped."""
 
     batches: ClassVar[str]  # what it gives to `agent.update`; see `Agent.batches`
@@ -112,7 +112,7 @@ class Loop(flax.struct.PyTreeNode):
         policy = rollout.acting(agent, state)
         envs = rollout.start(env, policy, env_key, self.num_envs)
         like = jax.eval_shape(lambda: rollout.step(env, policy, any_key, envs)[1])
-        info = _update.eval_shape(type(agent), agent, state, self.batch_like(like))[1]
+        info = _update.eval_shape(agent, state, self.batch_like(like))[1]
         totals = {name: Sum.of(jnp.zeros(())) for name in _counted(info)}
         state, goals = self.goals.init(self, agent, env, any_key, state, like)
         tally = rollout.EpisodeStats.empty(self.num_envs)
@@ -150,9 +150,7 @@ class Loop(flax.struct.PyTreeNode):
         self, agent: Agent, key: jax.Array, carry: Carry, batch: Transition
     ) -> tuple[Carry, Info]:
         """Update the agent, and add what it reports to the totals."""
-        state, info = _update(
-            type(agent), agent, carry.agent, self.goals.batch(carry.goals, key, batch)
-        )
+        state, info = _update(agent, carry.agent, self.goals.batch(carry.goals, key, batch))
         totals = {name: carry.totals[name].plus(value) for name, value in _counted(info).items()}
         return carry.replace(agent=state, totals=totals), info
 
@@ -185,9 +183,8 @@ class Loop(flax.struct.PyTreeNode):
         return carry.replace(tally=tally, totals=totals, goals=goals), report
 
 
-# Jitted, so that finding the shapes of the info does not trace the update a second time.
-@functools.partial(jax.jit, static_argnums=0)
-def _update(kind: type, agent: Agent, state: Any, batch: Transition) -> tuple[Any, Info]:
+@jax.jit  # so that finding the shapes of the info does not trace the update a second time
+def _update(agent: Agent, state: Any, batch: Transition) -> tuple[Any, Info]:
     return agent.update(state, batch)
 
 
