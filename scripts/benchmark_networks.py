@@ -29,7 +29,7 @@ from espjax.networks.layers import convolve
 STACKS = [
     Use("relu", (4, 64, 64, 2), 128),  # the benchmark's DQN on CartPole
     Use("tanh", (6, 64, 64, 3), 128),  # its PPO on Acrobot
-    Use("relu", (400, 64, 64, 3), 128),  # its DQN on Breakout
+    Use("relu", (400, 64, 64, 3), 128, binary=True),  # its DQN on Breakout
     Use("relu", (8, 32, 1), 128, of_inputs=True),  # a combiner
     Use("swish", (8, 128, 128, 45), 64),
     Use("relu", (8, 256, 256, 4), 128),

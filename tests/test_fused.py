@@ -36,14 +36,16 @@ def stacks_of(experiment):
     for *path, _, _ in (path for path in arrays if path[-2:] == ("layer_1", "kernel")):
         shapes = [a.shape for p, a in arrays.items() if [*p[:-2], p[-1]] == [*path, "kernel"]]
         activation = "relu" if {"combiner", "baseline"} & {*path} else agent.activation
-        yield Use(activation, (shapes[0][0], *(shape[1] for shape in shapes)), batch)
+        sizes = shapes[0][0], *(shape[1] for shape in shapes)
+        is_flat_image = "MinAtar" in experiment.env.name and not agent.channels
+        yield Use(activation, sizes, batch, binary=is_flat_image)
 
 
 def lowered_for_cuda(use):
     """Both kernels of a stack, under a vmap of seeds."""
 
     def both(*case):
-        gradients = use._replace(backward=True, of_inputs=use.sizes[0] > 500)
+        gradients = use._replace(backward=True, of_inputs=use.sizes[0] > 500 and not use.binary)
         return comparison.results(use, *case), comparison.results(gradients, *case)
 
     with fused.using_kernel(True):
@@ -57,8 +59,9 @@ def test_the_kernel_lowers_for_cuda_at_the_sizes_of_every_preset():
     for use in sorted(stacks):
         text = lowered_for_cuda(use)
         assert text.count("custom_call @mosaic_gpu") == 2, use
-        for operation in "dot_general", "pad", "concatenate", "convert", "transpose":
+        for operation in "dot_general", "pad", "concatenate", "transpose":
             assert f"stablehlo.{operation}" not in text, use
+        assert use.binary or "stablehlo.convert" not in text, use
 
 
 @pytest.mark.parametrize("hidden", [(256, 256), (256, 256, 256), (1,)])
@@ -92,6 +95,11 @@ def test_inputs_get_a_gradient_only_after_a_convolution(channels, width):
     found = traced_uses(Network(3, (8,), channels=channels), np.zeros((32, 5, 5, 2), np.float32))
     forward = Use("relu", (width, 8, 3), 32)
     assert found == {forward, forward._replace(backward=True, of_inputs=bool(channels))}
+
+
+def test_flattened_boolean_images_reach_the_kernel_uncast():
+    found = traced_uses(Network(3, (8,)), np.zeros((32, 5, 5, 2), bool))
+    assert [use.binary for use in found] == [True, True]
 
 
 def test_a_trace_of_one_path_never_serves_the_other():

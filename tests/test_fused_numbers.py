@@ -26,7 +26,8 @@ pytestmark = pytest.mark.skipif(
 
 
 def gather(ref, offsets, inside):
-    read = ref[...].ravel().at[offsets].get(mode="fill", wrap_negative_indices=False)
+    flat = ref[...].ravel().astype(jnp.float32)
+    read = flat.at[offsets].get(mode="fill", wrap_negative_indices=False)
     return jnp.where(inside, read, 0)  # NaN wherever the kernel reads out of bounds
 
 
@@ -144,6 +145,18 @@ def test_smooth_activations_saturate_without_overflow(activation):
     inputs[0, :8] *= 1e10
     found = run_kernel(use, case)
     assert_close(of_seed(0, found), backpropagate(activation, *of_seed(0, case)))
+
+
+def test_boolean_inputs_count_as_zero_and_one():
+    use = Use("relu", (70, 16, 2), 32, binary=True)
+    case = of_seed(0, comparison.draw(use, 1))
+    backward = use._replace(backward=True)
+    with fused.recording() as traced:
+        found = jax.jit(lambda *c: (comparison.results(use, *c), comparison.results(backward, *c)))(
+            *case
+        )
+    assert traced == {use, backward}
+    assert_close(found, backpropagate("relu", *case)[:2])
 
 
 def test_a_gradient_through_a_vmap_with_shared_layers_sums_over_it():

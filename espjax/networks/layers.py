@@ -51,6 +51,7 @@ class MLP(nn.Module):
         if fused.MODE.value and fused.covers(self.activation, layers, rows):
             rows = fused.layer_stack(self.activation, layers, rows)
         else:
+            rows = rows.astype(jnp.float32) if rows.dtype == bool else rows
             for layer in layers[:-1]:
                 rows = ACTIVATIONS[self.activation](affine(rows, *layer))
             rows = affine(rows, *layers[-1])
@@ -75,7 +76,9 @@ class Network(nn.Module):
             observation = jax.nn.one_hot(observation.astype(int), self.num_states)
         if not (self.torso or self.channels):  # before the cast, which then runs along whole rows
             observation = observation.reshape(len(observation), -1)
-        inputs = observation.astype(jnp.float32)
+        # The fused kernel reads booleans as they are, in a quarter of the bytes.
+        as_is = observation.dtype == bool and observation.ndim == 2 and not self.torso
+        inputs = observation if as_is else observation.astype(jnp.float32)
         inputs = inputs / 255 if observation.dtype == jnp.uint8 else inputs
         if self.torso:
             inputs = self.torso(inputs)

@@ -54,7 +54,8 @@ def covers(activation: str, layers: Layers, inputs: jax.Array) -> bool:
         and len(inputs) >= _MIN_BATCH
         and inputs.shape[1] == sizes[0]
         and max(len(inputs), _MAX_WIDTH) * max(sizes) < 2**30  # offsets have 32 bits
-        and all(array.dtype == jnp.float32 for array in jax.tree.leaves((layers, inputs)))
+        and inputs.dtype in (jnp.float32, jnp.bool)
+        and all(array.dtype == jnp.float32 for array in jax.tree.leaves(layers))
     )
 
 
@@ -63,7 +64,7 @@ def layer_stack(activation: str, layers: Layers, inputs: jax.Array) -> jax.Array
     """Hidden layers and a linear output: [batch, inputs] to [batch, outputs]."""
     from espjax.networks.fused import kernels
 
-    return kernels.forward(_noted(Use(activation, sizes_of(layers), len(inputs))), layers, inputs)
+    return kernels.forward(_use(activation, layers, inputs), layers, inputs)
 
 
 def _forward(
@@ -80,14 +81,15 @@ def _backward(activation: str, residuals: tuple, cotangents: jax.Array) -> tuple
     if isinstance(cotangents, jax.custom_derivatives.SymbolicZero):
         return None, None
     layers, inputs, wanted = residuals
-    use = Use(activation, sizes_of(layers), len(inputs), True, of_inputs=wanted is not None)
-    return kernels.backward(_noted(use), layers, inputs, cotangents)
+    use = _use(activation, layers, inputs, backward=True, of_inputs=wanted is not None)
+    return kernels.backward(use, layers, inputs, cotangents)
 
 
 layer_stack.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _noted(use: Use) -> Use:
+def _use(activation: str, layers: Layers, inputs: jax.Array, **gives: bool) -> Use:
+    use = Use(activation, sizes_of(layers), len(inputs), binary=inputs.dtype == bool, **gives)
     if isinstance(MODE.value, _Record):
         MODE.value.uses.add(use)
     return use

@@ -53,7 +53,7 @@ def draw(use: Use, seeds: int) -> tuple[PyTree, np.ndarray, np.ndarray]:
         for index, (before, after) in enumerate(itertools.pairwise(use.sizes))
     }
     inputs, cotangents = normal(use.batch, use.sizes[0]), normal(use.batch, use.sizes[-1])
-    values = inputs
+    values = inputs = inputs > 0 if use.binary else inputs
     for layer in list(params.values())[:-1] if use.activation == "relu" else ():
         sums = values @ layer["kernel"] + layer["bias"][:, None]
         cotangents[(np.abs(sums) < _KINK).any(axis=-1)] = 0

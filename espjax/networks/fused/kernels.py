@@ -59,6 +59,7 @@ def _launch(use: Use, body: Callable, layers: Layers, given: Any, results: Any) 
     """Call `body(block, its number, given, results)` for each block, on pytrees of references."""
     rows = _rows(use)
     arrays, structure = jax.tree.flatten((layers, given))
+    arrays = [array.astype(jnp.uint8) if array.dtype == bool else array for array in arrays]
     shapes, result_structure = jax.tree.flatten(results)
 
     def layer_stack(*refs: Ref) -> None:

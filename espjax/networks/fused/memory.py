@@ -16,7 +16,10 @@ from jaxlib.mlir.dialects import llvm, vector
 
 Ref = Any  # Pallas's references and their views share no public type
 
-_LOAD = "{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.f32 $0, 0.0; @p ld.global.nc.f32 $0, [$1]; }"
+_LOADS = {
+    "float32": "mov.f32 $0, 0.0; @p ld.global.nc.f32 $0, [$1];",
+    "uint8": ".reg .u32 n; mov.u32 n, 0; @p ld.global.nc.u8 n, [$1]; cvt.rn.f32.u32 $0, n;",
+}
 _STORE = "{ .reg .pred p; setp.ne.b32 p, $1, 0; @p st.global.f32 [$0], $2; }"
 _GLOBAL = 1  # LLVM's address space for main memory
 _READ_ONLY: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12) else {}
@@ -28,15 +31,16 @@ def layout(rank: int) -> Any:
 
 
 def gather(ref: Ref, offsets: jax.Array, inside: jax.Array) -> jax.Array:
-    """`where(inside, ref.ravel()[offsets], 0)`, for a float32 array that the kernel only reads."""
+    """`where(inside, ref.ravel()[offsets], 0)` as float32, from an array that is only read."""
     held = layout(offsets.ndim)
+    code = f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; {_LOADS[ref.dtype.name]} }}"
     result = plgpu.ShapeDtypeStruct(offsets.shape, jnp.float32, held)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**_READ_ONLY), held, held), return_type=result)
     def load(_: Any, ref: ir.Value, offsets: Any, inside: Any) -> mgpu.FragmentedArray:
         number = ir.F32Type.get()
         loaded = [
-            llvm.inline_asm(number, operands, _LOAD, "=f,l,r")
+            llvm.inline_asm(number, operands, code, "=f,l,r")
             for operands in zip(_addresses(ref, offsets), _elements(inside), strict=True)
         ]
         groups = np.array(loaded, object).reshape(offsets.registers.size, -1)
@@ -76,4 +80,5 @@ def _elements(array: Any) -> list[ir.Value]:
 
 def _addresses(ref: ir.Value, offsets: mgpu.FragmentedArray) -> list[ir.Value]:
     start = llvm.addrspacecast(llvm.PointerType.get(_GLOBAL), mgpu.utils.memref_ptr(ref))
-    return [mgpu.utils.getelementptr(start, [at], ir.F32Type.get()) for at in _elements(offsets)]
+    kind = ir.MemRefType(ref.type).element_type
+    return [mgpu.utils.getelementptr(start, [at], kind) for at in _elements(offsets)]

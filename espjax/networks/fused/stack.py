@@ -14,6 +14,7 @@ class Use(NamedTuple):
     batch: int
     backward: bool = False
     of_inputs: bool = False  # whether the inputs get a gradient too
+    binary: bool = False  # whether they are booleans, which are read as bytes
 
 
 def sizes_of(layers: Layers) -> tuple[int, ...]:

@@ -87,7 +87,7 @@ def product(
 
 
 class Matrix(NamedTuple):
-    """A view of a float32 matrix or vector in main memory. Beyond its edges it is zero."""
+    """A view of a matrix or vector in main memory. Beyond its edges it is zero."""
 
     ref: Ref
     shape: tuple[int, ...]
