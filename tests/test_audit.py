@@ -186,6 +186,13 @@ def test_the_best_constant_scores_one_and_a_constant_truth_nothing():
         assert found == pytest.approx((error, correlation), nan_ok=True)
 
 
+def test_regret_is_the_share_of_the_stakes_that_is_lost_whatever_the_noise():
+    noise = np.random.default_rng(0).normal(size=(4000, 16, 3))
+    assert scores.regret(noise / 2 + [1, 4, 0]).value == pytest.approx(0.75, abs=0.01)
+    assert scores.regret(noise + np.array([0, 0, -4])).value == pytest.approx(0, abs=0.01)
+    assert math.isnan(scores.regret(noise).value)
+
+
 def test_the_audit_does_not_blame_the_agent_for_noise():
     result = audit(mechanic(gvf_epsilon=0.2))
     assert (result.verdict, result.findings, result.gvf_epsilon) == ("sound", (), 0.2)

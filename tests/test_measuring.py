@@ -127,12 +127,13 @@ def test_declared_weights_hold_and_twins_are_reported_together(bare):
     twin = Feature("visits of the engineer", lambda step: 3 * step.next_state.amounts[2])
     why = espjax.explain(bare, **states(7), features=(*FEATURES, twin))
     assert why.groups == [["services", "visits of the engineer"]]
-    assert why.theta[2] + 3 * why.theta[3] == pytest.approx(-2, abs=1e-3)
+    assert why.theta == pytest.approx([*WEIGHTS, 0], abs=1e-4)
     assert "cannot be told apart" in repr(why)
 
     declared = dataclasses.replace(parts, weight=0.25), dataclasses.replace(breakdowns, sign=1)
     why = espjax.explain(bare, **states(7), features=(*declared, services))
     assert why.theta[:2].tolist() == [0.25, 0] and "fit to measured returns" in repr(why)
+    assert ("do not account for that" in why.sentence) == (why.q_gap < why.measured_gap / 2)
 
 
 @flax.struct.dataclass

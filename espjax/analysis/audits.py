@@ -1,33 +1,23 @@
 """Auditing the runs of a folder: the contents of audit.json."""
 
-import base64
 import collections
 import dataclasses
-import io
-import json
 import math
 import statistics
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
 from espjax.errors import InputError, StoreError
-from espjax.explanations.audit import WorstState, audit
-from espjax.explanations.episode import Episode, batch_like
-from espjax.explanations.subject import Subject
+from espjax.explanations.audit import audit
 from espjax.runs import Runs
-from espjax.store import files
+from espjax.store import audits
+from espjax.store.audits import Record
 from espjax.store.folder import Folder
 
-Record = dict[str, Any]
-FILE = "audit.json"
 SCORES = (
     *("gvf_mse", "constant_mse", "delta_correlation", "msx_sign_agreement"),
-    *("reason_mse", "q_gap_mse"),
+    *("reason_mse", "q_gap_mse", "regret"),
 )
 
 
@@ -43,28 +33,16 @@ def audit_run(runs: Runs, index: int, step: int | None, **options: Any) -> Recor
     except (InputError, StoreError) as error:
         return record | {"left_out": str(error)}
     scores = dataclasses.asdict(dataclasses.replace(result, worst=()))
-    return record | scores | {"worst": list(map(_worst_record, result.worst))}
-
-
-def stored(folder: Path) -> dict[int, Record]:
-    """The latest audit of each run, by its id."""
-
-    def parse(text: str) -> dict[int, Record]:
-        return {int(record["run"]): record for record in json.loads(text)["runs"]}
-
-    path = folder.expanduser() / FILE
-    return files.read(path, parse) if path.exists() else {}
+    return record | scores | {"worst": list(map(audits.worst_record, result.worst))}
 
 
 def store(folder: Path, runs: Runs, records: Sequence[Record]) -> None:
     """Write audit.json. Other runs keep their audits, and so does one that could not be read."""
     whole = len(records) == len(runs)
     with Folder(folder).exclusive():
-        kept = {} if whole and all(map(is_judged, records)) else stored(folder)
+        kept = {} if whole and all(map(is_judged, records)) else audits.read(folder)
         kept |= {r["run"]: r for r in records if is_judged(r) or r["run"] not in kept}
-        report = summary(runs, [kept[run] for run in runs.ids if run in kept])
-        plain = json.loads(json.dumps(report), parse_constant=lambda _: None)  # JSON has no NaN
-        files.write(folder.expanduser() / FILE, json.dumps(plain, indent=2) + "\n")
+        audits.write(folder, summary(runs, [kept[run] for run in runs.ids if run in kept]))
 
 
 def is_judged(record: Record) -> bool:
@@ -80,29 +58,6 @@ def summary(runs: Runs, records: Sequence[Record]) -> Record:
     audited = [setting for setting in settings if setting["audited"]]
     overall = _medians(audited if len(audited) == 1 else [], SCORES)
     return overall | {"settings": settings, "runs": records}
-
-
-def worst_state(subject: Subject, worst: Record) -> Episode:
-    """A state of a stored audit, as an episode of one step."""
-    like, structure = jax.tree.flatten(batch_like(subject))
-    try:
-        with np.load(io.BytesIO(base64.b64decode(worst["state"]))) as arrays:
-            leaves = [
-                array.astype(model.dtype).reshape(1, *model.shape[1:])
-                for array, model in zip(arrays.values(), like, strict=True)
-            ]
-    except (ValueError, KeyError, OSError, EOFError, zipfile.BadZipFile) as error:
-        raise StoreError(f"{FILE} does not hold a state of this task; audit again.") from error
-    return Episode(jax.tree.unflatten(structure, leaves))
-
-
-def _worst_record(worst: WorstState) -> Record:
-    """The state is a compressed .npz in base 64, which keeps its bits."""
-    file = io.BytesIO()
-    np.savez_compressed(file, *jax.tree.leaves((worst.observation, worst.state, worst.carry)))
-    fields = {name: vars(worst)[name] for name in ("preferred", "other", "doubt", "sentence")}
-    state = base64.b64encode(file.getvalue()).decode()
-    return {"observation": worst.observation.tolist(), **fields, "state": state}
 
 
 def _summarize(runs: Runs, group: Sequence[Record]) -> Record:

@@ -12,7 +12,7 @@ from espjax.cli import cache, choosing, common, output
 from espjax.errors import InputError
 
 if TYPE_CHECKING:
-    from espjax.analysis.audits import Record
+    from espjax.store.audits import Record
 
 _MOST_DETAILED = 8  # runs whose findings are printed
 _MOST_STATES = 3
@@ -32,12 +32,13 @@ def audit(
     """Compare what agents believe and choose with what really happens; write DIR/audit.json."""
     cache.use_compilation_cache()
     from espjax.analysis import audits
+    from espjax.store.audits import FILE, read
 
     source = choosing.Source(folder, imports or (), step, features, opponents or ())
     runs, counter, records = source.runs, output.Counter(), []
     chosen = choosing.matching(runs, seed, run_id)
     if len(chosen) < len(runs):
-        audits.stored(folder)  # if it is damaged, say so before the work
+        read(folder)  # if it is damaged, say so before the work
     options = {"states": states, "rollouts": rollouts, "features": source.features}
     for run in chosen:
         record = audits.audit_run(runs, run, step, progress=counter, **options)
@@ -53,7 +54,7 @@ def audit(
     _print_scores(audits.summary(runs, records)["settings"])
     _print_notes(records)
     _print_verdicts([record for record in records if "verdict" in record])
-    print(f"\nStored in {folder.expanduser() / audits.FILE}.")
+    print(f"\nStored in {folder.expanduser() / FILE}.")
 
 
 def _print_scores(settings: Sequence["Record"]) -> None:
@@ -70,9 +71,7 @@ def _print_scores(settings: Sequence["Record"]) -> None:
     columns = [name for name in columns if name != "constant_mse"]
     rows = ([*each["setting"].values(), *_cells(each[c] for c in columns)] for each in settings)
     output.print_table([*settings[0]["setting"], *columns], rows)
-    print(
-        "\nMedians over seeds. An mse is 0 at best, and 1 for a constant; the rest are 1 at best."
-    )
+    print("\nMedians over seeds. 0 is best for regret and for an mse, where a constant scores 1.")
 
 
 def _print_notes(records: Sequence["Record"]) -> None:

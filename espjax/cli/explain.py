@@ -12,9 +12,9 @@ from espjax.cli import cache, choosing, common, output
 from espjax.errors import InputError, StoreError
 
 if TYPE_CHECKING:
-    from espjax.analysis.audits import Record
     from espjax.explanations.review import Comparisons, Questions, Review
     from espjax.runs import Run
+    from espjax.store.audits import Record
 
 _KINDS = (".html", ".png", ".svg", ".pdf", ".json", ".csv")
 _MORE = 8  # times the rollouts, for --measure
@@ -67,12 +67,11 @@ def explain(
             "observation alone does not give; leave out --observation."
         )
     cache.use_compilation_cache()
-    from espjax.analysis import audits
     from espjax.explanations import tables
     from espjax.explanations.episode import EPSILON, Episode, play
     from espjax.explanations.review import Review
     from espjax.explanations.subject import Subject
-    from espjax.store import files
+    from espjax.store import audits, files
 
     source = choosing.Source(folder, imports or (), step, features, opponents or ())
     run, label = choosing.choose(source.runs, seed, run_id, step, "esp")
@@ -156,10 +155,10 @@ def _parse_observation(text: str) -> Any:
 
 def _stored_audit(source: choosing.Source, run: "Run") -> "Record":
     """Empty unless it is of this policy, these features and this opponent."""
-    from espjax.analysis import audits
+    from espjax.store import audits
 
     try:
-        record = audits.stored(source.folder).get(run.id, {})
+        record = audits.read(source.folder).get(run.id, {})
     except StoreError as error:
         print(error, file=sys.stderr)
         return {}

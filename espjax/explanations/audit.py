@@ -71,6 +71,7 @@ class Audit:
     msx_sign_agreement: float  # the share of MSX members whose difference has the true sign
     reason_mse: float  # squared error of the contributions, over that of expecting no difference
     q_gap_mse: float  # the same for Q gaps, against measured returns
+    regret: float  # of what is at stake between the actions, the share that its choices lose
     constant_features: tuple[str, ...]  # their true GVFs never vary, so they are left out
     post_hoc: bool
     gvf_epsilon: float
@@ -124,6 +125,7 @@ def audit(
         msx_sign_agreement=marks.agreement,
         reason_mse=marks.reasons.value,
         q_gap_mse=marks.gaps.value,
+        regret=marks.regret.value,
         constant_features=tuple(np.array(why.feature_names, object)[~varies]),
         post_hoc=subject.post_hoc,
         gvf_epsilon=subject.epsilon,
@@ -188,7 +190,7 @@ def _sample(
 def _visited(subject: Subject, count: int, random: np.random.Generator) -> EnvBatch:
     """One state, drawn evenly, from each of `count` ε-greedy episodes."""
     lots = _lots(random, math.ceil(count / lanes.width()))
-    blocks = [visit(subject, (Purpose.VISIT, lot), EPSILON, MOST_STEPS).envs for lot in lots]
+    blocks = [visit(subject, (Purpose.VISIT, lot), EPSILON, (0, MOST_STEPS)).envs for lot in lots]
     return take(joined(blocks), slice(count))
 
 

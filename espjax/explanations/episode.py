@@ -19,7 +19,7 @@ from espjax.settings import Rule
 
 EPSILON = 0.1  # the paper's: it reaches states in which the choice matters
 MOST_STEPS = 5000  # some episodes never end
-_SURVEYED_STEPS = 500
+_SURVEYED_STEPS = 100, 500  # of each lane, at least and at most
 
 
 class Purpose(enum.IntEnum):
@@ -78,7 +78,7 @@ class Visits(NamedTuple):
     """Samples of many episodes."""
 
     envs: EnvBatch  # [episodes, ...], one state drawn evenly from each
-    signals: np.ndarray  # [steps, features + 1], of every step; the reward last
+    signals: np.ndarray  # [steps, features + 1], of every step played; the reward last
     terminates: bool  # whether any episode did
     extremes: np.ndarray  # [2, entries], the lowest and highest of each entry of the observations
 
@@ -97,7 +97,7 @@ def play(
     agent, env = run.experiment.agent, run.experiment.env
     if epsilon and not env.spec.discrete:
         raise InputError(f"epsilon={epsilon} needs discrete actions, which {env.name} lacks.")
-    chunks = _episodes(agent, run.state, env, (Purpose.RECORD, number), [epsilon], most_steps)
+    chunks = _episodes(agent, run.state, env, (Purpose.RECORD, number), [epsilon], (0, most_steps))
     steps, running = joined(list(chunks))
     steps = take(steps, (running[:, 0], 0))
     explored = steps.action != steps.proposed if epsilon else None
@@ -105,22 +105,25 @@ def play(
     return Episode(steps.envs, steps.action, reward, finished, epsilon, explored)
 
 
-def visit(subject: Subject, luck: tuple[int, int], epsilon: Any, most_steps: int) -> Visits:
-    """Play a block of episodes. `epsilon` is one number, or one for each."""
+def visit(subject: Subject, luck: tuple[int, int], epsilon: Any, steps: tuple[int, int]) -> Visits:
+    """Play a block of episodes, for so many steps at least and at most.
+
+    `epsilon` is one number, or one for each.
+    """
     count, random = lanes.width(), np.random.default_rng(luck)
     epsilons, every, lengths = np.full(count, epsilon), np.arange(count), np.zeros(count)
     kept, signals, extremes, terminates = None, [], [], False
     parts = subject.agent, subject.state, subject.env
-    for steps, running in _episodes(*parts, luck, epsilons, most_steps):
+    for played, running in _episodes(*parts, luck, epsilons, steps):
         new = running.sum(axis=0)
         lengths += new
-        drawn = take(steps.envs, (random.integers(np.maximum(new, 1)), every))
+        drawn = take(played.envs, (random.integers(np.maximum(new, 1)), every))
         replaced = random.random(count) * lengths < new
         kept = drawn if kept is None else take(joined([kept, drawn]), every + count * replaced)
-        seen = steps.envs.observation[running].reshape(new.sum(), -1)
+        seen = played.envs.observation.reshape(running.size, -1)
         extremes += [seen.min(axis=0), seen.max(axis=0)]
-        signals.append(steps.signals[running])
-        terminates |= bool(steps.terminated[running].any())
+        signals.append(played.signals.reshape(running.size, -1))
+        terminates |= bool(played.terminated.any())
     assert kept is not None
     ends = np.array([np.min(extremes, axis=0), np.max(extremes, axis=0)], float)
     return Visits(kept, np.concatenate(signals), terminates, ends)
@@ -141,10 +144,10 @@ def batch_like(subject: Subject) -> EnvBatch:
 
 
 def _episodes(
-    agent: Any, state: Any, env: Env, luck: tuple[int, int], epsilons: Any, most_steps: int
+    agent: Any, state: Any, env: Env, luck: tuple[int, int], epsilons: Any, limits: tuple[int, int]
 ) -> Iterator[tuple[Steps, np.ndarray]]:
     """An episode for each ε, a few steps at a time, and which steps belong: [steps, lanes]."""
-    places = np.arange(len(epsilons))
+    places, (least_steps, most_steps) = np.arange(len(epsilons)), limits
     envs = take(lanes.start(agent, state, env, np.array([*luck, 0], np.uint32)), places)
     ended, discounts = np.zeros(len(places), bool), np.zeros(len(env.features) + 1, np.float32)
     for time in range(0, most_steps, lanes.STEPS):
@@ -155,7 +158,7 @@ def _episodes(
         running[most_steps - time :] = False
         _check_actions(env, steps.proposed[running])
         yield steps, running
-        if ended.all():
+        if ended.all() and time + lanes.STEPS >= least_steps:
             return
 
 

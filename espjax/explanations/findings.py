@@ -17,6 +17,7 @@ SOUND, DOUBTFUL, UNSOUND = "sound", "doubtful", "unsound"
 _HIDDEN_SHARE = 0.004, 0.25
 _WRONG_SHARE = 0.02, 0.5
 _RELATIVE_ERROR = 0.5, 0.9
+_REGRET = 0.25, 0.6
 _GVF_MSE = 1.0, 10.0
 _GROSS = 0.5  # of the usual size: an error beyond this counts against a state
 _MATTERS = 0.03  # of all worth: a weight that moves less is let be
@@ -68,7 +69,7 @@ def findings(case: Case, scores: Scores, true_weights: np.ndarray) -> list[Findi
     if not case.why.post_hoc:
         found += _wrong_weights(case.why, true_weights)
         found += _wrong_beliefs(case, scores)
-    found += _costly_choices(case)
+    found += _costly_choices(case, scores)
     return _hidden_state(case) + sorted(found, key=lambda finding: finding.verdict != UNSOUND)
 
 
@@ -148,12 +149,15 @@ def _wrong_beliefs(case: Case, scores: Scores) -> Iterator[Finding]:
         )
 
 
-def _costly_choices(case: Case) -> list[Finding]:
-    assert case.why.measured_gap is not None
-    share = case.share(case.why.regret > _GROSS * np.mean(case.why.measured_gap**2) ** 0.5)
-    return _graded(
-        share,
-        _WRONG_SHARE,
-        f"In {share:.1%} of states another action earns clearly more than the agent's choice.",
-        "Open the worst states, and look for what they share; or train for longer.",
-    )
+def _costly_choices(case: Case, scores: Scores) -> list[Finding]:
+    why, regret = case.why, scores.regret
+    assert why.measured_gap is not None and why.measured_gap_error is not None
+    share = case.share(why.regret > _GROSS * np.mean(why.measured_gap**2) ** 0.5)
+    advice = "Open the worst states, and look for what they share; or train for longer."
+    cause = f"In {share:.1%} of states another action earns clearly more than the agent's choice."
+    found = _graded(share, _WRONG_SHARE, cause, advice)
+    if found or not why.measured_gap_error.any():
+        return found
+    # Noise can hide in each state what shows over all of them.
+    cause = f"The agent's choices lose {regret.value:.0%} of what is at stake between the actions."
+    return _graded(regret.at_least, _REGRET, cause, advice)

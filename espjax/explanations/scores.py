@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,7 @@ class Scores(NamedTuple):
     agreement: float  # the share of MSX members with the true sign, where that is clear
     reasons: Ratio  # the relative error of the contributions
     gaps: Ratio  # and of the Q gaps
+    regret: Ratio
 
     @property
     def gvf_mse(self) -> float:
@@ -74,6 +75,7 @@ def paired(table: np.ndarray, legal: np.ndarray) -> np.ndarray:
 def of(sample: Sample) -> Scores:
     why, evidence, legal = sample.why, sample.comparison.evidence, sample.legal
     truth, noise = evidence.mean[:, :-1], evidence.noise[:, :-1]
+    lost = regret(sample.sums[legal[:, 0], ..., -1])
     gaps = unknown = Ratio(math.nan, math.nan)
     if sample.values is not None:
         gaps = relative_error(
@@ -81,7 +83,7 @@ def of(sample: Sample) -> Scores:
         )
     if why.post_hoc:
         nothing = np.full(len(why.feature_names), math.nan)
-        return Scores(Levels(nothing, nothing, nothing), nothing, math.nan, unknown, gaps)
+        return Scores(Levels(nothing, nothing, nothing), nothing, math.nan, unknown, gaps, lost)
     predicted = np.zeros((*legal.shape, len(why.feature_names)))
     predicted[sample.state, 0], predicted[:, 1:][legal[:, 1:]] = why.preferred_gvfs, why.other_gvfs
     clear = why.msx & (truth**2 >= 2**2 * noise)
@@ -91,6 +93,7 @@ def of(sample: Sample) -> Scores:
         known(np.mean, (np.sign(why.delta) == np.sign(truth))[clear]),
         relative_error(why.contributions, why.theta * truth, why.theta**2 * noise),
         gaps,
+        lost,
     )
 
 
@@ -122,7 +125,7 @@ def correlations(guess: np.ndarray, truth: np.ndarray, noise: np.ndarray) -> np.
         if not len(truth) or np.ptp(truth) <= ROUNDING * np.abs(truth).max():
             return math.nan
         guess, truth = guess - guess.mean(dtype=float), truth - truth.mean()
-        if not _is_clear(truth**2 - noise, noise):
+        if not _is_clear(truth**2 - noise, noise.any()):
             return math.nan
         spread = math.sqrt(np.mean(guess**2) * np.mean(truth**2 - noise))
         return float(np.clip(np.mean(guess * truth) / spread, -1, 1)) if np.ptp(guess) else 0.0
@@ -133,11 +136,27 @@ def correlations(guess: np.ndarray, truth: np.ndarray, noise: np.ndarray) -> np.
 def relative_error(guess: np.ndarray, truth: np.ndarray, noise: np.ndarray) -> Ratio:
     """The squared error of differences [pairs, parts], over that of guessing no difference."""
     errors, sizes = (np.sum(each**2 - noise, axis=-1) for each in (guess - truth, truth))
-    if not _is_clear(sizes, noise):
+    return _ratio(errors, sizes, noisy=noise.any())
+
+
+def regret(returns: np.ndarray) -> Ratio:
+    """What the best action earns over the first, as a share of what it earns over the worst.
+
+    Half of the rollouts [states, rollouts, k] rank the actions, and the others score them.
+    """
+    half, states = returns.shape[1] // 2, np.arange(len(returns))
+    ranking, scoring = returns[:, : max(half, 1)].mean(axis=1), returns[:, half:].mean(axis=1)
+    best, worst = (scoring[states, pick(ranking, axis=1)] for pick in (np.argmax, np.argmin))
+    return _ratio(best - scoring[:, 0], best - worst, noisy=half > 0)
+
+
+def _ratio(above: np.ndarray, below: np.ndarray, noisy: Any) -> Ratio:
+    """Of two means over the same samples."""
+    if not _is_clear(below, noisy):
         return Ratio(math.nan, math.nan)
-    ratio = errors.mean() / sizes.mean()
-    spread = np.std(errors - ratio * sizes) / math.sqrt(len(sizes)) / sizes.mean()
-    return Ratio(max(float(ratio), 0.0), float(spread))
+    ratio = above.mean() / below.mean()
+    error = np.std(above - ratio * below) / math.sqrt(len(below)) / below.mean()
+    return Ratio(max(float(ratio), 0.0), float(error))
 
 
 def squared_mean(samples: np.ndarray) -> float:
@@ -152,9 +171,9 @@ def known(statistic: Callable[[np.ndarray], np.floating], values: np.ndarray) ->
     return float(statistic(values)) if len(values) else math.nan
 
 
-def _is_clear(terms: np.ndarray, noise: np.ndarray) -> bool:
-    """Whether the mean of some terms, from which `noise` was taken, is above zero."""
-    uncertainty = terms.std() / math.sqrt(len(terms)) if noise.any() else 0
+def _is_clear(terms: np.ndarray, noisy: Any) -> bool:
+    """Whether the mean of some terms is above zero."""
+    uncertainty = terms.std() / math.sqrt(len(terms)) if noisy else 0
     return bool(len(terms) and terms.mean() > _CLEAR * uncertainty)
 
 

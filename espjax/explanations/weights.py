@@ -48,7 +48,8 @@ def reward_weights(subject: Subject) -> RewardWeights:
     def fit(declared: Sequence[FeatureSpec], constant: bool) -> RewardWeights:
         columns = [*declared, *[FeatureSpec("constant")] * constant]
         inputs = steps[:, : len(columns)]
-        weights = _least_squares(inputs, rewards, columns, np.zeros(len(columns)), _COLLINEAR)
+        needed = inputs * _adds_something(inputs, columns)
+        weights = _least_squares(needed, rewards, columns, np.zeros(len(columns)), _COLLINEAR)
         allowed = _EXACT * np.linalg.norm(rewards)
         # A constant reward counts where actions change how long the episode lasts.
         exact = np.linalg.norm(inputs @ weights - rewards) < allowed
@@ -116,6 +117,18 @@ def _least_squares(
         change = lsq_linear(system, wanted, (lowest, highest), method="bvls").x
     weights[free] += change / sizes[free]
     return np.clip(weights, low, high)
+
+
+def _adds_something(inputs: np.ndarray, features: Sequence[FeatureSpec]) -> np.ndarray:
+    """False for a column that earlier, free ones make up, so that those take its weight."""
+    basis, adds = np.zeros((len(inputs), 0)), np.ones(len(features), bool)
+    for index, (column, feature) in enumerate(zip(inputs.T, features, strict=True)):
+        rest = column - basis @ (basis.T @ column)
+        if feature.weight is None:
+            adds[index] = np.linalg.norm(rest) > _COLLINEAR * np.linalg.norm(column)
+            if adds[index] and not feature.sign:
+                basis = np.column_stack([basis, rest / np.linalg.norm(rest)])
+    return adds
 
 
 def _groups(inputs: np.ndarray, features: int) -> tuple[tuple[int, ...], ...]:

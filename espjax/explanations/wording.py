@@ -54,7 +54,16 @@ def sentence(why: "Explanation") -> str:
     story = _Story(reverse if reverse.holds else why)
     opening = _outcome(why) if why.post_hoc else _preference(why)
     grounds = story.grounds() if story.why.holds else story.without_grounds()
-    return " ".join([opening, *grounds, *story.missed(), *story.wrong_weights(), *_caveats(why)])
+    return " ".join(
+        [
+            opening,
+            *_shortfall(why),
+            *grounds,
+            *story.missed(),
+            *story.wrong_weights(),
+            *_caveats(why),
+        ]
+    )
 
 
 def _actions(why: "Explanation") -> tuple[str, str]:
@@ -91,6 +100,21 @@ def _outcome(why: "Explanation") -> str:
     return (
         f"{choice} Played out, {first} earns no clearly different return from {second} ({spread})."
     )
+
+
+def _shortfall(why: "Explanation") -> list[str]:
+    """Fitted weights need not account for the returns of this decision."""
+    if not why.terms.fitted or why.measured_gap is None or why.measured_gap_error is None:
+        return []
+    left_over = why.q_gap - why.measured_gap
+    sure = beyond_noise(left_over, why.measured_gap_error, len(why.feature_names))
+    if sure <= max(abs(why.q_gap), abs(why.measured_gap)) / 2:
+        return []
+    favoured = _actions(why)[int(why.q_gap < 0)]
+    gap = number(abs(why.q_gap), digits=2)
+    return [
+        f"The features do not account for that: by fitted weights they favour {favoured} by {gap}."
+    ]
 
 
 def _caveats(why: "Explanation") -> list[str]:
