@@ -1,42 +1,123 @@
-"""Train and audit ESP-DQN's default and `paper` presets, and write results/faithfulness.md.
+"""Train and audit ESP-DQN, check its confirmed reasons, and write results/faithfulness.md.
 
 python scripts/faithfulness.py [--seeds 8] [--paper-seeds 2] [--paper-steps 100000]
 
 Runs are kept in --runs, with those of scores.py, so only what is missing trains.
+With --paper-seeds 0, the rows of the `paper` preset stay as they are.
 """
 
 import argparse
+import collections
 import dataclasses
+import functools
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pandas as pd
 
 import espjax
+from espjax import ops, rollout
+from espjax.explanations.episode import EPSILON, play
+from espjax.explanations.lanes import joined, take
+from espjax.explanations.measuring import horizon
 
-ENVS = "CartPole-v1", "Acrobot-v1"
-SCORES = "return", "gvf_mse", "constant_mse", "delta_correlation", "msx_sign_agreement"
+ENVS = {
+    "default": ("CartPole-v1", "Acrobot-v1", "LunarLander-v3"),
+    "paper": ("CartPole-v1", "Acrobot-v1"),
+}
+SCORES = "return", "gvf_mse", "delta_correlation", "msx_sign_agreement"
+DECISIONS, EPISODES, ROLLOUTS = 32, 4, 1024
 RESULTS = Path(__file__).parents[1] / "results" / "faithfulness.md"
 
 
-def audited(env: str, variant: str, seeds: int, steps: int | None, folder: Path) -> list[str]:
-    """A row of the table: each score's median over seeds, with its range."""
-    experiment = espjax.preset("esp_dqn", env, variant=variant)
+@functools.partial(jax.jit, static_argnames="count")
+def plain_rollouts(agent, state, env, key, position, action, steps, count):
+    """The mean discounted features after one action. It shares no code with `espjax.explain`."""
+    env = env.replace(params=dataclasses.replace(env.params, max_steps_in_episode=2**31 - 1))
+
+    def policy(key, observations):
+        return ops.epsilon_greedy(key, agent.q_values(state, observations), agent.gvf_epsilon)
+
+    def signal(step):
+        return step.feature_signal(agent.gvf_discounts(env.spec))
+
+    first_key, later_key = jax.random.split(key)
+    envs = jax.tree.map(lambda leaf: jnp.repeat(leaf[None], count, axis=0), position)
+    envs, step = env.step(first_key, envs, jnp.full(count, action))
+    later = rollout.accumulate(env, policy, later_key, envs, signal, steps)
+    features, discounts = signal(step)
+    return jnp.mean(features + discounts * ~step.done[:, None] * later, axis=0)
+
+
+def reasons(run: espjax.Run) -> collections.Counter:
+    """The verdicts on the MSX of the best action against the worst, at random steps."""
+    steps = joined([play(run, EPSILON, number).position for number in range(EPISODES)])
+    envs = take(steps, np.random.default_rng(run.seed).choice(len(steps[0]), DECISIONS, False))
+    worst = np.argmin(run.q_values(envs.observation), axis=-1)
+    batch = espjax.explain(run, envs.observation, other=worst, state=envs.state)
+    counts = collections.Counter(batch.verdicts[batch.msx].tolist())
+    measure = functools.partial(
+        plain_rollouts,
+        *(run.experiment.agent, run.state, run.experiment.env),
+        steps=horizon(batch.gvf_discounts.max()),
+        count=ROLLOUTS if batch.measured_error.any() else 1,
+    )
+    for index, why in enumerate(batch):
+        if (confirmed := why.msx & (why.verdicts == "confirmed")).any():
+            key, position = jax.random.key(index), take(envs, index)
+            delta = measure(key, position, why.preferred) - measure(key, position, why.other)
+            ratios = np.asarray(delta)[confirmed] / why.delta[confirmed]
+            counts["hold up"] += int(np.sum((ratios >= 0.5) & (ratios <= 2)))
+    return counts
+
+
+def trained(env: str, variant: str, seeds: int, steps: int | None, folder: Path) -> espjax.Runs:
     name = f"esp_dqn-{env}" if variant == "default" else f"esp_dqn-{env}-{variant}-{steps}"
-    runs = espjax.train(experiment, seeds, steps, folder / name)
-    final = runs.final
-    finite = [run for run, diverged in zip(runs, final["diverged"], strict=True) if not diverged]
-    scores = pd.DataFrame([dataclasses.asdict(espjax.audit(run)) for run in finite], columns=SCORES)
-    scores["return"] = final["eval_return"].dropna().to_numpy()
-    count = f"{seeds}" if len(finite) == seeds else f"{seeds} ({seeds - len(finite)} diverged)"
-    described = env, variant, experiment.env.feature_set, experiment.agent.gvf_discount, count
-    return [*map(str, described), f"{final['step'].min():,}", *(spread(scores[s]) for s in SCORES)]
+    return espjax.train(espjax.preset("esp_dqn", env, variant=variant), seeds, steps, folder / name)
+
+
+def score_row(runs: espjax.Runs, audits: list, variant: str) -> list:
+    """Each score's median over seeds, with its range."""
+    experiment, final = runs[0].experiment, runs.final
+    scores = pd.DataFrame([vars(audit) for audit in audits], columns=SCORES)
+    scores["return"] = final.loc[~final["diverged"].astype(bool), "eval_return"].to_numpy()
+    count = f"{len(runs)}" + f" ({len(runs.diverged)} diverged)" * bool(runs.diverged)
+    agent, env = experiment.agent, experiment.env
+    described = env.name, variant, env.feature_set, agent.gvf_discount, agent.gvf_epsilon, count
+    return [*described, f"{final['step'].min():,}", *(spread(scores[name]) for name in SCORES)]
+
+
+def verdict_row(runs: list[espjax.Run], audits: list) -> list:
+    counts = sum(map(reasons, runs), collections.Counter())
+    held = counts.pop("hold up", 0)
+    verdicts = "confirmed", "wrong size", "contradicted", "unresolved"
+    tally = collections.Counter(audit.verdict for audit in audits)
+    return [
+        runs[0].experiment.env.name,
+        ", ".join(f"{count} {verdict}" for verdict, count in tally.most_common()),
+        spread(pd.Series([audit.reason_mse for audit in audits])),
+        counts.total(),
+        *(f"{counts[verdict] / counts.total():.0%}" for verdict in verdicts),
+        f"{held} of {counts['confirmed']}",
+    ]
 
 
 def spread(values: pd.Series) -> str:
     digits = 1 if values.abs().max() > 50 else 2
     middle, low, high = (f"{x:,.{digits}f}" for x in values.agg(["median", "min", "max"]))
     return middle if low == high else f"{middle} ({low} to {high})"
+
+
+def line(cells: list) -> str:
+    text = f"| {' | '.join(map(str, cells))} |"
+    print(text, flush=True)
+    return text
+
+
+def table(*header: str) -> list[str]:
+    return [line(header), line(["---"] * len(header))]
 
 
 def main() -> None:
@@ -50,23 +131,40 @@ def main() -> None:
         "default": (options.seeds, None),
         "paper": (options.paper_seeds, options.paper_steps),
     }
-    header = ["environment", "preset", "features", "GVF discount", "seeds", "steps", *SCORES]
-    rows = [header, ["---"] * len(header)]
-    for variant, budget in budgets.items():
-        for env in ENVS:
-            rows.append(audited(env, variant, *budget, options.runs))
-            print(*rows[-1], sep=" | ", flush=True)
-    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    RESULTS.write_text(
-        f"# Faithfulness of ESP-DQN\n\n{table}\n\n"
-        "The median over seeds from 0, and the range. The return is the final policy's, over 16 "
-        "greedy episodes. [The audit](../docs/audit.md) defines the scores. The `paper` preset "
-        "plans 1,000,000 steps, so on fewer its rows show a start, not where it would end.\n\n"
-        f"Made by `python scripts/faithfulness.py --seeds {options.seeds} --paper-seeds "
-        f"{options.paper_seeds} --paper-steps {options.paper_steps}` on "
-        f"{jax.devices()[0].device_kind}, jax {jax.__version__}.\n",
-        encoding="utf-8",
+    scores = table("environment", "preset", "features", "discount", "ε", "seeds", "steps", *SCORES)
+    verdicts = table(
+        *("environment", "audits", "reason_mse", "reasons", "confirmed", "wrong size"),
+        *("contradicted", "unresolved", "confirmed ones that hold up"),
     )
+    for variant, (seeds, steps) in budgets.items():
+        if not seeds:
+            lines = RESULTS.read_text(encoding="utf-8").splitlines()
+            scores += [row for row in lines if f"| {variant} |" in row]
+            continue
+        for env in ENVS[variant]:
+            runs = trained(env, variant, seeds, steps, options.runs)
+            finite = [run for run in runs if run.id not in runs.diverged]
+            audits = [espjax.audit(run) for run in finite]
+            scores.append(line(score_row(runs, audits, variant)))
+            if variant == "default":
+                verdicts.append(line(verdict_row(finite, audits)))
+    parts = (
+        "# Faithfulness of ESP-DQN\n\n## What the agents learn",
+        "\n".join(scores),
+        "The median over seeds from 0, and the range. The discount and ε are those of the GVFs. "
+        "The return is the final policy's, played greedily. [The audit](../docs/audit.md) defines "
+        "the scores. The `paper` preset plans 1,000,000 steps, so on fewer its rows show a start, "
+        "not where it would end.",
+        "## What the default presets say",
+        "\n".join(verdicts),
+        f"The reasons are the MSX members of {DECISIONS} random steps of each seed's ε-greedy "
+        "play, the best action against the worst, at the default budget. One holds up if a plain "
+        f"loop of {ROLLOUTS:,} new rollouts (one, where chance plays no part) also finds it within "
+        "a factor of two.",
+        f"Made by `python scripts/faithfulness.py --seeds {options.seeds}` on "
+        f"{jax.devices()[0].device_kind}, jax {jax.__version__}.",
+    )
+    RESULTS.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

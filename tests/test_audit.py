@@ -228,7 +228,7 @@ def test_a_bare_policy_is_judged_by_its_choices():
     def policy(observation):  # neglects a press that is nearly worn out
         return (observation[0] >= 2) & (observation[0] < 6)
 
-    result = audit(espjax.from_policy(policy, Press(), discount=DISCOUNT))
+    result = audit(espjax.from_policy(policy, Press(), discount=DISCOUNT), 400)
     assert result.post_hoc and result.verdict != "sound" and math.isnan(result.gvf_mse)
     assert {int(worst.observation[0]) for worst in result.worst} <= {6, 7}
     assert audit(mechanic(), 250, features=PRESS_FEATURES[::-1]).verdict == "sound"

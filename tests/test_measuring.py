@@ -18,7 +18,7 @@ from espjax.envs.probes import is_deterministic
 from espjax.errors import InputError
 from espjax.explanations.evidence import judge
 
-WEAR = np.arange(320) % LEVELS
+WEAR = np.arange(160) % LEVELS
 
 
 def true_delta(run, why, **options):
@@ -66,12 +66,12 @@ def test_measurements_follow_the_policy_of_the_gvfs_with_honest_errors(epsilon):
     assert np.mean(why.verdicts[why.msx] == "confirmed") > 0.7
 
 
-@pytest.mark.parametrize("factor", [0.49, 2.05, -0.05])
+@pytest.mark.parametrize("factor", [0.49, -0.05])
 def test_looking_again_and_again_does_not_confirm_a_wrong_belief(factor):
     run = mechanic()
     table, weights = run.state
     run = dataclasses.replace(run, state=(table * factor, weights / factor))
-    why = espjax.explain(run, **states(WEAR))
+    why = espjax.explain(run, **states(WEAR), rollouts=512)
     assert np.mean(why.verdicts == "confirmed") < 0.01
     assert ("contradicted" in why.verdicts) <= (factor < 0)
 

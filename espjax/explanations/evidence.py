@@ -11,7 +11,7 @@ CONFIRMED, WRONG_SIZE, CONTRADICTED, UNRESOLVED = VERDICTS = (
     "unresolved",
 )
 ROUNDING = 1e-6  # of a float32 sum's size: a smaller difference is none
-_FALSE_VERDICTS = 0.05  # the chance of any in one decision, at most
+_FALSE_VERDICTS = 0.01  # the chance of any in one decision, were the noise normal
 _LOOKS = 8  # at the rollouts so far, each of which could give one
 
 
@@ -72,7 +72,7 @@ class Evidence:
 
 
 def margin(features: int) -> float:
-    """How many standard errors a verdict allows for: 3.0 with 5 features, and 3.9 with 131."""
+    """How many standard errors a verdict allows for: 3.5 with 5 features, and 4.3 with 131."""
     return statistics.NormalDist().inv_cdf(1 - _FALSE_VERDICTS / (_LOOKS * features))
 
 

@@ -58,6 +58,11 @@ class Case:
             apart[same] = np.sum(self.weights[same] * sure, axis=-1)
         return apart
 
+    @property
+    def confused(self) -> np.ndarray:
+        """Whether that is far."""
+        return self.hidden > _GROSS * self.worth.sum(axis=-1).mean()
+
     def share(self, faulty: np.ndarray) -> float:
         """Of the states."""
         return len(set(self.state[faulty])) / len(set(self.state))
@@ -80,7 +85,7 @@ def _graded(value: float, limits: tuple[float, float], cause: str, advice: str) 
 
 
 def _hidden_state(case: Case) -> list[Finding]:
-    share = case.share(case.hidden > _GROSS * case.worth.sum(axis=-1).mean())
+    share = case.share(case.confused)
     return _graded(
         share,
         _HIDDEN_SHARE,
@@ -158,6 +163,9 @@ def _costly_choices(case: Case, scores: Scores) -> list[Finding]:
     found = _graded(share, _WRONG_SHARE, cause, advice)
     if found or not why.measured_gap_error.any():
         return found
+    if why.post_hoc and math.isnan(regret.value) and why.measured_gap.any():
+        cause = "The returns of the actions could not be told apart from noise."
+        return [Finding(DOUBTFUL, cause, "Audit with more rollouts, or more states.")]
     # Noise can hide in each state what shows over all of them.
     cause = f"The agent's choices lose {regret.value:.0%} of what is at stake between the actions."
     return _graded(regret.at_least, _REGRET, cause, advice)
