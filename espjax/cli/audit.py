@@ -81,7 +81,8 @@ def _print_notes(records: Sequence["Record"]) -> None:
             f"Weights cannot be told apart: {output.some(g)}." for g in record.get("groups", ())
         ]
         if constant := record.get("constant_features"):
-            said.append(f"Never vary measurably, and are not scored: {output.some(constant)}.")
+            named = output.some(constant) if len(constant) <= 4 else f"{len(constant)} features"
+            said.append(f"Never vary measurably, and are not scored: {named}.")
         if record.get("post_hoc"):
             said.append(
                 "Post hoc: the agent has no GVFs of these features, so its choices are judged."

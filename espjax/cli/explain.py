@@ -44,7 +44,7 @@ def explain(
         bool, typer.Option("--measure", help=f"Measure with {_MORE} times the rollouts.")
     ] = False,
     rollouts: Annotated[
-        int, typer.Option(metavar="N", min=32, max=10**6, help="The most for each action.")
+        int, typer.Option(metavar="N", min=16, max=10**6, help="The most for each action.")
     ] = 1024,
     every_step: Annotated[
         bool, typer.Option("--every-step", help="Put the whole episode in a JSON or CSV file.")

@@ -1,6 +1,7 @@
 """Explanations of pairs of actions: what the agent believes, and what is then measured."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from espjax.envs import EnvBatch
 from espjax.errors import InputError
 from espjax.explanations import preferences, requests
 from espjax.explanations.blocks import in_blocks
-from espjax.explanations.episode import Purpose, survey
+from espjax.explanations.episode import Purpose, batch_like, survey
 from espjax.explanations.evidence import UNRESOLVED, Evidence
 from espjax.explanations.explanation import Explanation, Terms
 from espjax.explanations.measuring import Progress, Trials, silent
@@ -23,8 +24,7 @@ from espjax.explanations.weights import post_hoc_weights, reward_weights
 from espjax.settings import Rule
 
 ROLLOUTS = 1024  # of each action of one decision, at most
-FEWEST_ROLLOUTS = 32
-_SHARED_BUDGET = 32  # after their first look, many decisions share the budget of this many
+_FEWEST_ROLLOUTS = 16  # of a look
 
 
 def check_alone(subject: Subject, observations: np.ndarray) -> None:
@@ -76,19 +76,20 @@ class Comparison:
 
         Pairs that have evidence already are left as they are.
         """
-        rollouts = Rule(int, low=FEWEST_ROLLOUTS).read("rollouts", rollouts)
+        rollouts = Rule(int, low=_FEWEST_ROLLOUTS).read("rollouts", rollouts)
         subject, rows = self.subject, np.flatnonzero(self.evidence.rollouts == 0)
         trials = Trials(
             subject, self.envs, self.actions, lots, Purpose.CHECK, subject.post_hoc, progress
         )
-        few = max(rollouts // _SHARED_BUDGET, 4 * rollouts // max(len(rows), 16), FEWEST_ROLLOUTS)
-        count, budget = 1 if subject.exact else few, _SHARED_BUDGET * rollouts
+        budget = _shares(subject) * rollouts
+        first = min(rollouts // 4, max(budget // (8 * max(len(rows), 1)), budget // ROLLOUTS))
+        count = 1 if subject.exact else max(first, _FEWEST_ROLLOUTS)
         self.play(trials, rows, range(count), levels=subject.post_hoc)
         while True:
             why = self.explanation(trials.returns)
             rows = rows[_unsettled(why)[rows]]
             more = min(count, rollouts - count, budget // max(len(rows), 1))
-            if not len(rows) or more < FEWEST_ROLLOUTS // 2:
+            if not len(rows) or more < _FEWEST_ROLLOUTS:
                 return why
             self.play(trials, rows, range(count, count + more), levels=False)
             count, budget = count + more, budget - more * len(rows)
@@ -131,6 +132,12 @@ class Comparison:
             **in_blocks(_sufficient, subject.env.spec, (), np.float32(2 * theta * half)),
         }
         return _explanation(subject, _terms(subject), self.actions, fields)
+
+
+def _shares(subject: Subject) -> int:
+    """After a first look, many decisions share the budget of this many. Large tasks are slow."""
+    state = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(batch_like(subject)))
+    return min(max(512 // (state + subject.env.spec.num_actions), 2), 32)
 
 
 def _unsettled(why: Explanation) -> np.ndarray:

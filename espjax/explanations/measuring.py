@@ -5,6 +5,7 @@ random numbers, so that luck mostly cancels between them. Rollouts that reach th
 the same luck have the same future, which is then played only once.
 """
 
+import concurrent.futures
 import dataclasses
 import functools
 import math
@@ -27,6 +28,7 @@ Progress = Callable[[str, int, int], None]  # what is being counted, how many ar
 _TAIL = 1e-4  # a rollout stops once the discount has fallen to this
 _MOST_STEPS = 10_000
 _BLOCKS_AT_ONCE = 32
+_THREADS = 8  # a block is too small for XLA to share among cores
 
 
 def silent(what: str, done: int, total: int) -> None:
@@ -138,7 +140,9 @@ class Trials:
             envs, _, sums = lanes.advance(*self._parts, part, time, self.discounts)
             return jax.device_get((envs, sums))
 
-        envs, sums = joined(list(map(advance, _padded(block))))
+        first, *others = _padded(block)
+        with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+            envs, sums = joined([advance(first), *pool.map(advance, others)])  # the first compiles
         free, peaks = np.full_like(block.forced, FREE), sums.peak.reshape(-1, len(self.discounts))
         moved = block._replace(envs=take(envs, slice(len(free))), forced=free)
         return moved, sums._replace(peak=peaks.max(axis=0))

@@ -137,7 +137,7 @@ class Review:
             rows += [(time, *pair) for pair in itertools.combinations(actions, 2)]
         return self._questions(rows)
 
-    def answers(self, questions: Questions, rollouts: int | None = None) -> Comparisons:
+    def answers(self, questions: Questions) -> Comparisons:
         (times, actions, _), envs = questions, self.episode.at(questions.times)
         if envs.state is None or not self.rollouts:
             return Comparisons(times, answers.believed(self.subject, envs.observation, actions))
@@ -147,7 +147,7 @@ class Review:
         for row, key in enumerate(keys):
             if key in self._evidence:
                 table[row] = self._evidence[key]
-        why = comparison.settle(times, rollouts or self.rollouts, self.progress)
+        why = comparison.settle(times, self.rollouts, self.progress)
         swapped = comparison.evidence.swapped()
         for row, (time, one, two) in enumerate(keys):
             self._evidence[time, one, two], self._evidence[time, two, one] = (

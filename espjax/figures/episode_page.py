@@ -10,13 +10,10 @@ import numpy as np
 
 from espjax.envs import Env, EnvBatch
 from espjax.explanations import tables
-from espjax.explanations.answers import FEWEST_ROLLOUTS
 from espjax.explanations.explanation import Explanation
 from espjax.explanations.review import Comparisons, Questions, Review
 from espjax.explanations.wording import number
 from espjax.figures import drawings, frames
-
-_OTHER_PAIRS = 8  # those that a reader has to pick get this many times fewer rollouts
 
 
 def episode_page(
@@ -39,9 +36,8 @@ def episode_page(
     env, episode = review.subject.env, review.episode
     questions = review.questions() if questions is None else questions
     opening = questions.widest(1)[0] if opening is None else opening
-    decisions = review.answers(questions)
-    fewer = max(review.rollouts // _OTHER_PAIRS, FEWEST_ROLLOUTS)
-    steps = _steps(review, decisions, review.answers(review.pairs(questions), fewer))
+    pairs, decisions = review.answers(review.pairs(questions)), review.answers(questions)
+    steps = _steps(review, decisions, pairs)
     used = {action for step in steps for action in (*step["actions"], step["played"])} - {None}
     times, why = decisions
 
