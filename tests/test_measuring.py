@@ -86,9 +86,9 @@ def test_rollouts_are_added_until_the_reasons_are_resolved_or_the_budget_is_spen
 
 
 def test_rollouts_that_miss_a_rare_event_do_not_claim_to_be_exact():
-    run = mechanic(frailty=2e-4)
+    run = mechanic(frailty=5e-5)
     why = espjax.explain(run, **states(WEAR))
-    wrong = np.abs(why.measured_delta - true_delta(run, why, frailty=2e-4))
+    wrong = np.abs(why.measured_delta - true_delta(run, why, frailty=5e-5))
     assert np.mean(why.measured_delta[:, 1] == 0) > 0.3
     assert np.mean(wrong <= 3 * why.measured_error) > 0.99 and "contradicted" not in why.verdicts
 

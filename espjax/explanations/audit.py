@@ -255,9 +255,9 @@ def _at_face_value(why: Explanation) -> Explanation:
 
 def _worst(case: Case, surprise: np.ndarray, envs: EnvBatch) -> tuple[WorstState, ...]:
     """The worst pair of each of the worst states. Those that the agent confuses come first."""
-    doubt = np.maximum(case.why.doubt, case.hidden)
-    blame = np.maximum(_blame(case.why, surprise), case.hidden)
-    order = np.lexsort((-_at_face_value(case.why).doubt, -doubt, -blame, ~case.confused))
+    doubt, blame = case.why.doubt, _blame(case.why, surprise)
+    confused = np.isin(case.look, case.look[case.confused]) & ((doubt > 0) | case.confused)
+    order = np.lexsort((-_at_face_value(case.why).doubt, -doubt, -blame, ~confused))
     _, firsts = np.unique(first_alike(envs)[order], return_index=True)
 
     def describe(row: int) -> WorstState:
