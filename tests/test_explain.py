@@ -11,7 +11,7 @@ import pytest
 import espjax
 from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
-from espjax.explanations import preferences
+from espjax.explanations import lanes, preferences
 from espjax.explanations.episode import Episode, play
 from espjax.explanations.explanation import Explanation, Terms
 from espjax.explanations.requests import check_bounds
@@ -241,6 +241,17 @@ def test_minatar_names_match_the_game(game, action, channel, moves):
     before, after = (np.argwhere(np.asarray(seen)[..., index])[0] for seen in (first, second))
     assert tuple(after - before) == moves
     assert f"change in {channel} cells" in env.spec.feature_names
+
+
+def test_playing_and_ranking_use_the_precision_of_run_act(run):
+    parts = run.experiment.agent, run.state, run.experiment.env
+    envs = jax.eval_shape(lanes.start, *parts, np.zeros(3, np.uint32))
+    block = lanes.Lanes.of(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), envs), (0, 0, 0), 0)
+    for program in (
+        jax.make_jaxpr(lanes.advance)(*parts, block, 0, np.zeros(7, np.float32)),
+        jax.make_jaxpr(preferences._scores)(*parts, OBSERVATIONS, None, None),
+    ):
+        assert str(program).count("dot_general") == str(program).count("=(Precision.HIGHEST") > 0
 
 
 def test_a_diverged_run_is_refused(run):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnax.environments import environment, spaces
+from gymnax.wrappers import LogWrapper
 from press import DISCOUNT, FEATURES, LEVELS, WEIGHTS, Press, mechanic, states, true_gvfs
 
 import espjax
@@ -97,6 +98,7 @@ def test_rollouts_that_miss_a_rare_event_do_not_claim_to_be_exact():
     ("name", "changes", "expected"),
     [
         ("CartPole-v1", {}, True),
+        (LogWrapper(espjax.envs.make("CartPole-v1")[0]), {}, True),
         ("Acrobot-v1", {}, True),
         ("Acrobot-v1", {"torque_noise_max": 0.1}, False),
         ("GridWorld-v0", {"slip": 1e-6}, False),
@@ -168,6 +170,21 @@ class Rememberer(Agent):
     def step(self, state, key, carry, observation, mask=None):
         carry = jnp.maximum(carry, observation[:, 0])
         return carry, carry.astype(int)
+
+
+def test_a_function_and_its_loop_keep_their_named_observations():
+    class Named(Recall):
+        def reset_env(self, key, params):
+            return {"lit": jnp.int32(1), "at": jnp.zeros(2)}, Lamp(jnp.int32(0), key)
+
+        def step_env(self, key, state, action, params):
+            _, state, *rest = super().step_env(key, state, action, params)
+            return {"lit": jnp.int32(0), "at": jnp.ones(2)}, state, *rest
+
+    run = espjax.from_policy(lambda seen: seen["lit"], Named(), discount=1.0)
+    observation, state = Named().reset(jax.random.key(0), Named.default_params)
+    why = espjax.explain(run, observation, state=state)
+    assert (why.preferred, why.preferred_q, why.other_q) == pytest.approx((1, 1.5, 0), abs=0.1)
 
 
 def test_a_carry_is_threaded_and_a_key_in_the_state_is_luck():

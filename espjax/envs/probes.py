@@ -34,12 +34,16 @@ def is_deterministic(env: Env) -> bool:
         return not noise(env.params)
 
     def whole_state(step: Step) -> jax.Array:
+        if step.next_state is None:
+            raise ValueError("Its own `step` keeps the state from view.")
         return jnp.asarray(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(step.next_state)))
 
     def outcome(key: jax.Array, envs: EnvBatch) -> PyTree:
-        # The state that `step` returns may be a fresh one, which chance does choose.
         watched = env.replace(features=(Feature("state", whole_state),))
-        return watched.step(key, envs, jnp.zeros(1, jnp.int32))[1]
+        moved, step = watched.step(key, envs, jnp.zeros(1, jnp.int32))
+        # The inner state may be a fresh one, which chance does choose. A wrapper's is checked.
+        inner = set(map(id, jax.tree.leaves(env.inner_state(moved.state))))
+        return step, [leaf for leaf in jax.tree.leaves(moved.state) if id(leaf) not in inner]
 
     def for_two_keys(envs: EnvBatch) -> PyTree:
         keys = jax.random.split(jax.random.key(0))

@@ -52,7 +52,7 @@ def explain(
         return review.answers(questions.take(questions.widest(1))).why[0]
 
     env = subject.env
-    rows, leading = requests.read_observations(env.spec, observation)
+    rows, leading = requests.read_observations(env.spec, requests.flattened(env, observation))
     roles = {"preferred": preferred, "other": other}
     asked = np.stack([requests.read_actions(env, *role, leading) for role in roles.items()], -1)
     requests.refuse_repeats(env, asked)

@@ -1,6 +1,7 @@
 """Checks on what a user asks to have explained. They run on the host, before anything compiles."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,6 +15,18 @@ from espjax.types import PyTree, Spec
 
 DEFAULT = -1  # in place of an action: let the agent's values choose
 _SLACK = 1e-5  # of a bound's size, for rounding
+
+
+def flattened(env: Env, observation: Any) -> Any:
+    """Observations with named parts, in the one array that agents read. Others stay as they are."""
+    if not (isinstance(observation, Mapping) or dataclasses.is_dataclass(observation)):
+        return observation
+    first = jax.eval_shape(env.gymnax.reset, jax.random.key(0), env.params)[0]
+    leaves, models = jax.tree.leaves(observation), jax.tree.leaves(first)
+    leading = np.shape(leaves[0])[: np.ndim(leaves[0]) - models[0].ndim] if leaves else ()
+    like = jax.tree.map(lambda part: np.zeros((1, *part.shape)), first)
+    parts = jax.tree.leaves(read_tree("observation", observation, like, leading))
+    return np.concatenate([part.reshape(*leading, -1) for part in parts], axis=-1)
 
 
 def read_observations(spec: Spec, observation: Any) -> tuple[np.ndarray, tuple[int, ...]]:
