@@ -58,8 +58,11 @@ def test_dqn_loss_matches_a_plain_loop(settings):
         )
         losses.append(abs(error) - 0.5 if agent.huber and abs(error) > 1 else error**2 / 2)
 
-    _, info = update(agent, online.replace(target_params=other.params), batch)
-    assert info["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+    weight = np.arange(32.0) % 3
+    _, info = update(
+        agent, online.replace(target_params=other.params), batch.replace(weight=weight)
+    )
+    assert info["loss"] == pytest.approx(np.mean(weight * losses), rel=1e-5)
 
 
 @pytest.mark.parametrize("polyak", [1.0, 0.25])

@@ -8,7 +8,7 @@ from test_replay import ENVS, LIMIT, history
 
 import espjax
 from espjax import FeatureSpec, Spec, ops
-from espjax.agents import ESPDQN
+from espjax.agents import DQN, ESPDQN
 from espjax.errors import InputError
 from espjax.replay import Buffer
 
@@ -49,6 +49,22 @@ def test_targets_stop_at_the_end_of_an_episode_and_of_the_buffer(gap, steps):
     found = ops.n_step_return(steps.reward, 0.9, goes_on, one_step)
     expected = by_plain_loop(written, batch.action, 0.9, lambda image: image[0, 0])
     np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_dqn_sums_the_rewards_ahead():
+    written, agent = history(47), DQN(hidden=(), channels=(), discount=0.9)
+
+    @jax.jit
+    def report(written):
+        state, batch = agent.init(jax.random.key(0), Spec((2, 2), 1)), replayed(written, None)
+        ones = jax.tree.map(lambda x: 0 * x + (x.ndim == 1), state.params)  # every Q is 1
+        _, info = agent.update(
+            agent.with_params(state, ones), batch.replace(action=0 * batch.action)
+        )
+        return batch.action, info["td_error"]
+
+    actions, errors = report(written)
+    np.testing.assert_allclose(errors, by_plain_loop(written, actions, 0.9, lambda _: 1) - 1, 1e-5)
 
 
 def test_esp_sums_rewards_and_each_feature_with_its_own_discount():
