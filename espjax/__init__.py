@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from espjax.runs import Runs as Runs
     from espjax.settings import setting as setting
     from espjax.sweeps.api import sweep as sweep
+    from espjax.tuning.api import tune as tune
     from espjax.types import FeatureSpec as FeatureSpec
     from espjax.types import Spec as Spec
     from espjax.types import Transition as Transition
@@ -49,6 +50,7 @@ _HOMES = {
     "explain": "explanations.decision",
     "from_policy": "analysis.policies",
     "sweep": "sweeps.api",
+    "tune": "tuning.api",
     "preset": "presets",
     "Run": "runs",
     "Runs": "runs",
