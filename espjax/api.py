@@ -14,8 +14,10 @@ from espjax.experiment import Experiment
 from espjax.runs import Runs
 from espjax.store.folder import Folder, Shard
 from espjax.store.plan import Plan, differences
+from espjax.store.tuning import runs_in
 from espjax.training.continuation import with_former_preset
 from espjax.training.execution import execute
+from espjax.training.machine import wait_for_hosts
 from espjax.training.request import Request, restore, seed_list, settings_data
 from espjax.training.trainer import Options
 
@@ -52,23 +54,31 @@ def run_request(
     Under `jax.distributed`, each process is a shard of `out`, on its own devices, and
     waits for the others.
     """
-    if shard is not None and out is None:
-        raise InputError("Shards merge their results in a folder; give `out`.")
-    folder = None if out is None else Folder(out)
-    host = Shard(jax.process_index(), jax.process_count()) if folder else Shard()
-    share = host if shard is None else Shard.parse(shard)
+    share, folder = shard_of(out, shard), None if out is None else Folder(out)
     schedule, waves = execute(request, folder, Options(**options), share)
+    if folder and share.total > 1 and share == shard_of(out, None):
+        wait_for_hosts()
+        waves = folder.waves()
     return Runs(schedule.plan, waves, schedule.experiment, schedule.group_of)
 
 
+def shard_of(out: Location | None, shard: str | None) -> Shard:
+    """The share that was asked for, or else this host's."""
+    if shard is not None and out is None:
+        raise InputError("Shards merge their results in a folder; give `out`.")
+    if shard is not None:
+        return Shard.parse(shard)
+    return Shard() if out is None else Shard(jax.process_index(), jax.process_count())
+
+
 def load(path: Location, experiment: Experiment | None = None, imports: Sequence[str] = ()) -> Runs:
-    """The runs of a folder, finished or not.
+    """The runs of a folder, finished or not. Those of a tuning folder are its winner's.
 
     A folder never imports code by itself. Runs that used your own environment, agent, network,
     optimiser or features need the `experiment` that has them, or their modules in `imports`.
     Curves need neither.
     """
-    folder = Folder(path)
+    folder = runs_in(path)
     plan = folder.plan()
     import_modules(imports)
     if experiment is not None:

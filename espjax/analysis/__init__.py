@@ -1,7 +1,7 @@
 """Statistics and tables over runs. They take runs or a folder's path, or a list of these."""
 
 from espjax.analysis.cautions import notes
-from espjax.analysis.export import to_latex, to_markdown
+from espjax.analysis.export import to_csv, to_latex, to_markdown
 from espjax.analysis.results import Results, collect
 from espjax.analysis.statistics import (
     Estimate,
@@ -20,7 +20,6 @@ from espjax.analysis.tables import (
     unfinished,
     versions,
 )
-from espjax.store.files import to_csv
 
 __all__ = [
     "Estimate",

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from espjax.store.files import to_csv
+from espjax.store import files
 
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
@@ -35,7 +35,7 @@ def number(value: float, digits: int = 4) -> str:
 
 def readable(table: pd.DataFrame) -> pd.DataFrame:
     """The table as text, with `low` and `high` joined into one column."""
-    cells = table.astype(object).map(_cell).rename(columns=_cell)
+    cells = _printable(table).astype(object).map(_cell).rename(columns=_cell)
     for name in {"step", "steps"} & set(table):
         cells[name] = [_cell(at) if pd.isna(at) else f"{at:,.0f}" for at in table[name]]
     if {"low", "high"} <= set(table):
@@ -49,6 +49,10 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
 def numeric(table: pd.DataFrame) -> list[bool]:
     """Which columns of `readable(table)` are set flush right."""
     return [n not in table or pd.api.types.is_numeric_dtype(table[n]) for n in readable(table[:0])]
+
+
+def to_csv(table: pd.DataFrame) -> str:
+    return files.to_csv(_printable(table))
 
 
 def to_markdown(table: pd.DataFrame) -> str:
@@ -79,6 +83,12 @@ FORMATS: dict[str, Callable[[pd.DataFrame], str]] = {
     ".md": to_markdown,
     ".tex": to_latex,
 }
+
+
+def _printable(table: pd.DataFrame) -> pd.DataFrame:
+    """Without the experiments that `best` gives. A column of that name with text in it stays."""
+    is_text = "experiment" not in table or table["experiment"].map(type).eq(str).any()
+    return table if is_text else table.drop(columns="experiment")
 
 
 def _rows(table: pd.DataFrame, escape: Callable[[str], str]) -> list[list[str]]:

@@ -16,6 +16,7 @@ from espjax.analysis.statistics import Estimate, iqm_interval
 from espjax.errors import InputError, unknown
 from espjax.store import folder
 from espjax.store.plan import Plan, Settings
+from espjax.store.tuning import runs_in
 
 if TYPE_CHECKING:
     from espjax.runs import Runs
@@ -30,6 +31,7 @@ _NOT_METRICS = ("algorithm", "env", "seed")
 class Origin(NamedTuple):
     name: str
     plan: Plan
+    runs: "Runs | None"  # None for a folder, of which only plans and curves were read
 
 
 @dataclasses.dataclass
@@ -131,11 +133,12 @@ def _read(
 ) -> tuple[Origin, pd.DataFrame, pd.DataFrame]:
     """A source's runs and curves. Its arms are added to `known`."""
     if isinstance(source, str | os.PathLike):
-        stored = folder.Folder(source)
-        origin = Origin(os.fspath(source), stored.plan())
+        stored = runs_in(source)
+        origin = Origin(os.fspath(source), stored.plan(), None)
         ids, waves = range(len(origin.plan.runs)), stored.waves()
     elif hasattr(source, "plan"):
-        origin, ids, waves = Origin(f"runs {number + 1}", source.plan), source.ids, source.waves
+        origin = Origin(f"runs {number + 1}", source.plan, source)
+        ids, waves = source.ids, source.waves
     else:
         raise InputError(
             f"A {type(source).__name__} is not runs; give what espjax.train, sweep or load "

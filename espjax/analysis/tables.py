@@ -3,13 +3,17 @@
 import collections
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from espjax.analysis import labels, selection, statistics
 from espjax.analysis.results import Results, Sources, collect
+from espjax.errors import EspjaxError
+
+if TYPE_CHECKING:
+    from espjax.experiment import Experiment
 
 MOST_ROWS = 40
 _IQM = ["iqm", "low", "high"]
@@ -41,7 +45,11 @@ def best_first(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def best(runs: Sources) -> pd.DataFrame:
-    """The best setting of each sweep, chosen on some seeds and scored on the others."""
+    """The best setting of each sweep, chosen on some seeds and scored on the others.
+
+    The column `experiment` has it ready to train. It is None where that needs code of your own
+    which was not given, and for a folder that was passed through `collect`.
+    """
     results = collect(runs)
     swept = {arm for group in selection.sweeps(results) if len(group) > 1 for arm in group}
     rows = []
@@ -50,7 +58,9 @@ def best(runs: Sources) -> pd.DataFrame:
             counts = among, len(results.scores(arm, chooses=True)), len(scores)
             rows.append([arm, *counts, *statistics.iqm_interval(scores), np.isinf(scores).sum()])
     columns = ["arm", "best_of", "choosing_seeds", "seeds", *_IQM, "diverged"]
-    return _named(results, pd.DataFrame(rows, columns=columns))
+    experiments = [_experiment(results, row[0], load=runs is not results) for row in rows]
+    table = _named(results, pd.DataFrame(rows, columns=columns))
+    return table.assign(experiment=pd.Series(experiments, dtype=object))
 
 
 def improvement(runs: Sources) -> pd.DataFrame:
@@ -134,9 +144,24 @@ def versions(runs: Sources) -> pd.DataFrame:
     """The device and packages that trained each source."""
     rows = [
         {"source": name, "runs": len(plan.runs), "device": plan.device, **plan.versions}
-        for name, plan in collect(runs).origins
+        for name, plan, _ in collect(runs).origins
     ]
     return pd.DataFrame(rows).fillna("")
+
+
+def _experiment(results: Results, arm: int, load: bool) -> "Experiment | None":
+    finished = results.runs[(results.runs["arm"] == arm) & results.runs["score"].notna()]
+    origin, run = finished[["origin", "run"]].iloc[0]
+    name, _, runs = results.origins[origin]
+    if runs is None and not load:
+        return None
+    from espjax import api  # only now, as it starts JAX's backend, and a report needs none
+
+    try:
+        runs = api.load(name) if runs is None else runs
+        return runs[runs.ids.index(run)].experiment
+    except EspjaxError:
+        return None
 
 
 def _traced(results: Results, rows: pd.DataFrame) -> pd.DataFrame:

@@ -7,7 +7,19 @@ import sys
 
 import typer
 
-from espjax.cli import ask, audit, explain, listing, report, slurm, status, sweep, train, watch
+from espjax.cli import (
+    ask,
+    audit,
+    explain,
+    listing,
+    report,
+    slurm,
+    status,
+    sweep,
+    train,
+    tune,
+    watch,
+)
 from espjax.errors import EspjaxError
 
 app = typer.Typer(
@@ -20,6 +32,7 @@ app = typer.Typer(
 app.command("list")(listing.show)
 app.command("train")(train.train)
 app.command("sweep")(sweep.sweep)
+app.command("tune")(tune.tune)
 app.command("slurm")(slurm.slurm)
 app.command("status")(status.status)
 app.command("report")(report.report)
@@ -31,7 +44,7 @@ app.command("ask")(ask.ask)
 
 def main() -> None:
     sys.path.append(os.curdir)  # for `module:factory` and --import; last, so it shadows nothing
-    if sys.argv[1:2] not in (["train"], ["sweep"], ["slurm"]):
+    if sys.argv[1:2] not in (["train"], ["sweep"], ["tune"], ["slurm"]):
         # Take only what is needed of a GPU, as a training job may hold three quarters of it.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     gc.set_threshold(100_000)  # importing and tracing make millions of objects, and few cycles

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from espjax.cli import cache, common, output
+from espjax.cli import cache, common, output, tune
 from espjax.errors import StoreError
 
 if TYPE_CHECKING:
     from espjax.sweeps.file import SweepFile
+    from espjax.tuning.file import TuningFile
 
 
 def slurm(
-    file: common.SweepPath,
+    file: Annotated[Path, typer.Argument(metavar="FILE.toml", help="A sweep or tuning file.")],
     out: common.Out,
     shards: Annotated[int, typer.Option(min=1, max=1000, help="Tasks in the array.")] = 1,
     partition: Annotated[str | None, typer.Option(help="Slurm's default, if not given.")] = None,
@@ -44,26 +45,21 @@ def slurm(
     keep_buffer: common.KeepBuffer = False,
     tensorboard: common.TensorBoard = False,
 ) -> None:
-    """Submit a sweep as a Slurm array that survives time limits and pre-emption."""
+    """Submit a sweep or a tuning as a Slurm array that survives time limits and pre-emption."""
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # this process would hold memory that its tasks need
     from espjax import api
     from espjax.store.folder import LOGS, Folder
-    from espjax.sweeps.file import SweepFile
+    from espjax.store.tuning import TuningFolder
     from espjax.sweeps.slurm import Resources, minutes, submit
-    from espjax.training.continuation import as_begun, stored_plan
 
     pairs = (option.removeprefix("--").partition("=") for option in sbatch or ())
     others = {name: value if equals else True for name, equals, value in pairs}
     resources = Resources(minutes(time), cpus, gpus, memory, partition, requeue, others)
     api.import_modules(imports or ())
-    parsed, folder = SweepFile.read(file), Folder(Folder(out).path.absolute())
-    # Refuse now what would fail in the queue. The plan is left to the first task to start,
-    # as it depends on the devices.
-    request = as_begun(folder, parsed.request())
-    stored_plan(folder, request).including(request.bases, request.configs, request.seeds)
-    common.note_untuned(request.experiments, parsed.variant)
+    folder = Folder(Folder(out).path.absolute())
+    parsed = _checked(file, folder.path)
     options = common.training_options(folder.path, checkpoint_seconds, keep_buffer, tensorboard)
     train = functools.partial(_train_shard, parsed, folder.path, imports or (), bool(gpus), options)
     jobs = submit(train, shards, folder.path / LOGS, resources, local)
@@ -78,11 +74,37 @@ def slurm(
         job.wait()
     if failed := [job for job in jobs if not job.paths.result_pickle.exists() or job.exception()]:
         raise StoreError(f"{len(failed)} of {shards} tasks failed; see {failed[0].paths.stdout}.")
-    output.print_summary(api.load(out), out, imports or ())
+    if (tuning := TuningFolder(out)).exists():
+        tune.print_trials(tuning)
+        tune.print_winner(tuning, imports or ())
+    else:
+        output.print_summary(api.load(out), out, imports or ())
+
+
+def _checked(file: Path, out: Path) -> "SweepFile | TuningFile":
+    """Refuse now what would fail in the queue.
+
+    The plan is left to the first task to start, as it depends on the devices.
+    """
+    from espjax.store.folder import Folder
+    from espjax.store.tuning import TuningFolder
+    from espjax.sweeps.file import SweepFile, read_table
+    from espjax.training.continuation import as_begun, stored_plan
+    from espjax.tuning.file import TuningFile
+
+    if "tune" in read_table(file):
+        tuning = TuningFile.read(file)
+        tuning.study().continued(TuningFolder(out).record())
+        return tuning
+    sweep, folder = SweepFile.read(file), Folder(out)
+    request = as_begun(folder, sweep.request())
+    stored_plan(folder, request).including(request.bases, request.configs, request.seeds)
+    common.note_untuned(request.experiments, sweep.variant)
+    return sweep
 
 
 def _train_shard(
-    parsed: "SweepFile",
+    parsed: "SweepFile | TuningFile",
     out: Path,
     imports: Sequence[str],
     on_gpu: bool,
@@ -91,8 +113,13 @@ def _train_shard(
 ) -> None:
     from espjax import api
     from espjax.training.machine import Machine
+    from espjax.tuning.api import run_study
+    from espjax.tuning.file import TuningFile
 
     Machine.local().check_allocation(gpus_asked=on_gpu)
     cache.use_compilation_cache()
     api.import_modules(imports)
-    api.run_request(parsed.request(), out, shard=shard, **options)
+    if isinstance(parsed, TuningFile):
+        run_study(parsed.study(), out, shard=shard, **options)
+    else:
+        api.run_request(parsed.request(), out, shard=shard, **options)

@@ -1,16 +1,54 @@
 """`espjax status`."""
 
-from espjax.cli import common, output
+from typing import TYPE_CHECKING
+
+from espjax.cli import common, output, tune
+
+if TYPE_CHECKING:
+    from espjax.store.folder import Folder
+    from espjax.store.tuning import Record, TuningFolder
 
 
 def status(folder: common.RunFolder) -> None:
     """Show which runs are done, diverged, running, interrupted or still waiting."""
+    from espjax.store.folder import Folder
+    from espjax.store.tuning import TuningFolder
+
+    if (tuning := TuningFolder(folder)).exists() and (record := tuning.record()):
+        _print_stages(tuning, record)
+    else:
+        _print_runs(Folder(folder))
+
+
+def _print_stages(folder: "TuningFolder", record: "Record") -> None:
+    from espjax.store.status import STATES, run_states
+    from espjax.store.tuning import BEST, rung_name
+
+    budgets = {rung_name(rung): steps for rung, steps in enumerate(record.rungs)}
+    rows = []
+    for name, steps in (budgets | {BEST: record.rungs[-1]}).items():
+        counts = ["-"] * len(STATES)
+        if (stage := folder.stage(name)).has("plan.json"):
+            states = run_states(stage)["state"]
+            counts = [f"{(states == state).sum():,}" for state in STATES]
+        rows.append([name, f"{steps:,}", *counts])
+    print("Runs at each stage of the tuning:")
+    output.print_table(["stage", "steps", *STATES], rows)
+    print()
+    tune.print_trials(folder)
+    best = folder.stage(BEST)
+    if best.has("plan.json") and run_states(best)["state"].isin(["done", "diverged"]).all():
+        tune.print_winner(folder)
+    elif not folder.locks.running_shards():
+        print("Nothing is running. Repeat the tuning command to resume.")
+
+
+def _print_runs(folder: "Folder") -> None:
     import pandas as pd
 
-    from espjax.store.folder import Folder
     from espjax.store.status import STATES, run_states
 
-    table = run_states(Folder(folder))
+    table = run_states(folder)
     keys = list(table.columns[: table.columns.get_loc("state")].drop(["run", "seed"]))
     groups = table.assign(**{state: table["state"] == state for state in STATES}).groupby(
         keys, dropna=False, sort=False

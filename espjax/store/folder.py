@@ -16,7 +16,13 @@ from espjax.store.plan import Plan, Wave
 from espjax.store.waves import WaveFolder, WaveRecord
 
 LOGS = "slurm"
-_BEFORE_THE_PLAN = {"locks", LOGS, "plan.json" + files.PARTIAL, "lost+found", ".DS_Store"}
+TUNING = "tuning.json"
+_BEFORE_THE_PLAN = {"locks", LOGS, "lost+found", ".DS_Store"}
+_KINDS = {"plan.json": "the runs of a sweep", TUNING: "a tuning"}
+
+
+class Busy(StoreError):
+    """A live process holds the shard, or one that cannot run beside it."""
 
 
 class Shard(NamedTuple):
@@ -53,15 +59,21 @@ class Folder:
 
     def plan_so_far(self) -> Plan:
         """The stored plan, or an empty one. A folder that holds anything else is refused."""
-        names = self._names()  # once: the plan may appear at any moment, from another shard
-        if "plan.json" in names:
-            return self.plan()
-        if foreign := sorted(names - _BEFORE_THE_PLAN):
+        return self.plan() if self.has("plan.json") else Plan()
+
+    def has(self, first_file: str) -> bool:
+        """Whether this file is there, or else the folder is new. Any other folder is refused."""
+        names = self._names()  # once: the file may appear at any moment, from another shard
+        if first_file in names:
+            return True
+        for other in names & _KINDS.keys():
+            raise StoreError(f"{self.path} holds {_KINDS[other]}. Choose a new or empty folder.")
+        if foreign := sorted(names - _BEFORE_THE_PLAN - {first_file + files.PARTIAL}):
             raise StoreError(
                 f"{self.path} holds files that are not espjax's, such as {foreign[0]}. "
                 "Choose a new or empty folder."
             )
-        return Plan()
+        return False
 
     def save_plan(self, plan: Plan) -> None:
         files.write(self.path / "plan.json", plan.to_json())
@@ -96,7 +108,7 @@ class Folder:
         for other in self._held_shards():
             if other == shard or other.total != shard.total:
                 who = "Another process" if other.total == 1 else f"Shard {other}"
-                raise StoreError(
+                raise Busy(
                     f"{who} is training in {self.path} now. Wait for it or stop it; "
                     "shards that run together must differ in I and agree in N."
                 )

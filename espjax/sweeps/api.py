@@ -1,7 +1,7 @@
 """Sweeps, as a user calls them."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from espjax import api, settings
@@ -47,17 +47,12 @@ def make_request(
     subjects: Sequence[Subject], fixed: Point, space: Space, seeds: Sequence[int]
 ) -> Request:
     """Apply each setting to the subjects that have it. One that none of them has is refused."""
-    known = _known_settings([subject.example for subject in subjects])
-    for path in [*fixed, *space.paths]:
-        if not any(path in own for own in known):
-            raise _unknown_setting(path, set().union(*known))
-        if path in fixed and path in space.paths:
-            raise InputError(f"{path} is both set and swept; keep one of the two.")
+    known = check_known([subject.example for subject in subjects], fixed, space.paths)
     spaces = [space.only(own) for own in known]
     check_size(sum(own.size for own in spaces), len(seeds))
     experiments, changes = [], []
     for index, (example, build) in enumerate(subjects):
-        points = spaces[index].points(functools.partial(_is_whole, example))
+        points = spaces[index].points(functools.partial(is_whole, example))
         # With the first point, as the fixed settings alone need not suit each other.
         first = {path: value for path, value in fixed.items() if path in known[index]} | points[0]
         try:
@@ -66,6 +61,19 @@ def make_request(
             raise InputError(f"{example.name} on {example.env.name}: {error}") from error
         changes += [(index, point) for point in points]
     return Request(experiments, changes, seeds)
+
+
+def check_known(
+    examples: Sequence[Experiment], fixed: Point, swept: Collection[str]
+) -> list[set[str]]:
+    """The settings that each example takes. A path that none takes is refused."""
+    known = _known_settings(examples)
+    for path in [*fixed, *swept]:
+        if not any(path in own for own in known):
+            raise _unknown_setting(path, set().union(*known))
+        if path in fixed and path in swept:
+            raise InputError(f"{path} is both set and swept; keep one of the two.")
+    return known
 
 
 def _known_settings(experiments: Sequence[Experiment]) -> list[set[str]]:
@@ -83,12 +91,12 @@ def _known_settings(experiments: Sequence[Experiment]) -> list[set[str]]:
 
 
 def _unknown_setting(path: str, known: set[str]) -> InputError:
-    if path in ("algorithm", "env", "variant", "seeds", "steps"):
+    if path in ("algorithm", "env", "variant", "seeds", "steps", "trials"):
         return InputError(f"{path} is not a setting; in a file it goes above the first [table].")
     return unknown("setting", path, known)
 
 
-def _is_whole(experiment: Experiment, path: str) -> bool:
+def is_whole(experiment: Experiment, path: str) -> bool:
     part, _, name = path.partition(".")
     holder = experiment.env.params if part == "env" else getattr(experiment, part)
     rule = settings.rules(holder).get(name)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,16 +33,18 @@ class SweepFile:
 
     @classmethod
     def read(cls, path: Path) -> "SweepFile":
-        try:
-            table = tomllib.loads(read_text(path))
-        except InputError:
-            raise
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not valid TOML: {error}.") from error
-        for key in (key for key in table if key not in _KEYS):
+        table = read_table(path)
+        if "tune" in table:
+            raise InputError(f"{path} has a [tune] table; run it with `espjax tune`.")
+        return cls.from_table(table, path)
+
+    @classmethod
+    def from_table(cls, table: dict[str, Any], path: Path, also: Sequence[str] = ()) -> "SweepFile":
+        """`also` are keys that the caller reads."""
+        for key in (key for key in table if key not in (*_KEYS, *also)):
             if key.partition(".")[0] in ("agent", "loop"):
                 raise InputError(f"{path} has {key} settings at its top; put them under [set].")
-            raise unknown(f"key in {path}:", key, _KEYS)
+            raise unknown(f"key in {path}:", key, (*_KEYS, *also))
         own = {name: expand(table.get(name), path.parent) for name in _TABLES}
         fixed = {} if own["set"] is None else paths("set", own["set"])
         if "steps" in table and fixed.setdefault("loop.steps", table["steps"]) != table["steps"]:
@@ -60,16 +63,26 @@ class SweepFile:
         )
 
     def request(self) -> Request:
+        return make_request(self.subjects(), self.fixed, self.space, self.seeds)
+
+    def subjects(self) -> list[Subject]:
         """Each algorithm on each environment, starting from that pair's own preset."""
 
         def build(algorithm: str, env: str, changes: Point) -> Experiment:
             return presets.preset(algorithm, env, variant=self.variant, changes=changes)
 
-        subjects = [
+        return [
             Subject(presets.blank(*pair), functools.partial(build, *pair))
             for pair in itertools.product(self.algorithms, self.envs)
         ]
-        return make_request(subjects, self.fixed, self.space, self.seeds)
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from error
 
 
 def _names(table: dict[str, Any], key: str, example: str) -> list[str]:

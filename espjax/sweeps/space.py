@@ -33,8 +33,7 @@ class Distribution:
         first, last = (math.ceil(low), math.floor(high) + 1) if whole else (low, high)
         logarithmic = self.kind == "log_uniform"
         value = first * (last / first) ** share if logarithmic else first + share * (last - first)
-        rounded = math.floor(value) if whole else float(f"{value:.{_DIGITS}g}")
-        return min(max(rounded, low), high)
+        return min(max(math.floor(value), low), high) if whole else rounded(value, low, high)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Space:
                 "The grid is empty; give a setting's values, as in "
                 "agent.discount = [0.9, 0.99], or leave the grid out."
             )
-        space = cls({path: _axis(path, values) for path, values in axes.items()}, {})
+        space = cls({path: distinct_values(path, values) for path, values in axes.items()}, {})
         return space if sample is None else space._with_sample(paths("sample", sample))
 
     @property
@@ -118,6 +117,10 @@ def paths(name: str, table: Any) -> dict[str, Any]:
     return flat
 
 
+def rounded(value: float, low: float, high: float) -> float:
+    return min(max(float(f"{value:.{_DIGITS}g}"), low), high)
+
+
 def check_regular(path: str, value: Any) -> None:
     """Refuse a list that no setting can take: one whose items differ in shape."""
     try:
@@ -138,7 +141,7 @@ def _listed(path: str, values: Any) -> list[Any]:
     return listed
 
 
-def _axis(path: str, values: Any) -> list[Any]:
+def distinct_values(path: str, values: Any) -> list[Any]:
     listed, seen = _listed(path, values), set()
     for value in listed:
         check_regular(path, value)
@@ -162,7 +165,7 @@ def _distribution(key: str, values: Any) -> tuple[str, Distribution]:
     if (kind := kind.replace("-", "_")) not in _KINDS:
         raise unknown(f"distribution of {path}:", kind, _KINDS)
     if kind == "choice":
-        return path, Distribution(kind, _axis(key, values))
+        return path, Distribution(kind, distinct_values(key, values))
     rule = Rule(float, above=0) if kind == "log_uniform" else Rule(float)
     ends = [rule.read(key, end) for end in _listed(key, values)]
     if len(ends) != 2 or ends[0] >= ends[1]:

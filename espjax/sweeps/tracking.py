@@ -47,7 +47,7 @@ class TensorBoard:
                 if tag not in _NAMING and isinstance(value, int | float) and not math.isnan(value)
             ]
             event = Event(wall_time=time.time(), step=row["step"], summary=Summary(value=values))
-            path = self.folder / _run_name(row) / self._file
+            path = self.folder / row.get("stage", "") / _run_name(row) / self._file
             with files.writing(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("ab") as file:

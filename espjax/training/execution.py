@@ -5,11 +5,9 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import jax
-
 from espjax.store.folder import Folder, Shard
 from espjax.store.waves import WaveRecord
-from espjax.training.machine import Machine, versions, wait_for_hosts
+from espjax.training.machine import Machine, versions
 from espjax.training.progress import Progress
 from espjax.training.request import Request
 from espjax.training.schedule import Schedule
@@ -37,8 +35,6 @@ def execute(
                 record.tidy()  # a kill may have come just before this
         _train(schedule, folder, options, stop)
         folder.merge_curves()
-    if shard.total > 1 and shard == (jax.process_index(), jax.process_count()):
-        wait_for_hosts()
     return schedule, folder.waves()
 
 

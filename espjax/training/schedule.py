@@ -28,14 +28,14 @@ class Schedule:
         asked, request = request, as_begun(folder, request)
         self.keeps_former_preset = request is not asked
         stored = stored_plan(folder, request)
-        self.plan, ids = stored.including(request.bases, request.configs, request.seeds)
+        self.plan, self.ids = stored.including(request.bases, request.configs, request.seeds)
         if not stored.runs:
             self.plan = dataclasses.replace(self.plan, versions=versions(), device=str(machine))
         self.machine, self._shard, self._total = machine, str(shard), shard.total
         self._bases = {(e.name, e.env.name): e for e in request.experiments}
-        configs = (self.plan.runs[runs[0]][0] for runs in ids)
+        configs = (self.plan.runs[runs[0]][0] for runs in self.ids)
         self._experiments = dict(zip(configs, request.resolved, strict=True))
-        pairs = zip(ids, request.groups, strict=True)
+        pairs = zip(self.ids, request.groups, strict=True)
         self.group_of = {run: group for runs, group in pairs for run in runs}  # the wanted runs
         self._sizes = collections.Counter(self.group_of.values())
         self._done = {first for first, record in self.records.items() if record.finished(self.plan)}

@@ -1,0 +1,79 @@
+"""`espjax tune`."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from espjax.cli import cache, common, output
+
+if TYPE_CHECKING:
+    from espjax.store.tuning import TuningFolder
+
+
+def tune(
+    file: Annotated[
+        Path, typer.Argument(metavar="TUNE.toml", help="A sweep file with ranges under [tune].")
+    ],
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="Tuning folder. Repeat the command to resume.")
+    ],
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Be one of N processes; I counts from 0.")
+    ] = None,
+    imports: common.Imports = None,
+    checkpoint_seconds: common.CheckpointSeconds = 60.0,
+    keep_buffer: common.KeepBuffer = False,
+    tensorboard: common.TensorBoard = False,
+) -> None:
+    """Find the best settings by successive halving, and write them to DIR/best.toml."""
+    from espjax import api
+    from espjax.store.tuning import TuningFolder
+    from espjax.tuning.api import run_study
+    from espjax.tuning.file import TuningFile
+
+    api.import_modules(imports or ())
+    study = TuningFile.read(file).study()
+    cache.use_compilation_cache()
+    options = common.training_options(out, checkpoint_seconds, keep_buffer, tensorboard)
+    run_study(study, out, shard=shard, **options)
+    print_trials(TuningFolder(out))
+    print_winner(TuningFolder(out), imports or ())
+
+
+def print_trials(folder: "TuningFolder") -> None:
+    """The last rung that has ended, and every trial that diverged."""
+    if (trials := folder.trials()).empty:
+        return
+    last = trials[trials["rung"] == trials["rung"].max()]
+    shown = last.drop(columns=["rung", "steps"]).head(output.MOST_ROWS)
+    print(
+        f"The best {len(shown)} of {output.counted(trials['trial'].nunique(), 'trial')}, after "
+        f"{last['steps'].max():,} steps, by their mean returns on the tuning seeds:"
+    )
+    output.print_table(list(shown), map(output.cells, shown.itertuples(index=False)))
+    if diverged := sorted(trials.loc[trials["diverged"] > 0, "trial"]):
+        print(
+            f"{output.counted(len(diverged), 'trial')} diverged, and ranked last: "
+            f"{output.some(diverged)}."
+        )
+    print()
+
+
+def print_winner(folder: "TuningFolder", imports: Sequence[str] = ()) -> None:
+    """The score of a finished tuning."""
+    from espjax import analysis
+    from espjax.analysis.export import readable
+
+    trials, results = folder.trials(), analysis.collect(folder.path)
+    cells = readable(analysis.summary(results).drop(columns=["env", "setting", "unfinished"]))
+    winner = trials.loc[trials["place"] == 1, "trial"].iloc[-1]
+    print(f"Trial {winner} won. Its final return on fresh seeds, which is the score to report:")
+    output.print_table(list(cells), cells.to_numpy())
+    command = ["report", str(folder.path)]
+    if folder.sweep_file.exists():
+        modules = (word for module in imports for word in ("--import", module))
+        command = ["sweep", str(folder.sweep_file), "--out", "DIR", *modules]
+    print(f"\nStored in {folder.path}. Next: espjax {shlex.join(command)}")

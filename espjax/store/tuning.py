@@ -1,0 +1,99 @@
+"""A tuning folder: a run folder for each stage, and what was drawn. See docs/tuning.md."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from espjax.errors import StoreError
+from espjax.store import files
+from espjax.store.folder import TUNING, Folder
+from espjax.store.plan import Settings
+
+FORMAT = 1
+BEST = "best"  # the last stage: the winner on fresh seeds
+Draw = dict[str, float]  # for each tuned setting its number, or the index of its choice
+
+
+class Record(NamedTuple):
+    """What makes every process and every resume try the same things."""
+
+    search: Settings  # the algorithm, environment, seeds, options and ranges
+    settings: Settings  # those that are not tuned, resolved
+    rungs: list[int]  # the steps of each
+    rounds: list[list[Draw]]  # the trials, as they were drawn
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **self._asdict()}, indent=2) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str) -> "Record":
+        data = json.loads(text)
+        if data["format"] > FORMAT:
+            raise StoreError(
+                f"This tuning folder has format {data['format']}, and this espjax reads up to "
+                f"{FORMAT}; upgrade espjax."
+            )
+        return cls(*(data[name] for name in cls._fields))
+
+
+class TuningFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.locks = Folder(path)  # its shards are claimed as a sweep's are
+        self.path = self.locks.path
+        self.sweep_file = self.path / f"{BEST}.toml"
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path / TUNING)  # noqa: PTH110  It never raises.
+
+    def record(self) -> Record | None:
+        """None for a new folder. One that holds anything else is refused."""
+        return files.read(self.path / TUNING, Record.from_json) if self.locks.has(TUNING) else None
+
+    def agree_on(self, record: Record) -> Record:
+        """Store a record, unless another process has got as far. Gives the one that stands."""
+        with self.locks.exclusive():
+            stored = self.record()
+            if stored is not None and len(stored.rounds) >= len(record.rounds):
+                return stored
+            files.write(self.path / TUNING, record.to_json())
+        return record
+
+    def stage(self, name: str) -> Folder:
+        return Folder(self.path / name)
+
+    def trials(self) -> pd.DataFrame:
+        """A row per trial and finished rung."""
+        path = self.path / "trials.csv"
+        return files.read(path, files.from_csv) if path.exists() else pd.DataFrame()
+
+    def save_trials(self, table: pd.DataFrame) -> None:
+        with self.locks.exclusive():
+            if len(table) > len(self.trials()):  # a late process goes over the early rungs again
+                files.write(self.path / "trials.csv", files.to_csv(table))
+
+    def save_winner(self, texts: Mapping[str, str]) -> None:
+        """Write the sweep file and those that it names, once: the user may edit them."""
+        with self.locks.exclusive():
+            for name, text in () if self.sweep_file.exists() else texts.items():
+                files.write(self.path / name, text)
+
+
+def rung_name(rung: int) -> str:
+    return f"rung-{rung}"
+
+
+def runs_in(path: str | os.PathLike[str]) -> Folder:
+    """The runs that a folder stands for. Those of a tuning are its winner's, on fresh seeds."""
+    tuning = TuningFolder(path)
+    if not tuning.exists():
+        return Folder(path)
+    if not Path(tuning.path, BEST, "plan.json").exists():
+        raise StoreError(
+            f"The tuning in {tuning.path} has no winner yet. `espjax status` shows how far it is, "
+            f"and each rung is a run folder, such as {tuning.path / rung_name(0)}."
+        )
+    return tuning.stage(BEST)

@@ -1,0 +1,112 @@
+"""Successive halving: short runs of every trial, longer ones of the best, and a fresh rerun."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from espjax.errors import InputError
+from espjax.experiment import Experiment
+from espjax.runs import Runs
+from espjax.store.folder import Shard
+from espjax.store.tuning import BEST, TuningFolder, rung_name
+from espjax.training.machine import Machine
+from espjax.training.progress import Progress
+from espjax.training.request import Request
+from espjax.training.trainer import Options
+from espjax.tuning import sharing, winner
+from espjax.tuning.ranking import ranked
+from espjax.tuning.study import Study
+
+
+class Tuned(NamedTuple):
+    experiment: Experiment  # the winner, at the full budget
+    settings: dict[str, Any]  # its values of the tuned settings
+    runs: Runs  # it again, on fresh seeds: these are the ones to report
+    trials: pd.DataFrame  # a row per trial and rung, each rung's best first
+
+
+def run(study: Study, folder: TuningFolder | None, options: Options, shard: Shard) -> Tuned:
+    Machine.local().check_allocation()
+    with contextlib.ExitStack() as claim:
+        if folder is not None:
+            study.continued(folder.record())  # errors come before the folder is touched
+            with folder.locks.exclusive():
+                claim.callback(folder.locks.claim(shard).release)
+        study.store(folder)
+        return _Halving(study, folder, options, shard).run()
+
+
+@dataclasses.dataclass
+class _Halving:
+    study: Study
+    folder: TuningFolder | None
+    options: Options
+    shard: Shard
+
+    def run(self) -> Tuned:
+        study, tables, alive = self.study, list[pd.DataFrame](), list[int]()
+        for rung in range(len(study.record.rungs)):
+            tables.append(self._rung(rung, alive) if rung else self._first_rung())
+            trials = pd.concat(tables, ignore_index=True)
+            if self.folder is not None:
+                self.folder.save_trials(trials)
+            alive = self._survivors(tables[-1])
+        point = study.point(study.draws(study.rounds)[alive[0]])
+        (best,) = Request([study.experiment], [(0, point)], study.seeds).resolved
+        rerun = Request([best], [(0, {})], study.fresh_seeds)
+        runs, _ = self._train(BEST, f"trial {alive[0]} on fresh seeds", rerun)
+        if self.folder is not None:
+            try:
+                self.folder.save_winner(winner.sweep_file(study, best, point))
+            except InputError as error:
+                self._say(f"There is no {self.folder.sweep_file.name}: {error}")
+        return Tuned(best, {path: best.setting(path) for path in point}, runs, trials)
+
+    def _first_rung(self) -> pd.DataFrame:
+        """Its trials come in rounds, each of which may learn from those before."""
+        study = self.study
+        table = self._rung(0, range(len(study.draws(1))))
+        for done in range(1, study.rounds):
+            if len(study.record.rounds) == done:
+                study.draw_round(table["trial"].tolist())
+                study.store(self.folder)
+            table = self._rung(0, range(len(study.draws(done + 1))))
+        return table
+
+    def _rung(self, rung: int, trials: Sequence[int]) -> pd.DataFrame:
+        search, steps = self.study.search, self.study.record.rungs[rung]
+        draws = self.study.draws(self.study.rounds)
+        request = self.study.request((draws[trial] for trial in trials), steps)
+        what = f"{len(trials):,} trial{'s' * (len(trials) != 1)} of {steps:,} steps"
+        runs, ids = self._train(rung_name(rung), what, request)
+        runs_of = dict(zip(trials, ids, strict=True))
+        table = ranked(runs.curves, runs_of, list(search.ranges), search.objective)
+        places = {"rung": rung, "steps": steps, "place": table.index + 1}
+        return pd.DataFrame(places).join(table)
+
+    def _survivors(self, table: pd.DataFrame) -> list[int]:
+        sound = table.loc[table["diverged"] == 0, "trial"].tolist()
+        if not sound:
+            raise InputError(
+                f"Each of the {len(table):,} trials of {table['steps'][0]:,} steps has a seed that "
+                "diverged, so none wins. Try other ranges, such as lower learning rates."
+            )
+        return sound[: self.study.search.survivors(len(table))]
+
+    def _train(self, stage: str, what: str, request: Request) -> tuple[Runs, list[list[int]]]:
+        self._say(f"{stage}: {what}.")
+        callback = self.options.callback
+        options = dataclasses.replace(
+            self.options,
+            callback=(lambda rows: callback(rows.assign(stage=stage))) if callback else None,
+            keep_buffer=self.options.keep_buffer and stage == BEST,
+        )
+        folder = None if self.folder is None else self.folder.stage(stage)
+        schedule, waves = sharing.finish(request, folder, options, self.shard)
+        return Runs(schedule.plan, waves, schedule.experiment, schedule.group_of), schedule.ids
+
+    def _say(self, line: str) -> None:
+        Progress(0, self.options.progress).say(line)

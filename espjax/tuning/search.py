@@ -1,0 +1,103 @@
+"""What to search and how: the ranges and options of a tuning, checked."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from espjax.errors import InputError, unknown
+from espjax.settings import Rule
+from espjax.store.plan import Settings
+from espjax.store.values import to_data
+from espjax.sweeps.space import Distribution, distinct_values, paths
+from espjax.training.request import MOST_RUNS
+
+OBJECTIVES = ("final", "area")
+RUNGS = (1 / 9, 1 / 3, 1.0)
+_FORMS = "{ low = 1e-5, high = 1e-2, log = true }, or a list of choices, such as [0.9, 0.99]"
+_RULES = {
+    "trials": Rule(int, low=1, high=10_000),
+    "objective": Rule(str, choices=OBJECTIVES),
+    "sampler": Rule(str, choices=("sobol", "tpe")),
+    "sampler_seed": Rule(int, low=0),
+    "keep": Rule(float, above=0, high=0.5),
+    "fresh_seeds": Rule(int, low=1, high=MOST_RUNS, optional=True),
+}
+OPTIONS = (*_RULES, "rungs")
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    ranges: dict[str, Distribution]
+    trials: int = 27
+    objective: str = "final"
+    sampler: str = "sobol"
+    sampler_seed: int = 0
+    keep: float = 0.25  # the share of a rung's trials that go on to the next
+    fresh_seeds: int | None = None
+    rungs: list[float] | None = None  # shares of the steps. None is `RUNGS`, as far as they fit
+
+    @classmethod
+    def read(cls, table: Any, options: Mapping[str, Any]) -> "Search":
+        checked = {
+            name: _rungs(value) if name == "rungs" else _RULES[name].read(name, value)
+            for name, value in options.items()
+        }
+        return cls(_ranges(table), **checked)  # type: ignore[arg-type]
+
+    def survivors(self, trials: int) -> int:
+        """Two at least, so that the choice between the best is made at the full budget."""
+        return min(trials, max(2, math.ceil(round(trials * self.keep, 6))))
+
+    def as_data(self) -> Settings:
+        ranges = {
+            f"tune.{path}": {drawn.kind: [*map(to_data, drawn.values)]}
+            for path, drawn in self.ranges.items()
+        }
+        return {name: getattr(self, name) for name in OPTIONS} | ranges
+
+
+def _ranges(table: Any) -> dict[str, Distribution]:
+    given: dict[str, dict[str, Any]] = {}
+    for key, value in paths("tune", table).items():
+        if key in (*OPTIONS, "algorithm", "env", "variant", "seeds", "steps"):
+            raise InputError(f"{key} is not a setting; in a file it goes above the first [table].")
+        words = key.split(".")
+        length = 2 if words[0] in ("agent", "loop", "env") else 1  # of the setting's own path
+        given.setdefault(".".join(words[:length]), {})[".".join(words[length:])] = value
+    if not given:
+        raise InputError(f"There is nothing to tune; give a setting a range, as {_FORMS}.")
+    if "loop.steps" in given:
+        raise InputError("loop.steps cannot be tuned, as the rungs are shares of it; set steps.")
+    return {path: _range(path, fields) for path, fields in given.items()}
+
+
+def _range(path: str, fields: dict[str, Any]) -> Distribution:
+    if list(fields) == [""]:
+        return Distribution("choice", distinct_values(path, fields[""]))
+    for field in sorted(fields.keys() - {"low", "high", "log"}):
+        problem = unknown(f"key in the range of {path}:", field, ("low", "high", "log"))
+        raise InputError(f"{problem} A range is {_FORMS}.")
+    for end in (end for end in ("low", "high") if end not in fields):
+        raise InputError(f"The range of {path} has no {end}. A range is {_FORMS}.")
+    low, high = (Rule(float).read(f"{path}.{end}", fields[end]) for end in ("low", "high"))
+    log = Rule(bool).read(f"{path}.log", fields.get("log", False))
+    if low >= high:
+        raise InputError(f"The range of {path} has low = {low:g}, not below high = {high:g}.")
+    if log and low <= 0:
+        raise InputError(f"The range of {path} has log = true, so low = {low:g} must be above 0.")
+    return Distribution("log_uniform" if log else "uniform", [low, high])
+
+
+def _rungs(given: Any) -> list[float] | None:
+    if given is None:
+        return None
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
+    shares = [Rule(float, above=0, high=1).read("rungs", share) for share in listed]
+    if shares[-1:] != [1] or any(a >= b for a, b in itertools.pairwise(shares)):
+        raise InputError(
+            f"rungs = {given!r} is not a list of rising shares of the steps that ends in 1, such "
+            "as [0.25, 1]."
+        )
+    return shares
