@@ -28,7 +28,7 @@ ENVS = {
     "paper": ("CartPole-v1", "Acrobot-v1"),
 }
 SCORES = "return", "gvf_mse", "delta_correlation", "msx_sign_agreement"
-DECISIONS, EPISODES, ROLLOUTS = 32, 4, 1024
+DECISIONS, EPISODES, ROLLOUTS = 32, 4, 512
 RESULTS = Path(__file__).parents[1] / "results" / "faithfulness.md"
 
 
