@@ -264,6 +264,15 @@ def test_weights_come_from_single_steps_and_leave_the_combiner_nothing():
     assert_close(slopes(agent, state, gvfs)[1], np.ravel(own), atol=1e-3)
 
 
+def test_features_that_add_up_to_a_constant_keep_their_whole_weights():
+    batch = transitions(0, 256)
+    features = np.eye(3, dtype="f")[np.arange(256) % 7 % 3]
+    batch = batch.replace(features=features, reward=features @ np.float32([1, -4, -2]))
+    batch = batch.replace(terminated=batch.terminated & False, feature_discounts=None)
+    state = fit(FITTING, init(FITTING, spec_of({}, {}, {})), batch)
+    assert_close(slopes(FITTING, state, FAR)[0], np.tile([1, -4, -2], (200, 1)), rtol=2e-3)
+
+
 def test_a_feature_with_another_discount_gets_no_weight_from_single_steps():
     state = fit(FITTING, init(FITTING, spec_of({}, {}, {"discount": 0.5})), paid_by([3, -1, 2]))
     assert state.params["statistics"]["regression"].weights[2] == 0
