@@ -1,5 +1,7 @@
 """Targets and losses. They see only arrays: no network, no batch of transitions, no agent."""
 
+import functools
+
 import chex
 import flax.struct
 import jax
@@ -38,10 +40,11 @@ class Bounds(flax.struct.PyTreeNode):
         """Widened to r / (1 - γ) of every step: then r + γV is within them whenever V is."""
         chex.assert_equal_shape([terms, discounts, predictions])
         reach = jnp.clip(terms / jnp.maximum(1 - discounts, 1 / _ENDLESS), -_ENDLESS, _ENDLESS)
+        deepest, highest, largest = jnp.stack([-reach, reach, jnp.abs(predictions)]).max(axis=1)
         # They start around the first predictions, so optimistic initial values keep their pull.
-        first, start = self.high > _ENDLESS, 2 * jnp.abs(predictions).max(axis=0)
-        low = jnp.minimum(jnp.where(first, -start, self.low), reach.min(axis=0))
-        high = jnp.maximum(jnp.where(first, start, self.high), reach.max(axis=0))
+        first = self.high > _ENDLESS
+        low = jnp.minimum(jnp.where(first, -2 * largest, self.low), -deepest)
+        high = jnp.maximum(jnp.where(first, 2 * largest, self.high), highest)
         excess = jnp.abs(predictions - jnp.clip(predictions, low, high)).mean(axis=0)
         return self.replace(low=low, high=high, excess=excess)
 
@@ -110,12 +113,15 @@ def discounted_sums(
     """Σ_k γ^k signal[t + k], up to the end of each episode or of the sequence."""
     chex.assert_equal_shape([signal, done])
 
-    def joined(later: tuple, earlier: tuple) -> tuple:
-        """Two stretches as one. Each is its sum, and the discount of what follows it."""
-        return earlier[0] + earlier[1] * later[0], earlier[1] * later[1]
+    def earlier(later: jax.Array, step: tuple) -> tuple[jax.Array, jax.Array]:
+        total = step[0] + step[1] * later
+        return total, total
 
     steps = jnp.asarray(signal, float), jnp.where(done, 0.0, discount)
-    return jax.lax.associative_scan(joined, steps, reverse=True)[0]
+    last = jnp.zeros(signal.shape[1:])
+    scan = functools.partial(jax.lax.scan, earlier, last, steps, reverse=True)
+    # On an accelerator each turn of a loop costs kernels, and a chain of 32 steps fits in one.
+    return jax.lax.platform_dependent(cpu=scan, default=functools.partial(scan, unroll=32))[1]
 
 
 def generalized_advantages(
