@@ -136,6 +136,14 @@ def rules(holder: Any) -> dict[str, Rule]:
     }
 
 
+def rule_of(holder: Any, name: str) -> Rule | None:
+    """One of `rules`, or None if there is no such setting. A large sweep asks this very often."""
+    if field := _own_fields(holder.__class__).get(name):
+        return field.metadata.get("rule") or _inferred(getattr(holder, name), field.type)
+    inner = (rule_of(getattr(holder, group), name) for group in _groups(holder.__class__))
+    return next(filter(None, inner), None)
+
+
 def values(holder: Any) -> dict[str, Any]:
     return {field.name: value for field, value in _settings(holder)}
 
@@ -144,11 +152,11 @@ def replace(holder: T, prefix: str, changes: Mapping[str, Any]) -> T:
     """A copy of `holder` with checked changes. `prefix` names it in errors."""
     if not changes:
         return holder
-    known = rules(holder)
-    for name in changes.keys() - known.keys():
-        raise unknown("setting", f"{prefix}.{name}", (f"{prefix}.{other}" for other in known))
-    checked = {name: known[name].read(f"{prefix}.{name}", value) for name, value in changes.items()}
-    for name, value in checked.items():
+    checked = {}
+    for name, given in changes.items():
+        if (rule := rule_of(holder, name)) is None:
+            raise unknown("setting", f"{prefix}.{name}", (f"{prefix}.{n}" for n in rules(holder)))
+        checked[name] = value = rule.read(f"{prefix}.{name}", given)
         if isinstance(value, np.ndarray):
             old = np.asarray(values(holder)[name])
             if value.shape != old.shape:
@@ -175,12 +183,8 @@ def _settings(holder: Any) -> Iterator[tuple[dataclasses.Field, Any]]:
 
 
 def _changed(holder: Any, changes: Mapping[str, Any]) -> Any:
-    own = {}
-    for field in _fields(holder.__class__):
-        if "group" in field.metadata:
-            own[field.name] = _changed(getattr(holder, field.name), changes)
-        elif field.name in changes:
-            own[field.name] = changes[field.name]
+    own = {name: changes[name] for name in changes.keys() & _own_fields(holder.__class__).keys()}
+    own |= {name: _changed(getattr(holder, name), changes) for name in _groups(holder.__class__)}
     return dataclasses.replace(holder, **own) if own else holder
 
 
@@ -188,6 +192,24 @@ def _changed(holder: Any, changes: Mapping[str, Any]) -> Any:
 def _fields(cls: Any) -> tuple[dataclasses.Field, ...]:
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     return tuple(field for field in fields if field.name != _CLASS)
+
+
+@functools.cache
+def _own_fields(cls: Any) -> dict[str, dataclasses.Field]:
+    return {field.name: field for field in _fields(cls) if "group" not in field.metadata}
+
+
+@functools.cache
+def _groups(cls: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in _fields(cls) if "group" in field.metadata)
+
+
+@functools.cache
+def _loosely_spelled(cls: Any) -> tuple[tuple[str, Rule, bool], ...]:
+    """The name and rule of each static setting or schedule, and whether it is traced."""
+    declared = ((f.name, f.metadata) for f in _fields(cls) if "rule" in f.metadata)
+    each = ((name, own["rule"], own["pytree_node"]) for name, own in declared)
+    return tuple((name, rule, traced) for name, rule, traced in each if rule.schedule or not traced)
 
 
 def _inferred(value: Any, annotation: Any) -> Rule:
@@ -207,17 +229,15 @@ def normalize(holder: Any, prefix: str) -> None:
     Every pytree operation constructs one, so this reads only what is quick and never traced:
     words and lists in static fields, and schedules.
     """
-    for field in holder.__dataclass_fields__.values():
-        rule, value = field.metadata.get("rule"), getattr(holder, field.name)
-        if rule is None:
-            continue
-        if field.metadata["pytree_node"]:
-            due = rule.schedule and callable(value)
+    for name, rule, traced in _loosely_spelled(holder.__class__):
+        value = getattr(holder, name)
+        if traced:
+            due = callable(value)
         else:
             due = isinstance(value, _LOOSE) and not (type(value) is str and value in rule.choices)
             due = due or (rule.kind is tuple and type(value) is not tuple)
         if due:
-            object.__setattr__(holder, field.name, rule.read(f"{prefix}.{field.name}", value))
+            object.__setattr__(holder, name, rule.read(f"{prefix}.{name}", value))
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -99,5 +99,5 @@ def _unknown_setting(path: str, known: set[str]) -> InputError:
 def is_whole(experiment: Experiment, path: str) -> bool:
     part, _, name = path.partition(".")
     holder = experiment.env.params if part == "env" else getattr(experiment, part)
-    rule = settings.rules(holder).get(name)
+    rule = settings.rule_of(holder, name)
     return rule is not None and rule.kind in (int, tuple)
