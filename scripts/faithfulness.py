@@ -3,7 +3,7 @@
 python scripts/faithfulness.py [--seeds 8] [--paper-seeds 2] [--paper-steps 100000]
 
 Runs are kept in --runs, with those of scores.py, so only what is missing trains.
-With --paper-seeds 0, the rows of the `paper` preset stay as they are.
+Rows that --envs or --paper-seeds 0 leave out stay as they are.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import pandas as pd
 import espjax
 from espjax import ops, rollout
 from espjax.explanations.episode import EPSILON, play
+from espjax.explanations.evidence import VERDICTS
 from espjax.explanations.lanes import joined, take
 from espjax.explanations.measuring import horizon
 
@@ -92,14 +93,13 @@ def score_row(runs: espjax.Runs, audits: list, variant: str) -> list:
 def verdict_row(runs: list[espjax.Run], audits: list) -> list:
     counts = sum(map(reasons, runs), collections.Counter())
     held = counts.pop("hold up", 0)
-    verdicts = "confirmed", "wrong size", "contradicted", "unresolved"
     tally = collections.Counter(audit.verdict for audit in audits)
     return [
         runs[0].experiment.env.name,
         ", ".join(f"{count} {verdict}" for verdict, count in tally.most_common()),
         spread(pd.Series([audit.reason_mse for audit in audits])),
         counts.total(),
-        *(f"{counts[verdict] / counts.total():.0%}" for verdict in verdicts),
+        *(f"{counts[verdict] / counts.total():.0%}" for verdict in VERDICTS),
         f"{held} of {counts['confirmed']}",
     ]
 
@@ -110,14 +110,14 @@ def spread(values: pd.Series) -> str:
     return middle if low == high else f"{middle} ({low} to {high})"
 
 
-def line(cells: list) -> str:
-    text = f"| {' | '.join(map(str, cells))} |"
-    print(text, flush=True)
-    return text
-
-
-def table(*header: str) -> list[str]:
-    return [line(header), line(["---"] * len(header))]
+def table(header: tuple, rows: list[list], key: int) -> str:
+    """New rows, and the stored ones that do not start with the same `key` cells."""
+    lines = RESULTS.read_text(encoding="utf-8").splitlines() if RESULTS.exists() else []
+    stored = [text.strip("| ").split(" | ") for text in lines if text.startswith("| ")]
+    every = [row for row in stored if len(row) == len(header) and row[0] in ENVS["default"]] + rows
+    latest = {tuple(row[:key]): row for row in every}.values()
+    cells = header, ["---"] * len(header), *sorted(latest, key=lambda row: row[1:key])
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in cells)
 
 
 def main() -> None:
@@ -125,43 +125,47 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--paper-seeds", type=int, default=2)
     parser.add_argument("--paper-steps", type=int, default=100_000)
+    parser.add_argument("--envs", nargs="+", default=ENVS["default"])
     parser.add_argument("--runs", type=Path, default=Path("runs/scores"))
     options = parser.parse_args()
     budgets = {
         "default": (options.seeds, None),
         "paper": (options.paper_seeds, options.paper_steps),
     }
-    scores = table("environment", "preset", "features", "discount", "ε", "seeds", "steps", *SCORES)
-    verdicts = table(
-        *("environment", "audits", "reason_mse", "reasons", "confirmed", "wrong size"),
-        *("contradicted", "unresolved", "confirmed ones that hold up"),
-    )
+    scores, verdicts = [], []
     for variant, (seeds, steps) in budgets.items():
-        if not seeds:
-            lines = RESULTS.read_text(encoding="utf-8").splitlines()
-            scores += [row for row in lines if f"| {variant} |" in row]
-            continue
-        for env in ENVS[variant]:
+        for env in (env for env in ENVS[variant] if seeds and env in options.envs):
             runs = trained(env, variant, seeds, steps, options.runs)
             finite = [run for run in runs if run.id not in runs.diverged]
             audits = [espjax.audit(run) for run in finite]
-            scores.append(line(score_row(runs, audits, variant)))
+            scores.append(score_row(runs, audits, variant))
+            print(*scores[-1], *(audit.cause for audit in audits), sep=" | ", flush=True)
             if variant == "default":
-                verdicts.append(line(verdict_row(finite, audits)))
+                verdicts.append(verdict_row(finite, audits))
+                print(*verdicts[-1], sep=" | ", flush=True)
+    of_scores = "environment", "preset", "features", "discount", "ε", "seeds", "steps", *SCORES
+    of_verdicts = (
+        "environment",
+        "audits",
+        "reason_mse",
+        "reasons",
+        *VERDICTS,
+        "confirmed that hold up",
+    )
     parts = (
         "# Faithfulness of ESP-DQN\n\n## What the agents learn",
-        "\n".join(scores),
+        table(of_scores, scores, key=2),
         "The median over seeds from 0, and the range. The discount and ε are those of the GVFs. "
         "The return is the final policy's, played greedily. [The audit](../docs/audit.md) defines "
         "the scores. The `paper` preset plans 1,000,000 steps, so on fewer its rows show a start, "
         "not where it would end.",
         "## What the default presets say",
-        "\n".join(verdicts),
+        table(of_verdicts, verdicts, key=1),
         f"The reasons are the MSX members of {DECISIONS} random steps of each seed's ε-greedy "
         "play, the best action against the worst, at the default budget. One holds up if a plain "
         f"loop of {ROLLOUTS:,} new rollouts (one, where chance plays no part) also finds it within "
         "a factor of two.",
-        f"Made by `python scripts/faithfulness.py --seeds {options.seeds}` on "
+        "Made by `python scripts/faithfulness.py` on "
         f"{jax.devices()[0].device_kind}, jax {jax.__version__}.",
     )
     RESULTS.write_text("\n\n".join(parts) + "\n", encoding="utf-8")

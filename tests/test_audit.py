@@ -221,6 +221,7 @@ def test_a_sensor_that_wraps_is_found_and_its_states_reopen():
     assert [worst.state.wear >= 5 for worst in result.worst] == [True] * 10
     worst = result.worst[0]
     why = espjax.explain(run, worst.observation, worst.preferred, worst.other, state=worst.state)
+    assert 'it is "service" that earns more return' in why.sentence
     assert why.doubt == pytest.approx(worst.doubt, rel=0.4)
 
 

@@ -71,16 +71,18 @@ class Comparison:
         else:
             self._beliefs = believed(subject, envs.observation, actions)
 
-    def settle(self, lots: np.ndarray, rollouts: int, progress: Progress = silent) -> Explanation:
+    def settle(
+        self, lots: np.ndarray, rollouts: int, alone: bool, progress: Progress = silent
+    ) -> Explanation:
         """Double the rollouts of each pair until its main verdicts are in, or the budget is spent.
 
-        Pairs that have evidence already are left as they are.
+        Pairs that have evidence already are left as they are. Returns that take longer to fade than
+        the features are summed only for a state that is `alone`, or post hoc.
         """
         rollouts = Rule(int, low=_FEWEST_ROLLOUTS).read("rollouts", rollouts)
         subject, rows = self.subject, np.flatnonzero(self.evidence.rollouts == 0)
-        trials = Trials(
-            subject, self.envs, self.actions, lots, Purpose.CHECK, subject.post_hoc, progress
-        )
+        returns = alone or subject.post_hoc or subject.reward_discount <= max(subject.discounts)
+        trials = Trials(subject, self.envs, self.actions, lots, Purpose.CHECK, returns, progress)
         budget = _shares(subject) * rollouts
         first = min(rollouts // 4, max(budget // (8 * max(len(rows), 1)), budget // ROLLOUTS))
         count = 1 if subject.exact else max(first, _FEWEST_ROLLOUTS)

@@ -72,4 +72,4 @@ def explain(
     )
     requests.check_pairs(env, asked, actions, allowed, leading)
     comparison = answers.Comparison(subject, envs, actions)
-    return comparison.settle(np.arange(len(rows)), rollouts).reshaped(leading)
+    return comparison.settle(np.arange(len(rows)), rollouts, alone=not leading).reshaped(leading)

@@ -9,7 +9,7 @@ import numpy as np
 
 from espjax.explanations.evidence import beyond_noise
 from espjax.explanations.explanation import Explanation
-from espjax.explanations.scores import Scores
+from espjax.explanations.scores import Scores, known
 from espjax.explanations.wording import listed, number, weight_fault
 
 SOUND, DOUBTFUL, UNSOUND = "sound", "doubtful", "unsound"
@@ -157,9 +157,13 @@ def _wrong_beliefs(case: Case, scores: Scores) -> Iterator[Finding]:
 def _costly_choices(case: Case, scores: Scores) -> list[Finding]:
     why, regret = case.why, scores.regret
     assert why.measured_gap is not None and why.measured_gap_error is not None
-    share = case.share(why.regret > _GROSS * np.mean(why.measured_gap**2) ** 0.5)
+    costly = why.regret > _GROSS * np.mean(why.measured_gap**2) ** 0.5
+    share, loss = case.share(costly), known(np.median, why.regret[costly])
+    cause = (
+        f"In {share:.1%} of states another action earns more return than the agent's choice, "
+        f"typically by {number(loss, digits=2)}."
+    )
     advice = "Open the worst states, and look for what they share; or train for longer."
-    cause = f"In {share:.1%} of states another action earns clearly more than the agent's choice."
     found = _graded(share, _WRONG_SHARE, cause, advice)
     if found or not why.measured_gap_error.any():
         return found

@@ -147,7 +147,7 @@ class Review:
         for row, key in enumerate(keys):
             if key in self._evidence:
                 table[row] = self._evidence[key]
-        why = comparison.settle(times, self.rollouts, self.progress)
+        why = comparison.settle(times, self.rollouts, len(self.episode) == 1, self.progress)
         swapped = comparison.evidence.swapped()
         for row, (time, one, two) in enumerate(keys):
             self._evidence[time, one, two], self._evidence[time, two, one] = (

@@ -121,6 +121,12 @@ def _caveats(why: "Explanation") -> list[str]:
     if why.post_hoc:
         return ["This is post hoc: it says what follows from an action, not how the agent decides."]
     caveats = []
+    if why.measured_gap is not None and why.regret > _LARGE * abs(why.q_gap):
+        better, gap = (
+            _actions(why)[int(why.measured_gap < 0)],
+            number(abs(why.measured_gap), digits=2),
+        )
+        caveats.append(f"Played out, it is {better} that earns more return, by about {gap}.")
     if why.gvf_epsilon:
         caveats.append(f"All this is with {100 * why.gvf_epsilon:.3g}% of later actions at random.")
     if why.verdicts is None:
