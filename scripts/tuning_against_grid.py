@@ -5,12 +5,12 @@ The agents' settings are spelled out here, so that retuning a preset does not mo
 
 import argparse
 import functools
+import itertools
 
 import numpy as np
 
 import espjax
 from espjax import presets
-from espjax.tuning.api import tune
 from espjax.tuning.ranking import ranked
 
 SEEDS, JUDGING_SEEDS = 4, range(100, 132)
@@ -74,12 +74,14 @@ def compare(env: str, repeats: int) -> None:
     print(f"{algorithm} on {env}: {(~(table['final'] >= failure)).sum()} of {len(table)} fail")
     print(f"  grid, {steps:,} steps: {line}", flush=True)
     ranges = {RATE: {"low": LOW, "high": HIGH, "log": True}, DISCOUNT: DISCOUNTS}
-    for seed in range(repeats):
-        tuned = tune(experiment, ranges, SEEDS, sampler_seed=seed, progress=False)
+    for sampler, seed in itertools.product(("sobol", "tpe"), range(repeats)):
+        tuned = espjax.tune(
+            experiment, ranges, SEEDS, sampler=sampler, sampler_seed=seed, progress=False
+        )
         spent = SEEDS * tuned.trials["steps"].sum() + tuned.runs.final["step"].sum()
         score, line = judged(*tuned.settings.values())
         gap = (score - target) / abs(target)
-        print(f"  sampler_seed {seed}, {spent / steps:.1%} of them: {line}, {gap:+.1%}", flush=True)
+        print(f"  {sampler} {seed}, {spent / steps:.1%} of them: {line}, {gap:+.1%}", flush=True)
 
 
 if __name__ == "__main__":

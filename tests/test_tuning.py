@@ -22,7 +22,7 @@ from espjax.sweeps.file import SweepFile
 from espjax.training import programs
 from espjax.training.request import settings_data
 from espjax.tuning import sharing, winner
-from espjax.tuning.api import run_study, tune
+from espjax.tuning.api import run_study
 from espjax.tuning.file import TuningFile
 from espjax.tuning.ranking import ranked
 
@@ -211,14 +211,14 @@ def test_tpe_draws_near_the_best(tmp_path):
 def test_a_diverged_trial_is_last_and_listed(tiny, tmp_path):
     ranges = {"agent.learning_rate": [1e30, 1e-3]}
 
-    tuned = tune(tiny(), ranges, seeds=4, fresh_seeds=8, out=tmp_path / "out")
+    tuned = espjax.tune(tiny(), ranges, seeds=4, fresh_seeds=8, out=tmp_path / "out")
 
     assert tuned.settings == {"agent.learning_rate": 1e-3}
     assert tuned.trials[["trial", "diverged"]].to_numpy().tolist() == [[1, 0], [0, 4]]
     (written,) = SweepFile.read(tmp_path / "out/best.toml").request().resolved
     assert settings_data(written) == settings_data(tiny().set(tuned.settings))
     with pytest.raises(InputError, match="diverged, so none wins"):
-        tune(tiny(), {"agent.learning_rate": [1e30, 1e31]}, seeds=4)
+        espjax.tune(tiny(), {"agent.learning_rate": [1e30, 1e31]}, seeds=4)
 
 
 @pytest.mark.parametrize(
