@@ -11,6 +11,7 @@ import pandas as pd
 
 from espjax import repeatable
 from espjax.agents import Explainable, HasQValues
+from espjax.agents.base import over_batch
 from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
 from espjax.keys import Stream, key_for, stream_key
@@ -35,6 +36,16 @@ class Run:
         """The greedy action."""
         return self._call("greedy", observation, mask)
 
+    def act_and_remember(
+        self, observation: Any, memory: Any = None, mask: Any = None
+    ) -> tuple[jax.Array, Any]:
+        """The greedy action, and the memory to pass with the episode's next observation.
+
+        Pass none at the start of an episode. For an agent without memory it stays None.
+        """
+        mask = None if mask is None else jnp.asarray(mask)
+        return _step(self.experiment.agent, self.state, memory, jnp.asarray(observation), mask)
+
     def q_values(self, observation: Any, mask: Any = None) -> jax.Array:
         """[..., actions], -inf for an illegal one."""
         if not isinstance(self.experiment.agent, HasQValues):
@@ -54,9 +65,30 @@ class Run:
 
 @functools.partial(repeatable.jit, static_argnums=0)
 def _call(method: str, agent: Any, state: Any, *arrays: jax.Array | None) -> jax.Array:
+    if agent.initial_carry(state) is not None:
+        raise InputError(
+            f"{type(agent).__name__} remembers its episode, so one observation is not enough; use "
+            "`action, memory = run.act_and_remember(observation, memory)`."
+        )
     # As in explanations. An accelerator's default rounds enough to change some actions.
     with jax.default_matmul_precision("highest"):
         return getattr(agent, method)(state, *arrays)
+
+
+@repeatable.jit
+def _step(agent: Any, state: Any, memory: Any, observation: jax.Array, mask: Any) -> tuple:
+    def step(batch: jax.Array, mask: jax.Array | None) -> tuple:
+        def for_each(initial: jax.Array, given: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(given, (*leading, *initial.shape)).reshape(-1, *initial.shape)
+
+        initial = jax.tree.map(jnp.asarray, agent.initial_carry(state))
+        carry = jax.tree.map(for_each, initial, initial if memory is None else memory)
+        carry, action = agent.step(state, None, carry, batch, mask)
+        return action, carry
+
+    leading = observation.shape[: observation.ndim - len(state.spec.observation_shape)]
+    with jax.default_matmul_precision("highest"):
+        return over_batch(step, state.spec, observation, mask)
 
 
 class Runs(Sequence[Run]):

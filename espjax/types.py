@@ -29,6 +29,8 @@ class Transition(flax.struct.PyTreeNode):
     weight: jax.Array | None = None  # [], scales this transition's loss
     ahead: "tuple[LaterStep, ...] | None" = None  # the steps that followed, for n-step targets
     carry: PyTree = None  # a recurrent agent's memory, as it was when it chose the action
+    returns: jax.Array | None = None  # [], the target of Q, where it was worked out beforehand
+    gvf_returns: jax.Array | None = None  # [features], the same for the GVFs
 
     @property
     def done(self) -> jax.Array:

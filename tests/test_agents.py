@@ -181,7 +181,8 @@ def test_every_pass_takes_each_sample_once_in_any_minibatch():
         rows = minibatch.observation @ params["critic"]["mlp"]["layer_0"]["kernel"]
         return -rows.sum(), {"size": minibatch.observation.sum()}
 
-    moved, info = jax.jit(lambda state: agent.passes(state, loss, samples, 5, 3))(state)
+    learn = functools.partial(agent.descend, loss=loss)
+    moved, info = jax.jit(lambda state: agent.passes(state, learn, samples, 5, 3))(state)
     visits = flat(moved.params["critic"]) - flat(state.params["critic"])
     assert visits[1:].round(3).tolist() == [5] * 12
     assert info["size"] == 4
@@ -192,7 +193,8 @@ def test_every_pass_takes_each_sample_once_in_any_minibatch():
 
     def chance(key):
         start = agent.init(key, Spec((12,), 2))
-        return agent.passes(start, first_holds_sample_five, samples, 1, 3)[1]["holds"]
+        learn = functools.partial(agent.descend, loss=first_holds_sample_five)
+        return agent.passes(start, learn, samples, 1, 3)[1]["holds"]
 
     agent = agent.replace(optimizer="adam")
     chances = jax.jit(lambda keys: jax.lax.map(chance, keys))(jax.random.split(KEY, 2000))

@@ -23,8 +23,10 @@ def preset_experiments():
         patterns = [pattern for pattern, variant, _ in presets.tables(algorithm) if not variant]
         names = [name for pattern in patterns if pattern != "*" for name in pattern.split("|")]
         tuned = {env for name in names for env in fnmatch.filter(registry.names(), name)}
+        tuned.add("Pendulum-v1" if algorithm == "sac" else "CartPole-v1")
         if hasattr(agent, "hidden") and algorithm != "dqn_full":  # which has ESP-DQN's networks
-            yield from (espjax.preset(algorithm, env) for env in sorted(tuned | {"CartPole-v1"}))
+            made = (espjax.preset(algorithm, env) for env in sorted(tuned))
+            yield from (experiment for experiment in made if not experiment.agent.layer_norm)
 
 
 def stacks_of(experiment):

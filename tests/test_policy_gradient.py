@@ -9,7 +9,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from espjax import Spec, Transition, agents, loops, ops
-from espjax.agents.policy_based import flatten
+from espjax.agents.neural import flatten
 from espjax.envs import Env
 
 LIMIT, ROLLOUT, ROLLOUTS = 6, 16, 20_000

@@ -144,6 +144,9 @@ class Agent(settings.Holder):
     def check_batch(self, size: int) -> None:
         """Raise `InputError` unless `update` can take this many transitions."""
 
+    def check_envs(self, count: int) -> None:
+        """Raise `InputError` unless `update` can take rollouts of this many environments."""
+
     def rate_fraction(self, state: AgentState) -> jax.Array:
         return ops.linear_schedule(1.0, self.final_rate_fraction, state.progress)
 

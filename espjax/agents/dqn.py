@@ -1,6 +1,6 @@
 """Deep Q-learning with a target network (Mnih et al., 2015).
 
-`DeepQ.update` takes one gradient step on this loss, and moves the target network when it is due.
+`NeuralQ.update` takes one gradient step on this loss, and moves the target network when it is due.
 """
 
 import functools
@@ -9,20 +9,21 @@ from typing import ClassVar
 import jax
 
 from espjax import ops
-from espjax.agents.neural import DeepQ, QState
+from espjax.agents.neural import DeepQ, NeuralQ, QState
 from espjax.networks import QNetwork
 from espjax.types import Info, PyTree, Spec, Transition
 
 
-class DQN(DeepQ):
-    """A variant overrides any of `loss`, `target`, `next_action` and `values`."""
+class PlainQ(NeuralQ):
+    """A network from observations straight to Q."""
 
     outputs_per_action: ClassVar[int] = 1  # Q is their mean; they may be quantiles, say
 
     def loss(self, params: PyTree, state: QState, batch: Transition) -> tuple[jax.Array, Info]:
         """½ (y - Q(s, a))², where y sums the rewards of any steps ahead and then bootstraps."""
         q = self.q_network(state.spec)(params, batch.observation, batch.action)
-        target = self.target(state, batch.ahead[-1].step if batch.ahead else batch)
+        if (target := batch.returns) is None:
+            target = self.target(state, batch.ahead[-1].step if batch.ahead else batch)
         if batch.ahead:
             steps, goes_on = batch.path()
             target = ops.n_step_return(steps.reward, self.discount, goes_on, target)
@@ -39,3 +40,7 @@ class DQN(DeepQ):
         layers = functools.partial(self.build, spec)
         shape = self.outputs_per_action, self.action_input, self.dueling
         return QNetwork(spec, layers, self.discount, *shape, self.standardize)
+
+
+class DQN(DeepQ, PlainQ):
+    """A variant overrides any of `loss`, `target`, `next_action` and `values`."""

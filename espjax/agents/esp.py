@@ -14,11 +14,13 @@ import optax
 
 from espjax import ops
 from espjax.agents.base import Agent, over_batch
-from espjax.agents.neural import DeepQ, Optimizer, QState, optimizer_setting, rate_setting
+from espjax.agents.neural import DeepQ, NeuralQ, Optimizer, QState, optimizer_setting, rate_setting
 from espjax.errors import InputError
 from espjax.networks import ESPNetwork, QNetwork
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
+
+NO_FEATURES = "An ESP agent learns from Transition.features, which this batch lacks."
 
 
 class PredictsFeatures(Agent):
@@ -46,11 +48,8 @@ class ESPState(QState):
     gvf_bounds: ops.Bounds | None
 
 
-class ESPDQN(DeepQ, PredictsFeatures):
-    """By default, Algorithm 1 of the paper. `hidden` and `learning_rate` are the GVF network's.
-
-    docs/agents.md says what the presets change, and why.
-    """
+class ESP(NeuralQ, PredictsFeatures):
+    """The model and its losses. `hidden`, `layer_norm` and `learning_rate` are for the GVFs."""
 
     gvf_epsilon: Scalar = setting(
         0.0, "GVFs describe a policy with this chance of a random action.", low=0, high=1
@@ -92,7 +91,8 @@ class ESPDQN(DeepQ, PredictsFeatures):
         """Algorithm 1: the GVFs move towards their target, and the combiner alone towards Q's."""
         network = self.q_network(state.spec)
         gvfs = network.gvfs(params, batch.observation, batch.action)
-        target = self.gvf_target(state, batch.ahead[-1].step if batch.ahead else batch)
+        if (target := batch.gvf_returns) is None:
+            target = self.gvf_target(state, batch.ahead[-1].step if batch.ahead else batch)
         if batch.ahead:
             steps, goes_on = batch.path()
             discounts = self.gvf_discounts(state.spec, steps)
@@ -126,7 +126,8 @@ class ESPDQN(DeepQ, PredictsFeatures):
         self, params: PyTree, state: ESPState, batch: Transition, excused: Scalar = 0.0
     ) -> tuple[jax.Array, Info]:
         """DQN's loss. With a baseline, a weak second term keeps the combiner near its level."""
-        target = self.target(state, batch.ahead[-1].step if batch.ahead else batch)
+        if (target := batch.returns) is None:
+            target = self.target(state, batch.ahead[-1].step if batch.ahead else batch)
         if batch.ahead:
             steps, goes_on = batch.path()
             target = ops.n_step_return(steps.reward, self.discount, goes_on, target)
@@ -182,7 +183,7 @@ class ESPDQN(DeepQ, PredictsFeatures):
 
     def update(self, state: ESPState, batch: Transition) -> tuple[ESPState, Info]:
         if batch.features is None:
-            raise InputError("ESP-DQN learns from Transition.features, which this batch lacks.")
+            raise InputError(NO_FEATURES)
         before, (state, info) = state.params, super().update(state, batch)
         if self.settle_fraction is not None:
             left = self.rate_fraction(state) / self.settle_fraction
@@ -245,6 +246,10 @@ class ESPDQN(DeepQ, PredictsFeatures):
                 f"agent.combiner=identity adds {feature.name!r} with a weight of 1, against its "
                 "sign; declare its weight, or set agent.fit_weights=true."
             )
+
+
+class ESPDQN(DeepQ, ESP):
+    """By default, Algorithm 1 of the paper. docs/agents.md says what the presets change."""
 
 
 class DQNFull(ESPDQN):

@@ -9,6 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 from espjax import ops
 from espjax.agents.base import Agent, AgentState, Layout, over_batch
@@ -17,6 +18,7 @@ from espjax.errors import InputError
 from espjax.keys import key_for
 from espjax.networks import ACTIVATIONS, Network, own
 from espjax.networks.q import legal_values
+from espjax.ops.batches import pack, unpack
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
@@ -26,9 +28,14 @@ Optimizer: TypeAlias = (
 OPTIMIZERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
     "adam": functools.partial(optax.adam, eps=1e-5),
     "adamw": optax.adamw,
+    "radam": optax.radam,
     "rmsprop": optax.rmsprop,
     "sgd": optax.sgd,
 }
+# [time, environments, ...] as [samples, ...], for every array of a tree.
+flatten = functools.partial(
+    jax.tree.map, functools.partial(jax.lax.collapse, start_dimension=0, stop_dimension=2)
+)
 
 
 def optimizer_setting(doc: str) -> Any:
@@ -39,6 +46,14 @@ def rate_setting(default: float | None, doc: str = "Step size at the start.") ->
     return setting(default, doc, kind=float, low=0, schedule=True)
 
 
+def check_minibatches(minibatches: int, size: int) -> None:
+    if size % minibatches:
+        raise InputError(
+            f"agent.minibatches={minibatches} does not divide the {size} steps of a "
+            "rollout (loop.num_envs × loop.rollout_length); change one of the three."
+        )
+
+
 class NeuralState(AgentState):
     """`params` has an entry for each network. Its "statistics" are moved by no gradient."""
 
@@ -47,7 +62,7 @@ class NeuralState(AgentState):
 
 
 class QState(NeuralState):
-    target_params: PyTree
+    target_params: PyTree  # None between the updates of an agent that has no target network
 
 
 State = TypeVar("State", bound=NeuralState)
@@ -63,6 +78,7 @@ class NeuralAgent(Agent):
     strides: tuple[int, ...] = setting(
         (), "Strides of the first convolutions; others have 1.", low=1
     )
+    layer_norm: bool = setting(False, "Normalise each hidden layer before its activation.")
     network: nn.Module | None = setting(
         None, "Your own flax module, in place of the hidden layers.", kind=object
     )
@@ -76,8 +92,8 @@ class NeuralAgent(Agent):
 
     def build(self, spec: Spec, outputs: int, output_gain: float | None = None) -> Network:
         """A network from a batch of this task's observations to [batch, outputs]."""
-        layers = self.hidden, self.activation, self.channels
-        return Network(outputs, *layers, self.network, spec.num_states, output_gain, self.strides)
+        layers = self.hidden, self.activation, self.channels, self.network, spec.num_states
+        return Network(outputs, *layers, output_gain, self.strides, self.layer_norm)
 
     def start(
         self, kind: type[State], key: jax.Array, spec: Spec, params: PyTree, **more: PyTree
@@ -106,6 +122,35 @@ class NeuralAgent(Agent):
         steps, moments = optimizer.update(gradients, state.optimizer_state, trained)
         params = state.params | optax.apply_updates(trained, steps)  # type: ignore[operator]
         return state.replace(params=params, optimizer_state=moments, key=next_key), info
+
+    def passes(
+        self, state: Any, learn: Callable, samples: Any, epochs: int, parts: int
+    ) -> tuple[Any, Info]:
+        """`learn` from each of `parts` minibatches, `epochs` times. The info is the last pass's.
+
+        Each run of `parts` neighbouring samples is dealt out, one to a minibatch, from a random
+        start. That needs no sort, and gives every minibatch an even share of the rollout.
+        """
+        runs, image = len(samples.observation) // parts, samples.observation[0]
+        starts = jax.random.bits(jax.random.fold_in(state.key, 2), (epochs, 1, runs)) % parts
+        places = jnp.arange(runs) * parts + (jnp.int32(starts) + jnp.arange(parts)[:, None]) % parts
+        if packed := image.dtype == bool:  # gathering bits is many times faster
+            samples = samples.replace(observation=pack(samples.observation))
+
+        unravel: Any = None
+
+        def step(state: Any, chosen: jax.Array) -> tuple[Any, jax.Array]:
+            take = functools.partial(jnp.take, indices=chosen, axis=0, mode="clip")
+            minibatch = jax.tree.map(take, samples)
+            if packed:
+                minibatch = minibatch.replace(observation=unpack(minibatch.observation, image))
+            nonlocal unravel
+            state, info = learn(state, batch=minibatch)
+            flat, unravel = ravel_pytree(info)  # stored by one kernel, not by one for each
+            return state, flat
+
+        state, infos = jax.lax.scan(step, state, places.reshape(epochs * parts, runs))
+        return state, unravel(infos[-parts:].mean(axis=0))
 
     def transformation(
         self, optimizer: Optimizer, rate: Scalar | optax.Schedule, fraction: Scalar = 1.0
@@ -149,17 +194,13 @@ class NeuralAgent(Agent):
             )
 
 
-class DeepQ(NeuralAgent, ValueBased):
-    """What DQN and ESP-DQN share. Each gives a `q_network`, a `loss` and a `target`."""
+class NeuralQ(NeuralAgent, ValueBased):
+    """Q-learning with a network, which takes two more parents.
 
-    batches: ClassVar[tuple[Layout, ...]] = ("steps",)
-    n_step: ClassVar[bool] = True
+    A model gives `q_network`, `loss` and `target`: `PlainQ` or `ESP`. A way to train gives the
+    rest: `DeepQ` or `QLambda`. It comes first among the parents, so that its defaults win.
+    """
 
-    target_period: int = setting(100, "Updates between moves of the target network.", low=1)
-    polyak: Scalar = setting(
-        1.0, "How far the target moves towards the online network; 1 copies.", above=0, high=1
-    )
-    double_q: bool = setting(False, "The online network chooses the next action.")
     huber: Scalar | None = setting(
         None, "Errors beyond this count linearly, not squared.", kind=float, above=0
     )
@@ -176,11 +217,13 @@ class DeepQ(NeuralAgent, ValueBased):
     def target(self, state: Any, batch: Transition) -> jax.Array:
         raise NotImplementedError
 
+    def next_action(self, state: Any, batch: Transition) -> jax.Array:
+        raise NotImplementedError
+
     def init(self, key: jax.Array, spec: Spec) -> QState:
         self.validate(spec)
         params = self.q_network(spec).init(key)
-        target = jax.tree.map(jnp.copy, params)  # its own buffers, so that both can be donated
-        state = self.start(QState, jax.random.fold_in(key, 3), spec, params, target_params=target)
+        state = self.start(QState, jax.random.fold_in(key, 3), spec, params, target_params=None)
         # The user's own target may add a bonus, which the rewards say nothing of.
         return state.replace(bounds=None) if self.overrides("loss", "target") else state
 
@@ -196,17 +239,8 @@ class DeepQ(NeuralAgent, ValueBased):
         return self.follow(state.replace(updates=state.updates + 1)), info
 
     def follow(self, state: State) -> State:
-        """Move the target network towards the online one, if that is due."""
-        target = state.target_params  # type: ignore[attr-defined]
-        move = functools.partial(optax.incremental_update, state.params, target, self.polyak)
-        due = state.updates % self.target_period == 0
-        return state.replace(target_params=jax.lax.cond(due, move, target.copy))
-
-    def next_action(self, state: Any, batch: Transition) -> jax.Array:
-        """a' = argmax Q(s', ·), under the target network or, with `double_q`, the online one."""
-        params = state.params if self.double_q else state.target_params
-        values = self.values(params, state.spec, batch.next_observation, batch.next_mask)
-        return ops.best(values) if state.spec.afterstate else values.argmax(axis=-1)
+        """Move the target network, if there is one."""
+        return state
 
     def values(
         self, params: PyTree, spec: Spec, observation: jax.Array, mask: jax.Array | None
@@ -231,6 +265,47 @@ class DeepQ(NeuralAgent, ValueBased):
             state = NeuralAgent.with_noise(self, state, jax.random.fold_in(key, 2**30))
         return super().act(state, key, observation, mask)
 
+    def observe(self, state: Any, observations: jax.Array) -> Any:
+        return state if state.spec.afterstate else super().observe(state, observations)
+
+    def _tracking(self, state: QState, batch: Transition) -> QState:
+        """The state with a batch in all of its statistics."""
+        spec, seen = state.spec, batch.observation
+        seen = jax.vmap(spec.afterstate)(seen, batch.action) if spec.afterstate else seen
+        state = super().observe(state, seen)
+        return state.replace(params=self.q_network(spec).tracking(state.params, batch))
+
+
+class DeepQ(NeuralQ):
+    """Training as DQN does: on replayed steps, towards the values of a target network."""
+
+    batches: ClassVar[tuple[Layout, ...]] = ("steps",)
+    n_step: ClassVar[bool] = True
+
+    target_period: int = setting(100, "Updates between moves of the target network.", low=1)
+    polyak: Scalar = setting(
+        1.0, "How far the target moves towards the online network; 1 copies.", above=0, high=1
+    )
+    double_q: bool = setting(False, "The online network chooses the next action.")
+
+    def init(self, key: jax.Array, spec: Spec) -> Any:
+        state = super().init(key, spec)
+        # Its own buffers, so that both can be donated.
+        return state.replace(target_params=jax.tree.map(jnp.copy, state.params))
+
+    def follow(self, state: State) -> State:
+        """Move the target network towards the online one, if that is due."""
+        target = state.target_params  # type: ignore[attr-defined]
+        move = functools.partial(optax.incremental_update, state.params, target, self.polyak)
+        due = state.updates % self.target_period == 0
+        return state.replace(target_params=jax.lax.cond(due, move, target.copy))
+
+    def next_action(self, state: Any, batch: Transition) -> jax.Array:
+        """a' = argmax Q(s', ·), under the target network or, with `double_q`, the online one."""
+        params = state.params if self.double_q else state.target_params
+        values = self.values(params, state.spec, batch.next_observation, batch.next_mask)
+        return ops.best(values) if state.spec.afterstate else values.argmax(axis=-1)
+
     def td_errors(self, state: QState, batch: Transition) -> jax.Array:
         q = ops.select(self.q_values(state, batch.observation, batch.mask), batch.action)
         return self.target(state, batch) - q
@@ -238,9 +313,6 @@ class DeepQ(NeuralAgent, ValueBased):
     @property
     def holds_target(self) -> bool:
         return not self.overrides("update", "follow")
-
-    def observe(self, state: Any, observations: jax.Array) -> Any:
-        return state if state.spec.afterstate else super().observe(state, observations)
 
     def with_noise(self, state: Any, key: jax.Array) -> Any:
         own_key, target_key = jax.random.split(key)
@@ -252,10 +324,3 @@ class DeepQ(NeuralAgent, ValueBased):
 
     def for_acting(self, state: Any) -> Any:
         return super().for_acting(state).replace(target_params=None)
-
-    def _tracking(self, state: QState, batch: Transition) -> QState:
-        """The state with a batch in all of its statistics."""
-        spec, seen = state.spec, batch.observation
-        seen = jax.vmap(spec.afterstate)(seen, batch.action) if spec.afterstate else seen
-        state = super().observe(state, seen)
-        return state.replace(params=self.q_network(spec).tracking(state.params, batch))

@@ -1,21 +1,18 @@
 """An actor and a critic: what every policy-gradient agent is made of."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from espjax import ops
 from espjax.agents.base import Layout, over_batch
-from espjax.agents.neural import NeuralAgent, NeuralState
+from espjax.agents.neural import NeuralAgent, NeuralState, flatten
 from espjax.networks import ACTIVATIONS, Network, apply, own
-from espjax.ops.batches import pack, unpack
 from espjax.settings import setting
-from espjax.types import Info, PyTree, Scalar, Spec, Transition
+from espjax.types import PyTree, Scalar, Spec, Transition
 
 
 class PolicyState(NeuralState):
@@ -45,18 +42,20 @@ class PolicyBased(NeuralAgent):
 
     def init(self, key: jax.Array, spec: Spec) -> PolicyState:
         self.validate(spec)
-        actor_key, critic_key, own_key = jax.random.split(key, 3)
-        observation, (actor, critic) = jnp.zeros((1, *spec.observation_shape)), self.networks(spec)
-        params = own.added({}, "actor", actor, actor_key, observation)
-        params = own.added(
-            params, "critic", critic, critic_key, *self.critic_inputs(spec, observation)
-        )
+        *keys, own_key = jax.random.split(key, 3)
+        params = self.init_networks(spec, *keys)
         if not spec.discrete:
             params["log_std"] = jnp.full(len(spec.action_low), jnp.log(self.initial_std), "float32")
         if self.normalize_observations and spec.observation_shape:
             moments = ops.Moments.empty(spec.observation_shape)
             params = own.with_statistics(params, observations=moments)
         return self.start(PolicyState, own_key, spec, params, kl_penalty=jnp.ones(()))
+
+    def init_networks(self, spec: Spec, actor_key: jax.Array, critic_key: jax.Array) -> PyTree:
+        observation, (actor, critic) = jnp.zeros((1, *spec.observation_shape)), self.networks(spec)
+        params = own.added({}, "actor", actor, actor_key, observation)
+        inputs = self.critic_inputs(spec, observation)
+        return own.added(params, "critic", critic, critic_key, *inputs)
 
     def policy(
         self, state: PolicyState, observation: jax.Array, mask: jax.Array | None = None
@@ -129,35 +128,6 @@ class PolicyBased(NeuralAgent):
         advantages = ops.discounted_sums(targets - values, self.discount * self.trace_decay, done)
         return advantages, advantages + values
 
-    def passes(
-        self, state: Any, loss: Callable, samples: Any, epochs: int, parts: int
-    ) -> tuple[Any, Info]:
-        """A step on each of `parts` minibatches, `epochs` times. The info is the last pass's mean.
-
-        Each run of `parts` neighbouring samples is dealt out, one to a minibatch, from a random
-        start. That needs no sort, and gives every minibatch an even share of the rollout.
-        """
-        runs, image = len(samples.observation) // parts, samples.observation[0]
-        starts = jax.random.bits(jax.random.fold_in(state.key, 2), (epochs, 1, runs)) % parts
-        places = jnp.arange(runs) * parts + (jnp.int32(starts) + jnp.arange(parts)[:, None]) % parts
-        if packed := image.dtype == bool:  # gathering bits is many times faster
-            samples = samples._replace(observation=pack(samples.observation))
-
-        unravel: Any = None
-
-        def step(state: Any, chosen: jax.Array) -> tuple[Any, jax.Array]:
-            take = functools.partial(jnp.take, indices=chosen, axis=0, mode="clip")
-            minibatch = jax.tree.map(take, samples)
-            if packed:
-                minibatch = minibatch._replace(observation=unpack(minibatch.observation, image))
-            nonlocal unravel
-            state, info = self.descend(state, loss, minibatch)
-            flat, unravel = ravel_pytree(info)  # stored by one kernel, not by one for each
-            return state, flat
-
-        state, infos = jax.lax.scan(step, state, places.reshape(epochs * parts, runs))
-        return state, unravel(infos[-parts:].mean(axis=0))
-
     def finish(self, state: Any, steps: Transition, values: jax.Array) -> Any:
         """End an update. Statistics move only now, so acting and learning used the same ones."""
         if "statistics" in state.params:
@@ -165,9 +135,3 @@ class PolicyBased(NeuralAgent):
         discounts = jnp.where(steps.terminated, 0.0, self.discount)
         bounds = state.bounds.after(steps.reward * self.reward_scale, discounts, values)
         return state.replace(updates=state.updates + 1, bounds=bounds)
-
-
-# [time, environments, ...] as [samples, ...], for every array of a tree.
-flatten = functools.partial(
-    jax.tree.map, functools.partial(jax.lax.collapse, start_dimension=0, stop_dimension=2)
-)

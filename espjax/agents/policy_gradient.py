@@ -9,7 +9,8 @@ import optax
 
 from espjax import ops
 from espjax.agents.base import Layout
-from espjax.agents.policy_based import PolicyBased, PolicyState, flatten
+from espjax.agents.neural import flatten
+from espjax.agents.policy_based import PolicyBased, PolicyState
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 

@@ -1,21 +1,21 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-from typing import NamedTuple
+import functools
 
 import chex
+import flax.struct
 import jax
 import jax.numpy as jnp
 import optax
 
 from espjax import ops
-from espjax.agents.neural import rate_setting
-from espjax.agents.policy_based import PolicyBased, PolicyState, flatten
-from espjax.errors import InputError
+from espjax.agents.neural import check_minibatches, flatten, rate_setting
+from espjax.agents.policy_based import PolicyBased, PolicyState
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Transition
 
 
-class Samples(NamedTuple):
+class Samples(flax.struct.PyTreeNode):
     """What the loss needs of a rollout. Every field starts with [samples]."""
 
     observation: jax.Array
@@ -49,13 +49,11 @@ class PPO(PolicyBased):
         old = self.distribution(state.params, state, steps.observation, steps.mask)
         standard = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         samples = Samples(steps.observation, steps.mask, steps.action, old, standard, targets)
-        state, info = self.passes(state, self.loss, samples, self.epochs, self.minibatches)
+        learn = functools.partial(self.descend, loss=self.loss)
+        state, info = self.passes(state, learn, samples, self.epochs, self.minibatches)
         if self.objective == "kl":
             policy = self.distribution(state.params, state, steps.observation, steps.mask)
-            kl = old.kl(policy).mean()  # type: ignore[arg-type]
-            penalty = ops.adapt_penalty(state.kl_penalty, kl, self.target_kl)
-            state = state.replace(kl_penalty=penalty)
-            info |= {"kl": kl, "kl_penalty": penalty}
+            state, info = self.adapt(state, info, old.kl(policy).mean())  # type: ignore[arg-type]
         return self.finish(state, steps, targets - advantages), info
 
     def loss(self, params: PyTree, state: PolicyState, samples: Samples) -> tuple[jax.Array, Info]:
@@ -74,9 +72,10 @@ class PPO(PolicyBased):
         info = {"loss": loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
         return loss.mean(), jax.tree.map(jnp.mean, info)
 
+    def adapt(self, state: PolicyState, info: Info, kl: jax.Array) -> tuple[PolicyState, Info]:
+        """Move the penalty, given the KL of the whole update."""
+        penalty = ops.adapt_penalty(state.kl_penalty, kl, self.target_kl)
+        return state.replace(kl_penalty=penalty), info | {"kl": kl, "kl_penalty": penalty}
+
     def check_batch(self, size: int) -> None:
-        if size % self.minibatches:
-            raise InputError(
-                f"agent.minibatches={self.minibatches} does not divide the {size} steps of a "
-                "rollout (loop.num_envs × loop.rollout_length); change one of the three."
-            )
+        check_minibatches(self.minibatches, size)

@@ -1,22 +1,24 @@
 """Trust region policy optimisation (Schulman et al., 2015)."""
 
+import functools
 import operator
-from typing import NamedTuple
 
 import chex
+import flax.struct
 import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
 from espjax import ops
-from espjax.agents.policy_based import PolicyBased, PolicyState, flatten
+from espjax.agents.neural import flatten
+from espjax.agents.policy_based import PolicyBased, PolicyState
 from espjax.errors import InputError
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
 
-class _Targets(NamedTuple):
+class _Targets(flax.struct.PyTreeNode):
     observation: jax.Array
     value: jax.Array
 
@@ -50,9 +52,8 @@ class TRPO(PolicyBased):
             state.replace(params=_split(state.params)[1]),
             _Targets(steps.observation, targets),
         )
-        fitted, losses = self.passes(
-            alone, self._critic_loss, samples, self.epochs, self.minibatches
-        )
+        learn = functools.partial(self.descend, loss=self._critic_loss)
+        fitted, losses = self.passes(alone, learn, samples, self.epochs, self.minibatches)
         state = fitted.replace(params=fitted.params | actor)
         return self.finish(state, steps, targets - advantages), info | losses
 

@@ -37,15 +37,25 @@ class ValueBased(Agent):
     def act(
         self, state: Any, key: jax.Array, observation: jax.Array, mask: jax.Array | None = None
     ) -> jax.Array:
-        choose, start, end = {
-            "epsilon_greedy": (ops.epsilon_greedy, self.epsilon_start, self.epsilon_end),
-            "boltzmann": (ops.boltzmann, self.temperature_start, self.temperature_end),
+        choose = ops.boltzmann if self.exploration == "boltzmann" else ops.epsilon_greedy
+        return choose(key, self.q_values(state, observation, mask), self.exploration_level(state))
+
+    def chances(self, state: Any, values: jax.Array) -> jax.Array:
+        """How likely `act` is to take each action, given their values: [..., actions]."""
+        if self.exploration == "boltzmann":
+            return jax.nn.softmax(values / self.exploration_level(state))
+        return ops.epsilon_chances(values, self.exploration_level(state))
+
+    def exploration_level(self, state: Any) -> jax.Array:
+        """ε or the temperature, as far as it has fallen."""
+        start, end = {
+            "epsilon_greedy": (self.epsilon_start, self.epsilon_end),
+            "boltzmann": (self.temperature_start, self.temperature_end),
         }[self.exploration]
         planned = jnp.where(
             state.planned_updates == UNPLANNED, _USUAL_UPDATES, state.planned_updates
         )
-        level = ops.linear_schedule(start, end, state.updates / planned, self.exploration_fraction)
-        return choose(key, self.q_values(state, observation, mask), level)
+        return ops.linear_schedule(start, end, state.updates / planned, self.exploration_fraction)
 
     def greedy(
         self, state: Any, observation: jax.Array, mask: jax.Array | None = None
@@ -57,5 +67,5 @@ class ValueBased(Agent):
         if not spec.discrete:
             raise InputError(
                 f"{type(self).__name__} compares the values of discrete actions, but this "
-                "environment's actions are continuous; use ppo or trpo."
+                "environment's actions are continuous; use ppo, sac or trpo."
             )

@@ -26,6 +26,8 @@ def show(
         values = experiment.settings.items()
         rows = [(path, str(to_data(value)), docs.get(path, "")) for path, value in values]
         output.print_table(["setting", "value", "meaning"], rows)
+        if presets.needs_memory(experiment.env.name) and experiment.algorithm != "ppo_rnn":
+            print(f"\n{experiment.env.name} needs memory, which {algorithm} lacks; use ppo_rnn.")
         return
 
     def variants(name: str) -> str:
@@ -34,7 +36,11 @@ def show(
     def tuned(name: str) -> str:
         return ", ".join(other for other in presets.ALGORITHMS if presets.is_tuned(other, name))
 
+    def needs(name: str) -> str:
+        return "memory: only ppo_rnn" if presets.needs_memory(name) else ""
+
     output.print_table(["algorithm", "variants"], [(a, variants(a)) for a in presets.ALGORITHMS])
     print()
-    output.print_table(["environment", "tuned for"], [(name, tuned(name)) for name in envs.names()])
+    rows = [(name, needs(name), tuned(name)) for name in envs.names()]
+    output.print_table(["environment", "needs", "tuned for"], rows)
     print("\nSettings of a pair: espjax list ALGORITHM ENV")

@@ -27,6 +27,7 @@ class OnPolicy(Loop):
     def check(self, agent: Agent, env: Env) -> None:
         super().check(agent, env)
         agent.check_batch(self.iteration_steps)
+        agent.check_envs(self.num_envs)
 
     def block(
         self, agent: Agent, env: Env, key: jax.Array, pace: Pace, carry: Carry, span: Span

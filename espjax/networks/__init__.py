@@ -1,7 +1,8 @@
 """Flax modules, and the networks that score actions."""
 
 from espjax.networks.esp import ESPNetwork
+from espjax.networks.gru import GRU
 from espjax.networks.layers import ACTIVATIONS, MLP, Network, apply
 from espjax.networks.q import QNetwork
 
-__all__ = ["ACTIVATIONS", "MLP", "ESPNetwork", "Network", "QNetwork", "apply"]
+__all__ = ["ACTIVATIONS", "GRU", "MLP", "ESPNetwork", "Network", "QNetwork", "apply"]

@@ -34,26 +34,30 @@ class MLP(nn.Module):
     outputs: int
     activation: str = "relu"
     output_gain: float | None = None
+    layer_norm: bool = False  # before each activation
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
         """[..., inputs] to [..., outputs]."""
         sizes, layers = (inputs.shape[-1], *self.hidden, self.outputs), []
+        norms = []
         for index, shape in enumerate(itertools.pairwise(sizes)):
             name, is_last = f"layer_{index}", index == len(self.hidden)
             if self.is_initializing():
                 gain = self.output_gain if is_last else _hidden_gain(self.output_gain)
-                _Weights(gain, name=name)(*shape)
+                _Weights(gain, self.layer_norm and not is_last, name=name)(*shape)
             layer: PyTree = self.get_variable("params", name)
             layers.append((layer["kernel"], layer["bias"]))
+            norms.append((layer["scale"], layer["offset"]) if "scale" in layer else ())
 
         rows = inputs.reshape(-1, sizes[0])
-        if fused.MODE.value and fused.covers(self.activation, layers, rows):
+        if fused.MODE.value and not self.layer_norm and fused.covers(self.activation, layers, rows):
             rows = fused.layer_stack(self.activation, layers, rows)
         else:
             rows = rows.astype(jnp.float32) if rows.dtype == bool else rows
-            for layer in layers[:-1]:
-                rows = ACTIVATIONS[self.activation](affine(rows, *layer))
+            dense = normalized if self.layer_norm else affine
+            for layer, norm in zip(layers[:-1], norms, strict=False):
+                rows = ACTIVATIONS[self.activation](dense(rows, *layer, *norm))
             rows = affine(rows, *layers[-1])
         return rows.reshape(*inputs.shape[:-1], self.outputs)
 
@@ -69,6 +73,7 @@ class Network(nn.Module):
     num_states: int = 0  # a scalar observation is one of these, and is read one-hot
     output_gain: float | None = None
     strides: tuple[int, ...] = ()  # of the first convolutions; the others have 1
+    layer_norm: bool = False
 
     @nn.compact
     def __call__(self, observation: jax.Array, extra: jax.Array | None = None) -> jax.Array:
@@ -89,15 +94,17 @@ class Network(nn.Module):
             inputs = jnp.concatenate([inputs, extra], axis=-1)
         # An action that joins after the user's torso needs hidden layers to mix with it.
         hidden = () if self.torso and extra is None else self.hidden
-        return MLP(hidden, self.outputs, self.activation, self.output_gain, name="mlp")(inputs)
+        options = self.activation, self.output_gain, self.layer_norm
+        return MLP(hidden, self.outputs, *options, name="mlp")(inputs)
 
     def _convolve(self, images: jax.Array) -> jax.Array:
         strides = itertools.chain(self.strides, itertools.repeat(1))
         for index, (channels, stride) in enumerate(zip(self.channels, strides, strict=False)):
             if min(images.shape[1:3]) >= _WINDOW:
-                weights = _Weights(_hidden_gain(self.output_gain), name=f"convolution_{index}")
-                layer = weights(_WINDOW**2 * images.shape[-1], channels)
-                images = ACTIVATIONS[self.activation](convolve(images, *layer, stride))
+                gain, name = _hidden_gain(self.output_gain), f"convolution_{index}"
+                weights = _Weights(gain, self.layer_norm, name=name)
+                kernel, bias, *norm = weights(_WINDOW**2 * images.shape[-1], channels)
+                images = ACTIVATIONS[self.activation](convolve(images, kernel, bias, stride, *norm))
         return images
 
 
@@ -105,22 +112,28 @@ class _Weights(nn.Module):
     """A layer's kernel and bias: orthogonal with a `gain`, else uniform in ±1/√inputs."""
 
     gain: float | None
+    layer_norm: bool = False  # then also its scale and offset
 
     @nn.compact
-    def __call__(self, inputs: int, outputs: int) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, inputs: int, outputs: int) -> tuple[jax.Array, ...]:
         bound, orthogonal = inputs**-0.5, self.gain is not None
         uniform = functools.partial(jax.random.uniform, minval=-bound, maxval=bound)
         start = nn.initializers.orthogonal(self.gain) if orthogonal else uniform
         kernel = self.param("kernel", start, (inputs, outputs))
         bias = self.param("bias", nn.initializers.zeros if orthogonal else uniform, (outputs,))
-        return kernel, bias
+        if not self.layer_norm:
+            return kernel, bias
+        scale = self.param("scale", nn.initializers.ones, (outputs,))
+        return kernel, bias, scale, self.param("offset", nn.initializers.zeros, (outputs,))
 
 
 def _hidden_gain(output_gain: float | None) -> float | None:
     return None if output_gain is None else math.sqrt(2)
 
 
-def convolve(images: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int) -> jax.Array:
+def convolve(
+    images: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int, *norm: jax.Array
+) -> jax.Array:
     """A 3×3 convolution without padding, as the product of each window with `kernel`.
 
     Under `vmap` that is one batched product, where XLA's own becomes a grouped convolution.
@@ -129,7 +142,22 @@ def convolve(images: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int)
     corners = itertools.product(range(_WINDOW), repeat=2)
     shifted = [images[:, i : i + rows : stride, j : j + columns : stride] for i, j in corners]
     windows = jnp.concatenate(shifted, axis=-1)
-    return affine(windows.reshape(-1, len(kernel)), kernel, bias).reshape(*windows.shape[:3], -1)
+    dense = normalized if norm else affine
+    outputs = dense(windows.reshape(-1, len(kernel)), kernel, bias, *norm)
+    return outputs.reshape(*windows.shape[:3], -1)
+
+
+def normalized(
+    inputs: jax.Array, kernel: jax.Array, bias: jax.Array, scale: jax.Array, offset: jax.Array
+) -> jax.Array:
+    """Layer norm of x W + b (Ba et al., 2016)."""
+    if len(kernel) < len(inputs):  # centring the weights centres every row, in less work
+        centred = affine(inputs, kernel - kernel.mean(axis=1, keepdims=True), bias - bias.mean())
+    else:
+        outputs = affine(inputs, kernel, bias)
+        centred = outputs - outputs.mean(axis=1, keepdims=True)
+    variance = jnp.mean(centred**2, axis=1, keepdims=True)
+    return centred * jax.lax.rsqrt(variance + 1e-6) * scale + offset
 
 
 @jax.custom_jvp  # not `custom_vjp`, which would rule out forward mode

@@ -2,9 +2,16 @@
 
 from espjax.ops.attribution import integrated_gradients
 from espjax.ops.batches import map_where
-from espjax.ops.distributions import Categorical, Distribution, Gaussian
+from espjax.ops.distributions import Categorical, Distribution, Gaussian, Squashed
 from espjax.ops.episodes import episode_ages, episode_returns, episode_starts, next_actions
-from espjax.ops.exploration import best, boltzmann, epsilon_greedy, linear_schedule, select
+from espjax.ops.exploration import (
+    best,
+    boltzmann,
+    epsilon_chances,
+    epsilon_greedy,
+    linear_schedule,
+    select,
+)
 from espjax.ops.importance import effective_sample_size, importance_estimate
 from espjax.ops.losses import (
     Bounds,
@@ -13,8 +20,10 @@ from espjax.ops.losses import (
     discounted_sums,
     generalized_advantages,
     gvf_target,
+    lambda_returns,
     n_step_return,
     penalized_objective,
+    retrace_returns,
     soft_value,
     td_loss,
     td_target,
@@ -47,6 +56,7 @@ __all__ = [
     "Gaussian",
     "Moments",
     "Regression",
+    "Squashed",
     "action_values",
     "adapt_penalty",
     "best",
@@ -57,6 +67,7 @@ __all__ = [
     "episode_ages",
     "episode_returns",
     "episode_starts",
+    "epsilon_chances",
     "epsilon_greedy",
     "generalized_advantages",
     "gvf_fixed_point",
@@ -64,6 +75,7 @@ __all__ = [
     "gvf_target",
     "importance_estimate",
     "integrated_gradients",
+    "lambda_returns",
     "line_search",
     "linear_schedule",
     "map_where",
@@ -81,6 +93,7 @@ __all__ = [
     "preference_logits",
     "preference_loss",
     "relu_integrated_gradients",
+    "retrace_returns",
     "select",
     "soft_value",
     "table_step",

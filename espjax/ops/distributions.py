@@ -1,4 +1,4 @@
-"""The two action distributions of a stochastic policy. Leading axes are a batch."""
+"""The action distributions of a stochastic policy. Leading axes are a batch."""
 
 import math
 
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 _ILLEGAL = -1e9  # finite, so that 0 * log 0 is 0 and so is its gradient
+_INSIDE = 1 - 1e-4
 _LOG_TAU = math.log(2 * math.pi)
 
 
@@ -67,6 +68,49 @@ class Gaussian:
         log_ratio = self.log_std - other.log_std
         score = (self.mean - other.mean) * jnp.exp(-other.log_std)
         return jnp.sum(0.5 * (jnp.expm1(2 * log_ratio) + score**2) - log_ratio, axis=-1)
+
+
+@flax.struct.dataclass
+class Squashed:
+    """tanh of a Gaussian, stretched from the unit range, -1 to 1, over that of the actions."""
+
+    gaussian: Gaussian
+    low: tuple[float, ...] = flax.struct.field(pytree_node=False)
+    high: tuple[float, ...] = flax.struct.field(pytree_node=False)
+
+    def draw(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A differentiable sample in the unit range, and its log density there."""
+        noise, log_std = jax.random.normal(key, self.gaussian.mean.shape), self.gaussian.log_std
+        raw = self.gaussian.mean + jnp.exp(log_std) * noise
+        log_prob = -jnp.sum(0.5 * (noise**2 + _LOG_TAU) + log_std, axis=-1)
+        return jnp.tanh(raw), log_prob - _log_slope(raw)
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return self.from_unit(self.draw(key)[0])
+
+    def mode(self) -> jax.Array:
+        """The squashed mean, which is each dimension's median."""
+        return self.from_unit(jnp.tanh(self.gaussian.mean))
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        """In the actions' own units. One at a bound counts as just inside it."""
+        raw = jnp.arctanh(jnp.clip(self.to_unit(action), -_INSIDE, _INSIDE))
+        return self.gaussian.log_prob(raw) - _log_slope(raw) - jnp.log(self._reach).sum()
+
+    def to_unit(self, action: jax.Array) -> jax.Array:
+        return jnp.clip((action - jnp.array(self.low)) / self._reach - 1, -1, 1)
+
+    def from_unit(self, unit: jax.Array) -> jax.Array:
+        return jnp.minimum(jnp.array(self.low) + self._reach * (unit + 1), jnp.array(self.high))
+
+    @property
+    def _reach(self) -> jax.Array:
+        return (jnp.array(self.high) - jnp.array(self.low)) / 2
+
+
+def _log_slope(raw: jax.Array) -> jax.Array:
+    """Σ log(1 - tanh²), in a form that stays finite where tanh rounds to 1."""
+    return 2 * jnp.sum(math.log(2) - raw - jax.nn.softplus(-2 * raw), axis=-1)
 
 
 Distribution = Categorical | Gaussian

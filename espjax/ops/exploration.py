@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from espjax.ops.losses import soft_value
 from espjax.types import Scalar
 
 _FEW_ACTIONS = 64
@@ -38,6 +39,13 @@ def epsilon_greedy(key: jax.Array, values: jax.Array, epsilon: Scalar) -> jax.Ar
     highest = values == values.max(axis=-1, keepdims=True)
     allowed = jnp.where(explores, values != -jnp.inf, highest)
     return best(jnp.where(allowed, noise[..., 1:], -1.0))
+
+
+def epsilon_chances(values: jax.Array, epsilon: Scalar) -> jax.Array:
+    """The chance that `epsilon_greedy` takes each action."""
+    legal, highest = values != -jnp.inf, values == values.max(axis=-1, keepdims=True)
+    random, greedy = (among / among.sum(axis=-1, keepdims=True) for among in (legal, highest))
+    return soft_value(greedy, random, epsilon)
 
 
 def boltzmann(key: jax.Array, values: jax.Array, temperature: Scalar) -> jax.Array:

@@ -107,7 +107,7 @@ def soft_value(greedy: jax.Array, mean: jax.Array, epsilon: Scalar) -> jax.Array
 
 def discounted_sums(
     signal: jax.Array,  # [time, ...]
-    discount: Scalar,  # []
+    discount: Scalar,  # broadcasts to that
     done: jax.Array,  # [time, ...], where an episode ended, for either reason
 ) -> jax.Array:
     """Σ_k γ^k signal[t + k], up to the end of each episode or of the sequence."""
@@ -122,6 +122,39 @@ def discounted_sums(
     scan = functools.partial(jax.lax.scan, earlier, last, steps, reverse=True)
     # On an accelerator each turn of a loop costs kernels, and a chain of 32 steps fits in one.
     return jax.lax.platform_dependent(cpu=scan, default=functools.partial(scan, unroll=32))[1]
+
+
+def lambda_returns(
+    rewards: jax.Array,  # [time, envs], or the features [time, envs, features]
+    discounts: Scalar,  # broadcasts to that
+    targets: jax.Array,  # as `rewards`: the one-step targets r + γ V(s')
+    trace_decay: Scalar,  # []
+    done: jax.Array,  # [time, envs]
+) -> jax.Array:
+    """Peng's Q(λ): G = (1 - λ) y + λ (r + γ G'), or y where an episode or the rollout ends."""
+    chex.assert_equal_shape([rewards, targets])
+    last = _per_step(jnp.asarray(done).at[-1].set(True), targets)
+    signal = jnp.where(last, targets, targets + trace_decay * (rewards - targets))
+    return discounted_sums(signal, discounts * trace_decay, last)
+
+
+def retrace_returns(
+    predictions: jax.Array,  # [time, envs] or [time, envs, features], of the actions taken
+    discounts: Scalar,  # broadcasts to that
+    targets: jax.Array,  # as `predictions`: the one-step targets
+    traces: jax.Array,  # [time, envs], c = λ min(1, π / μ) of the actions taken
+    done: jax.Array,  # [time, envs]
+) -> jax.Array:
+    """Retrace (Munos et al., 2016): G = y + γ c' (G' - Q'). Its fixed point is π's, for any μ."""
+    chex.assert_equal_shape([predictions, targets])
+    following = _per_step(jnp.concatenate([traces[1:], jnp.zeros_like(traces[:1])]), targets)
+    errors = targets - predictions
+    return predictions + discounted_sums(errors, discounts * following, _per_step(done, targets))
+
+
+def _per_step(values: jax.Array, like: jax.Array) -> jax.Array:
+    """[time, envs], repeated for any features."""
+    return jnp.broadcast_to(jnp.expand_dims(values, range(2, like.ndim)), like.shape)
 
 
 def generalized_advantages(

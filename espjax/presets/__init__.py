@@ -26,6 +26,10 @@ from espjax.store.given import with_files_read
 from espjax.store.values import resolve
 
 _VERSIONS = ("0.1.0",)
+_NEED_MEMORY = (
+    *("MemoryChain-bsuite", "MetaMaze-misc", "PointRobot-misc"),
+    *("BernoulliBandit-misc", "GaussianBandit-misc"),
+)
 # A buffer that holds only the latest step is learning online.
 _ONE_STEP_AT_A_TIME = loops.OffPolicy(
     num_envs=1, batch_size=1, buffer_size=1, steps_per_update=1.0, warmup_fraction=0.0
@@ -34,8 +38,12 @@ ALGORITHMS: dict[str, tuple[agents.Agent, loops.Loop]] = {
     "dqn": (agents.DQN(), loops.OffPolicy()),
     "esp_dqn": (agents.ESPDQN(), loops.OffPolicy()),
     "dqn_full": (agents.DQNFull(), loops.OffPolicy()),
+    "pqn": (agents.PQN(), loops.OnPolicy()),
+    "esp_pqn": (agents.ESPPQN(), loops.OnPolicy()),
     "ppo": (agents.PPO(), loops.OnPolicy()),
     "ppo_kl": (agents.PPO(objective="kl"), loops.OnPolicy()),
+    "ppo_rnn": (agents.RecurrentPPO(), loops.OnPolicy()),
+    "sac": (agents.SAC(), loops.OffPolicy()),
     "trpo": (agents.TRPO(), loops.OnPolicy()),
     "reinforce": (agents.Reinforce(), loops.Episodic()),
     "actor_critic": (agents.ActorCritic(), loops.OnPolicy()),
@@ -121,6 +129,11 @@ def tuned_settings(
         settings for _, name, settings in tables if (name or "default") == (variant or "default")
     ]
     return {path: value for settings in chosen for path, value in settings.items()}
+
+
+def needs_memory(env: str) -> bool:
+    """Whether this task hides from later observations what a good policy must know."""
+    return env in _NEED_MEMORY
 
 
 def is_tuned(algorithm: str, env: str) -> bool:
