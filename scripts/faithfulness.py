@@ -29,7 +29,7 @@ ENVS = {
     "paper": ("CartPole-v1", "Acrobot-v1"),
 }
 SCORES = "return", "gvf_mse", "delta_correlation", "msx_sign_agreement"
-DECISIONS, EPISODES, ROLLOUTS = 32, 4, 512
+DECISIONS, EPISODES, ROLLOUTS = 64, 4, 512
 RESULTS = Path(__file__).parents[1] / "results" / "faithfulness.md"
 
 
@@ -56,19 +56,16 @@ def reasons(run: espjax.Run) -> collections.Counter:
     """The verdicts on the MSX of the best action against the worst, at random steps."""
     steps = joined([play(run, EPSILON, number).position for number in range(EPISODES)])
     envs = take(steps, np.random.default_rng(run.seed).choice(len(steps[0]), DECISIONS, False))
-    worst = np.argmin(run.q_values(envs.observation), axis=-1)
-    batch = espjax.explain(run, envs.observation, other=worst, state=envs.state)
-    counts = collections.Counter(batch.verdicts[batch.msx].tolist())
-    measure = functools.partial(
-        plain_rollouts,
-        *(run.experiment.agent, run.state, run.experiment.env),
-        steps=horizon(batch.gvf_discounts.max()),
-        count=ROLLOUTS if batch.measured_error.any() else 1,
-    )
-    for index, why in enumerate(batch):
+    parts, counts = (run.experiment.agent, run.state, run.experiment.env), collections.Counter()
+    for index in range(DECISIONS):
+        position = take(envs, index)
+        worst = np.argmin(run.q_values(position.observation))
+        why = espjax.explain(run, position.observation, other=worst, state=position.state)
+        counts.update(why.verdicts[why.msx].tolist())
         if (confirmed := why.msx & (why.verdicts == "confirmed")).any():
-            key, position = jax.random.key(index), take(envs, index)
-            delta = measure(key, position, why.preferred) - measure(key, position, why.other)
+            measure = functools.partial(plain_rollouts, *parts, jax.random.key(index), position)
+            size = horizon(why.gvf_discounts.max()), ROLLOUTS if why.measured_error.any() else 1
+            delta = measure(why.preferred, *size) - measure(why.other, *size)
             ratios = np.asarray(delta)[confirmed] / why.delta[confirmed]
             counts["hold up"] += int(np.sum((ratios >= 0.5) & (ratios <= 2)))
     return counts
@@ -162,9 +159,9 @@ def main() -> None:
         "## What the default presets say",
         table(of_verdicts, verdicts, key=1),
         f"The reasons are the MSX members of {DECISIONS} random steps of each seed's ε-greedy "
-        "play, the best action against the worst, at the default budget. One holds up if a plain "
-        f"loop of {ROLLOUTS:,} new rollouts (one, where chance plays no part) also finds it within "
-        "a factor of two.",
+        "play, the best action against the worst, each at the default budget. One holds up if a "
+        f"plain loop of {ROLLOUTS:,} new rollouts (one, where chance plays no part) also finds it "
+        "within a factor of two.",
         "Made by `python scripts/faithfulness.py` on "
         f"{jax.devices()[0].device_kind}, jax {jax.__version__}.",
     )
