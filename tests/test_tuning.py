@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from sweeping import assert_same_bits, contents, write_sweep
@@ -285,6 +286,19 @@ def test_text_stays_text_in_the_sweep_file(tmp_path):
 
     (written,) = SweepFile.read(tmp_path / "out/best.toml").request().resolved
     assert written.env.params.map == text and settings_data(written) == settings_data(best)
+
+
+def test_your_own_objects_and_classes_get_no_sweep_file(tmp_path):
+    class DQN(espjax.agents.DQN):
+        """It has the name and the settings of ours."""
+
+    own = study(tmp_path)
+    for best in (
+        own.experiment.set({"agent.optimizer": optax.sgd}),
+        own.experiment.replace(agent=DQN()),
+    ):
+        with pytest.raises(InputError, match=r"object of your own|no preset"):
+            winner.sweep_file(own, best, {})
 
 
 @pytest.mark.parametrize(

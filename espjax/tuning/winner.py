@@ -5,7 +5,7 @@ from typing import Any
 
 from espjax import presets
 from espjax.errors import InputError
-from espjax.experiment import Experiment
+from espjax.experiment import Experiment, classes
 from espjax.store.tuning import BEST
 from espjax.sweeps.space import Point
 from espjax.training.request import settings_data
@@ -27,14 +27,14 @@ def sweep_file(study: Study, best: Experiment, point: Point) -> dict[str, str]:
             raise InputError(f"{path} is an object of your own, which a file cannot hold.")
         return os.fspath(given[path])
 
-    def rebuilt(changes: Point) -> dict[str, Any]:
-        pair = best.name, best.env.name
-        return settings_data(presets.preset(*pair, variant=study.variant, changes=changes))
+    def rebuilt(changes: Point) -> Experiment:
+        return presets.preset(best.name, best.env.name, variant=study.variant, changes=changes)
 
     changes = {path: written(path) for path in ["loop.steps", *given]}
-    plain = rebuilt(changes)
+    plain = settings_data(rebuilt(changes))
     changes |= {path: written(path) for path in data if data[path] != plain.get(path)}
-    if rebuilt(changes) != data:
+    again = rebuilt(changes)
+    if settings_data(again) != data or again.made_of != classes(best.agent, best.loop):
         raise InputError("no preset and settings make this experiment.")
     top = {"algorithm": best.name, "env": best.env.name, "variant": study.variant}
     table: dict[str, Any] = {key: value for key, value in top.items() if value is not None}
