@@ -199,6 +199,7 @@ def _name(arms: list[Arm], step: int | None) -> None:
 def _terms(settings: Settings, step: int | None) -> Settings:
     """What a fair comparison holds equal. Features are the agent's business."""
     world = {p: v for p, v in settings.items() if p.startswith("env.") and p != "env.features"}
+    world.setdefault("env.sticky_actions", 0.0)  # a folder may be older than this setting
     return world | {"loop.steps": step or settings["loop.steps"]}
 
 

@@ -76,7 +76,7 @@ def settings_data(experiment: Experiment) -> dict[str, Any]:
 def default_settings(experiment: Experiment) -> dict[str, Any]:
     """A setting's default is how espjax behaved before it had that setting."""
     parts = {"agent": experiment.agent, "loop": experiment.loop, "env": experiment.env.params}
-    return {
+    return {"env.sticky_actions": 0.0} | {  # the one setting that is no field
         f"{part}.{field.name}": field.default
         for part, holder in parts.items()
         if dataclasses.is_dataclass(holder)
