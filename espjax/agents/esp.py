@@ -51,8 +51,12 @@ class ESPState(QState):
 class ESP(NeuralQ, PredictsFeatures):
     """The model and its losses. `hidden`, `layer_norm` and `learning_rate` are for the GVFs."""
 
-    gvf_epsilon: Scalar = setting(
-        0.0, "GVFs describe a policy with this chance of a random action.", low=0, high=1
+    gvf_epsilon: float = setting(
+        0.0,
+        "GVFs describe a policy with this chance of a random action.",
+        static=True,
+        low=0,
+        high=1,
     )
     center_gvfs: bool = setting(False, "With `standardize`, learn each GVF around its mean level.")
     settle_fraction: Scalar | None = setting(
@@ -104,7 +108,7 @@ class ESP(NeuralQ, PredictsFeatures):
         fixed = params | {"predictor": jax.lax.stop_gradient(params["predictor"])}
         # Nor is the combiner to blame for the part of the TD error that theirs accounts for.
         excused = jnp.sum(units.weights * jax.lax.stop_gradient(target - gvfs), axis=-1)
-        q_loss, info = self.q_loss(fixed, state, batch, excused)
+        q_loss, info = self.q_loss(fixed, state, batch, excused if network.has_sum else 0.0)
         return gvf_loss + q_loss, info | {"gvf_loss": gvf_loss, "gvfs": gvfs}
 
     def gvf_target(self, state: ESPState, batch: Transition) -> jax.Array:
@@ -112,10 +116,8 @@ class ESP(NeuralQ, PredictsFeatures):
         spec, params, observation = state.spec, state.target_params, batch.next_observation
         network = self.q_network(spec)
         gvfs = network.gvfs(params, observation, self.next_action(state, batch))
-        if spec.afterstate is None:
-            legal = (
-                spec.legal(observation, batch.next_mask) if spec.legal_actions else batch.next_mask
-            )
+        if self.gvf_epsilon:
+            legal = spec.legal(observation, batch.next_mask)
             legal = None if legal is None else legal[..., None]
             mean = network.gvfs(params, observation).mean(axis=1, where=legal)
             gvfs = ops.soft_value(gvfs, mean, self.gvf_epsilon)
@@ -142,19 +144,15 @@ class ESP(NeuralQ, PredictsFeatures):
         else:
             q = network(params, batch.observation, batch.action)
         loss = ops.td_loss(target - q - excused, batch.weight, self.huber)
-        return loss + level_loss, {
-            "loss": loss,
-            "q_value": q.mean(),
-            "q": q,
-            "td_error": target - q,
-        }
+        info = {"loss": loss, "q_value": q.mean(), "q": q, "td_error": target - q}
+        return loss + level_loss, info
 
     def target(self, state: ESPState, batch: Transition) -> jax.Array:
         """r + β C'(Q'_F(s', a')): [batch]."""
         spec, params, observation = state.spec, state.target_params, batch.next_observation
         network, action = self.q_network(spec), self.next_action(state, batch)
         value = network(params, observation, action)
-        if spec.afterstate is None or self.target_epsilon is not None:
+        if self.gvf_epsilon or self.target_epsilon is not None or self.baseline_hidden:
             values = self.values(params, spec, observation, batch.next_mask)
             mean = values.mean(axis=-1, where=values != -jnp.inf)
             epsilon = self.gvf_epsilon if self.target_epsilon is None else self.target_epsilon
@@ -233,7 +231,7 @@ class ESP(NeuralQ, PredictsFeatures):
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
-        soft = not isinstance(self.gvf_epsilon, jax.core.Tracer) and self.gvf_epsilon > 0
+        soft = self.gvf_epsilon > 0
         if spec.afterstate is not None and (self.baseline_hidden or soft):
             name = "gvf_epsilon" if soft else "baseline_hidden"
             raise InputError(

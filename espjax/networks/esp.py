@@ -43,7 +43,7 @@ class ESPNetwork:
         self._known = ~np.isnan(weights.astype(float))
         otherwise = self.combiner_hidden is None and not self.fit_weights
         self._weights = np.where(self._known, weights, otherwise).astype(np.float32)
-        self._has_sum = self.fit_weights or self._weights.any()
+        self.has_sum = self.fit_weights or self._weights.any()
 
     def init(self, key: jax.Array) -> PyTree:
         predictor_key, combiner_key, baseline_key = jax.random.split(key, 3)
@@ -76,18 +76,18 @@ class ESPNetwork:
         """[batch, actions, features], or [batch, features] for the given actions."""
         outputs, units = self.predictor.outputs(params, observation, action), self.units(params)
         outputs = outputs if self._linear.all() else apply_heads(self.spec, outputs)
-        return units.centre + units.spread * outputs
+        return units.centre + units.spread * outputs if self.standardize else outputs
 
     def combine(self, params: PyTree, gvfs: jax.Array) -> jax.Array:
         """Q from GVFs: [..., features] to [...]."""
         units = self.units(params)
-        q = jnp.sum(units.weights * gvfs, axis=-1) + units.bias if self._has_sum else 0.0
+        q = jnp.sum(units.weights * gvfs, axis=-1) + units.bias if self.has_sum else 0.0
         if self.combiner_hidden is None:
             return jnp.asarray(q)
         layers = params["combiner"]
         if self._known.any() or self._signs.any():
             layers = self._as_declared(layers)
-        inputs = (gvfs - units.centre) / units.spread
+        inputs = (gvfs - units.centre) / units.spread if self.standardize else gvfs
         rest: Any = MLP(self.combiner_hidden, 1).apply({"params": layers}, inputs)
         return q + units.rest * rest[..., 0]
 
@@ -101,7 +101,7 @@ class ESPNetwork:
         first = layers[0][0] / units.spread[:, None]
         layers[0] = first, layers[0][1] - jnp.sum(first * units.centre[:, None], axis=0)
         layers[-1] = jax.tree.map(lambda array: array * units.rest, layers[-1])
-        return _beside(layers, units.weights[:, None], units.bias) if self._has_sum else layers
+        return _beside(layers, units.weights[:, None], units.bias) if self.has_sum else layers
 
     def baseline(self, params: PyTree, observation: jax.Array) -> jax.Array:
         """V(s), which only training reads: [batch]."""
