@@ -105,7 +105,7 @@ def msx_size(runs: Runs, index: int) -> Rows:
     run = runs[index]
     sizes: dict[str, list[int]] = {"runner_up": [], "worst": []}
     for number in range(10):
-        review = Review(run, play(run, EPSILON, number))
+        review = Review(run, play(run, EPSILON, number), rollouts=0)
         times, worst = review.decisions()
         runner_up = espjax.explain(run, review.episode.position.observation[times])
         for name, why in zip(sizes, (runner_up, worst), strict=True):
