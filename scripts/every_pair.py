@@ -18,6 +18,7 @@ from espjax.errors import InputError
 
 SMALL = {
     "agent.hidden": [8],
+    "agent.minibatches": 2,
     "loop.num_envs": 2,
     "loop.evaluations": 1,
     "loop.eval_episodes": 1,
