@@ -58,7 +58,7 @@ class Experiment(flax.struct.PyTreeNode):
         for path, value in changes.items():
             part, _, name = str(path).partition(".")
             holder = self.env.params if part == "env" else getattr(self, part, None)
-            if part not in parts or not (settings.rule_of(holder, name) or path == "env.features"):
+            if part not in parts or not (settings.rule_of(holder, name) or path in self.settings):
                 raise unknown("setting", path, self.settings)
             parts[part][name] = value
         changed = self.replace(

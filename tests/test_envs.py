@@ -98,3 +98,28 @@ def test_images_and_integer_observations_train(tiny, name):
     runs = espjax.train(tiny("esp_dqn", name), progress=False)
     assert np.isfinite(runs.curves[["eval_return", "loss", "gvf_loss"]]).all(axis=None)
     assert ("convolution_0" in runs[0].state.params["predictor"]) == ("MinAtar" in name)
+
+
+def test_sticky_actions_repeat_the_last_one_taken_with_their_chance():
+    plain = espjax.preset("dqn", "Breakout-MinAtar")
+    env = plain.set({"env.sticky_actions": 0.25}).env
+    assert env.set({"sticky_actions": 0}) == plain.env
+    assert (env.spec, env.truncation_gap) == (plain.env.spec, plain.env.truncation_gap)
+    assert env.set({"max_steps_in_episode": 50}).settings["sticky_actions"] == 0.25
+
+    keys, left, right = jax.random.split(jax.random.key(0), 3), 1, 2
+    envs = env.reset(keys[0], 4000)
+    places = [env.inner_state(envs.state).pos]
+    for key, action in zip(keys[1:], (left, right), strict=True):
+        envs, step = env.step(key, envs, np.full(4000, action))
+        places.append(env.inner_state(envs.state).pos)
+    first, second = np.diff(places, axis=0)
+    assert (step.action == right).all()
+    assert [np.mean(first == move) for move in (-1, 0)] == pytest.approx([0.75, 0.25], abs=0.02)
+    shares = [np.mean(second == move) for move in (-1, 0, 1)]
+    assert shares == pytest.approx([3 / 16, 1 / 16, 0.75], abs=0.02)
+
+    with pytest.raises(InputError, match=r"env\.sticky_actions=2 is not"):
+        plain.set({"env.sticky_actions": 2})
+    with pytest.raises(InputError, match=r"env\.sticky_actions"):
+        espjax.preset("dqn", "CartPole-v1").set({"env.sticky_actions": 0.1})

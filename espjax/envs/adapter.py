@@ -14,13 +14,15 @@ from jax.flatten_util import ravel_pytree
 
 from espjax import settings
 from espjax.envs import features as toolkit
-from espjax.envs import registry, stepping
+from espjax.envs import registry, stepping, sticky
 from espjax.envs.features import Feature
 from espjax.envs.generic_features import generic_features
 from espjax.envs.traits import Traits, traits_of
 from espjax.errors import InputError, match_name
 from espjax.keys import standard_key
 from espjax.types import PyTree, Spec, Transition
+
+_CHANCE = settings.Rule(float, low=0, high=1)
 
 
 class EnvBatch(NamedTuple):
@@ -34,7 +36,7 @@ class EnvBatch(NamedTuple):
 class Env(flax.struct.PyTreeNode):
     """A gymnax environment, its parameters and its features. It steps a batch of itself.
 
-    Its settings are the fields of `params`, and `features`.
+    Its settings are the fields of `params`, `features`, and for MinAtar `sticky_actions`.
     """
 
     params: PyTree
@@ -67,6 +69,8 @@ class Env(flax.struct.PyTreeNode):
     def settings(self) -> dict[str, Any]:
         derived = self._derived(self.params)
         given = {k: v for k, v in settings.values(self.params).items() if k not in derived}
+        if self.name.endswith("-MinAtar"):
+            given["sticky_actions"] = sticky.parted(self.gymnax)[1]
         return given | {"features": self.feature_set or self.features}
 
     def set(self, changes: Mapping[str, Any]) -> "Env":
@@ -75,8 +79,12 @@ class Env(flax.struct.PyTreeNode):
         for name in changes.keys() & self._derived(self.params).keys():
             raise InputError(f"env.{name} follows from other parameters; set those instead.")
         chosen = changes.pop("features", self.feature_set or self.features)
+        plain, chance = sticky.parted(self.gymnax)
+        if self.name.endswith("-MinAtar"):
+            chance = _CHANCE.read("env.sticky_actions", changes.pop("sticky_actions", chance))
         params = settings.replace(self.params, "env", changes) if changes else self.params
-        return self._with_params(params)._with_features(chosen)
+        changed = self.replace(gymnax=plain)._with_params(params)._with_features(chosen)
+        return changed.replace(gymnax=sticky.joined(plain, chance))
 
     def wrapped(self, wrapper: Any, *arguments: Any, **options: Any) -> "Env":
         """This environment, with its parameters and features, inside a gymnax wrapper."""

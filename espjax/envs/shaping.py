@@ -1,14 +1,12 @@
 """Gymnax wrappers that add to the reward. The original stays in `info["true_reward"]`."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from gymnax.wrappers.purerl import GymnaxWrapper
 
-from espjax.envs.traits import traits_of
+from espjax.envs.traits import KeepsTraits
 from espjax.errors import InputError
 from espjax.settings import Rule
 from espjax.types import PyTree, Scalar, Transition
@@ -19,16 +17,12 @@ class ShapedState(NamedTuple):
     observation: PyTree  # the latest, which gymnax's `step` is not given
 
 
-class ShapedReward(GymnaxWrapper):
+class ShapedReward(KeepsTraits):
     """Adds `bonus(transition)` to every reward. Such a bonus can change which policy is best."""
 
     def __init__(self, env: Any, bonus: Callable[[Transition], Scalar]) -> None:
         super().__init__(env)
         self.bonus = bonus
-        # Other wrappers may change the observations, and so lose the traits that read them.
-        traits = traits_of(env)
-        for field in dataclasses.fields(traits):
-            setattr(self, field.name, getattr(traits, field.name))
 
     def reset(self, key: jax.Array, params: PyTree = None) -> tuple[PyTree, ShapedState]:
         observation, state = self._env.reset(key, params)

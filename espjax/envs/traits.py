@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from gymnax.wrappers.purerl import GymnaxWrapper
 
 from espjax.envs import classic_control, minatar
 from espjax.envs.features import FeatureSets
@@ -70,6 +71,16 @@ def traits_of(env: Any) -> Traits:
         known = {name: known[name] for name in known.keys() - _READ_OBSERVATIONS}
     names = (field.name for field in dataclasses.fields(Traits))
     return Traits(**known | {name: getattr(env, name) for name in names if hasattr(env, name)})
+
+
+class KeepsTraits(GymnaxWrapper):
+    """A wrapper that leaves the observations alone. Others lose the traits that read them."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        traits = traits_of(env)
+        for field in dataclasses.fields(traits):
+            setattr(self, field.name, getattr(traits, field.name))
 
 
 _READ_OBSERVATIONS = {"binary_observations", "num_states", "state_index", "observation_names"}
