@@ -115,13 +115,16 @@ def test_afterstates_are_scored_where_legal():
     np.testing.assert_allclose(q_values(agent, state, seen), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_ppo_bootstraps_through_time_limits_from_the_final_observation():
+@pytest.mark.parametrize("shape", [(3,), (3, 1)])  # images take another way on a CPU
+def test_ppo_bootstraps_through_time_limits_from_the_final_observation(shape):
     agent, batch = PPO(hidden=(8,), discount=0.9, trace_decay=0.7), random_batch(16, 2)
     following = np.where(
         batch.done[:-1, :, None], batch.next_observation[:-1], batch.observation[1:]
     )
     batch = batch.replace(next_observation=np.concatenate([following, batch.next_observation[-1:]]))
-    state = init(agent)
+    seen = {name: getattr(batch, name) for name in ("observation", "next_observation")}
+    batch = batch.replace(**{name: array.reshape(16, 2, *shape) for name, array in seen.items()})
+    state = init(agent, Spec(shape, 2))
     value, next_value = jax.jit(agent.value)(
         state, np.stack([batch.observation, batch.next_observation])
     )

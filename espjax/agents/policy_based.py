@@ -122,7 +122,12 @@ class PolicyBased(NeuralAgent):
         """GAE and the critic's targets, in the critic's units: each [time, environments]."""
         steps, shape = flatten(batch), batch.reward.shape
         values = self.scaled_value(state.params, state, steps.observation).reshape(shape)
-        following = self.scaled_value(state.params, state, steps.next_observation).reshape(shape)
+        if steps.observation.ndim > 2:
+            following = self._values_after_images(state, batch, values)
+        else:
+            following = self.scaled_value(state.params, state, steps.next_observation).reshape(
+                shape
+            )
         rewards, done = batch.reward * self.reward_scale, batch.terminated | batch.truncated
         targets = ops.td_target(rewards, self.discount, batch.terminated, following, state.bounds)
         advantages = ops.discounted_sums(targets - values, self.discount * self.trace_decay, done)
@@ -135,3 +140,23 @@ class PolicyBased(NeuralAgent):
         discounts = jnp.where(steps.terminated, 0.0, self.discount)
         bounds = state.bounds.after(steps.reward * self.reward_scale, discounts, values)
         return state.replace(updates=state.updates + 1, bounds=bounds)
+
+    def _values_after_images(
+        self, state: PolicyState, batch: Transition, values: jax.Array
+    ) -> jax.Array:
+        """V(s'). It is the next step's value, but at a time limit or the rollout's end.
+
+        Images are dear enough for a CPU to look for those. A GPU would wait to count them.
+        """
+
+        def value_after(time: jax.Array, env: jax.Array) -> jax.Array:
+            return self.scaled_value(
+                state.params, state, jnp.asarray(batch.next_observation)[time, env]
+            )
+
+        cut, later = jnp.asarray(batch.truncated, bool).at[-1].set(True), jnp.roll(values, -1, 0)
+        every = functools.partial(self.scaled_value, state.params, state)
+        return jax.lax.platform_dependent(
+            cpu=lambda: ops.map_where(value_after, cut, later, 2 * values.shape[1]),
+            default=lambda: every(flatten(batch).next_observation).reshape(values.shape),
+        )
