@@ -10,7 +10,7 @@ import numpy as np
 from espjax import ops
 from espjax.agents.base import Layout, over_batch
 from espjax.agents.neural import NeuralAgent, NeuralState, flatten
-from espjax.networks import ACTIVATIONS, Network, apply, own
+from espjax.networks import ACTIVATIONS, Network, apply, own, scales
 from espjax.settings import setting
 from espjax.types import PyTree, Scalar, Spec, Transition
 
@@ -46,9 +46,7 @@ class PolicyBased(NeuralAgent):
         params = self.init_networks(spec, *keys)
         if not spec.discrete:
             params["log_std"] = jnp.full(len(spec.action_low), jnp.log(self.initial_std), "float32")
-        if self.normalize_observations and spec.observation_shape:
-            moments = ops.Moments.empty(spec.observation_shape)
-            params = own.with_statistics(params, observations=moments)
+        params = scales.normalizing(params, spec) if self.normalize_observations else params
         return self.start(PolicyState, own_key, spec, params, kl_penalty=jnp.ones(()))
 
     def init_networks(self, spec: Spec, actor_key: jax.Array, critic_key: jax.Array) -> PyTree:

@@ -13,7 +13,7 @@ from espjax import ops
 from espjax.agents.base import Layout, over_batch
 from espjax.agents.neural import NeuralAgent, QState, rate_setting
 from espjax.errors import InputError
-from espjax.networks import apply, own
+from espjax.networks import apply, own, scales
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
@@ -43,9 +43,7 @@ class SAC(NeuralAgent):
         for name, critic_key in zip(_CRITICS, critic_keys, strict=True):
             params = own.added(params, name, self.build(spec, 1), critic_key, observation, action)
         params["log_temperature"] = jnp.log(jnp.float32(self.initial_temperature))
-        if self.normalize_observations and spec.observation_shape:
-            moments = ops.Moments.empty(spec.observation_shape)
-            params = own.with_statistics(params, observations=moments)
+        params = scales.normalizing(params, spec) if self.normalize_observations else params
         state = self.start(QState, own_key, spec, params, target_params=None)
         bounds = None if self.overrides("loss", "target") else state.bounds
         return self.with_params(state.replace(bounds=bounds), params)

@@ -1,4 +1,4 @@
-"""Running moments of replayed steps, which keep a Q-network's numbers near 1 in any units."""
+"""Running moments of steps, which keep a network's numbers near 1 in any units."""
 
 from typing import NamedTuple
 
@@ -35,6 +35,12 @@ def added(params: PyTree, spec: Spec, features: int = 0, center: bool = False) -
     if center:
         entries["endings"] = ops.Moments.empty((features,))
     return with_statistics(params, **entries)
+
+
+def normalizing(params: PyTree, spec: Spec) -> PyTree:
+    """`params` with empty moments of observations alone, unless those are single indices."""
+    shape = spec.observation_shape
+    return with_statistics(params, observations=ops.Moments.empty(shape)) if shape else params
 
 
 def tracking(params: PyTree, signals: jax.Array, endings: jax.Array | None = None) -> PyTree:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -63,6 +64,17 @@ def read(path: Path, parse: Callable[[str], T]) -> T:
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else str(error).strip()
         raise StoreError(f"{path} is damaged, or is not espjax's: {reason}.") from error
+
+
+def versioned(text: str, latest: int, what: str) -> dict[str, Any]:
+    """Our own JSON, unless its format is later than this espjax's."""
+    data = json.loads(text)
+    if data["format"] > latest:
+        raise StoreError(
+            f"This {what} has format {data['format']}, and this espjax reads up to {latest}; "
+            "upgrade espjax."
+        )
+    return data
 
 
 def as_text(value: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from espjax.errors import StoreError
-from espjax.store import format1
+from espjax.store import files, format1
 from espjax.store.values import Data
 
 FORMAT = 2
@@ -150,12 +150,7 @@ class Plan:
 
     @classmethod
     def from_json(cls, text: str) -> "Plan":
-        data = json.loads(text)
-        if data["format"] > FORMAT:
-            raise StoreError(
-                f"This folder has format {data['format']}, and this espjax reads up to {FORMAT}; "
-                "upgrade espjax."
-            )
+        data = files.versioned(text, FORMAT, "folder")
         if data["format"] == 1:
             data = format1.upgraded_plan(data)
         plan = cls(

@@ -23,9 +23,12 @@ def to_arrays(tree: PyTree) -> Arrays:
 
 def from_arrays(arrays: Arrays, like: PyTree) -> PyTree:
     """The tree again. `like` gives its structure and shapes, and any mismatch is refused."""
-    wanted = jax.eval_shape(named_leaves, like)
-    order = (_name(path) for path, _ in jax.tree.leaves_with_path(like))
-    arrays = migrations.upgraded(arrays, {name: wanted[name] for name in order})
+    wanted = {
+        _name(path): jax.eval_shape(_key_data, leaf) if _is_key(leaf) else leaf
+        for path, leaf in jax.tree.leaves_with_path(like)
+    }
+    if not wanted.keys() <= arrays.keys():
+        arrays = migrations.upgraded(arrays, wanted)
 
     def restore(path: Any, leaf: Any) -> Any:
         name, is_key = _name(path), _is_key(leaf)

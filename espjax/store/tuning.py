@@ -31,12 +31,7 @@ class Record(NamedTuple):
 
     @classmethod
     def from_json(cls, text: str) -> "Record":
-        data = json.loads(text)
-        if data["format"] > FORMAT:
-            raise StoreError(
-                f"This tuning folder has format {data['format']}, and this espjax reads up to "
-                f"{FORMAT}; upgrade espjax."
-            )
+        data = files.versioned(text, FORMAT, "tuning folder")
         return cls(*(data[name] for name in cls._fields))
 
 
