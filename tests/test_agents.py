@@ -247,6 +247,6 @@ def test_the_learning_rate_anneals_to_zero():
 
 
 def test_the_example_loop_learns():
-    example = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "own_loop.py"))
+    example = runpy.run_path(str(Path(__file__).parents[1] / "scripts/examples/own_loop.py"))
     early, late = example["episode_lengths"]
     assert late.mean() > 2 * early.mean()

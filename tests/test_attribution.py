@@ -1,22 +1,17 @@
 """Integrated gradients against closed forms and a float64 integrator."""
 
 import itertools
-import runpy
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from ig_reference import random_layers, random_pairs, reference, relative_errors
 
 from espjax.errors import InputError
 from espjax.ops import piecewise
 from espjax.ops.attribution import integrated_gradients
 from espjax.ops.piecewise import relu_integrated_gradients
-
-SCRIPT = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "ig_reference.py"))
-random_layers, random_pairs = SCRIPT["random_layers"], SCRIPT["random_pairs"]
-reference, relative_errors = SCRIPT["reference"], SCRIPT["relative_errors"]
 
 PAIRS = 150  # more than two blocks, and not a whole number of them
 SHALLOW, USUAL, DEEP = (5, 32, 1), (5, 48, 32, 1), (5, 32, 24, 40, 1)

@@ -79,7 +79,7 @@ def test_features_need_distinct_names():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_environment_traces_a_training_step(name):
-    """Tracing finds any mismatch of shape or type. scripts/every_pair.py trains them all."""
+    """Tracing finds any mismatch of shape or type. The script every_pair.py trains them all."""
     discrete = Env.create(name).spec.discrete
     experiment = espjax.preset("esp_dqn" if discrete else "ppo", name)
     carry, inputs = (

@@ -15,7 +15,7 @@ from espjax.errors import InputError
 from espjax.sweeps import slurm
 from espjax.training.signals import Stopped
 
-SCRIPT = Path(__file__).parents[1] / "scripts/sweep.sbatch"
+SCRIPT = Path(__file__).parents[1] / "scripts/examples/sweep.sbatch"
 GRID = "[grid]\nloop.warmup_fraction = [0.1, 0.2]"
 
 

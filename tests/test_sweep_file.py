@@ -15,7 +15,7 @@ from espjax.training.request import settings_data
 
 HEAD = 'algorithm = "dqn"\nenv = "CartPole-v1"\n'
 SAMPLE = HEAD + "[sample]\ncount = 3\n"
-EXAMPLE = Path(__file__).parents[1] / "scripts/sweep.toml"
+EXAMPLE = Path(__file__).parents[1] / "scripts/examples/sweep.toml"
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=80)
 
 

@@ -18,7 +18,7 @@ from espjax.errors import InputError
 from espjax.figures.drawings.tug_of_war import draw
 
 ENV, GAMES = TugOfWar(), 128
-SCRIPT = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "tug_of_war.py"))
+SCRIPT = runpy.run_path(str(Path(__file__).parents[1] / "scripts/experiments/tug_of_war.py"))
 PRICES, PYLONS_TOTAL = np.array([50, 75, 200]), np.array([0, 300, 700, 1200])
 RANDOM, SCRIPTED, ANYTHING = -1, -2, -3  # styles of play; any other is that action, repeated
 action_named = ENV.action_names.index

@@ -1,6 +1,6 @@
 """Measure exact integrated gradients beside Captum's, and write results/integrated_gradients.md.
 
-    python scripts/benchmark_ig.py --peer PYTHON_WITH_TORCH_AND_CAPTUM [--combiner FILE.npz]...
+    python scripts/benchmarks/ig.py --peer PYTHON_WITH_TORCH_AND_CAPTUM [--combiner FILE.npz]...
 
 Both sides get the same pairs and the same cores (Linux; choose them with `taskset`).
 """
@@ -110,7 +110,7 @@ def run_captum(peer: str, problem: ig.Problem, clock: str) -> dict[str, np.ndarr
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "problem.npz"), Path(folder, "result.npz")
         ig.save_problem(source, *problem)
-        script = Path(__file__).with_name("benchmark_ig_captum.py")
+        script = Path(__file__).with_name("ig_captum.py")
         subprocess.run([peer, script, source, target, clock], check=True)
         with np.load(target) as result:
             return dict(result)
@@ -151,7 +151,7 @@ def main() -> None:
         "--combiner", type=Path, action="append", default=[], help=ig.load_problem.__doc__
     )
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
-    default = Path(__file__).parents[1] / "results" / "integrated_gradients.md"
+    default = Path(__file__).parents[2] / "results" / "integrated_gradients.md"
     parser.add_argument("--out", type=Path, default=default)
     options = parser.parse_args()
     clock = "process_time" if options.cpu_time else "perf_counter"
@@ -169,7 +169,7 @@ def main() -> None:
     flags = [f"--combiner {path.name}" for path in options.combiner]
     flags += ["--cpu-time"] * options.cpu_time
     report = REPORT.format(
-        command=" ".join(["python scripts/benchmark_ig.py --peer PYTHON", *flags]),
+        command=" ".join(["python scripts/benchmarks/ig.py --peer PYTHON", *flags]),
         hardware=hardware(),
         jax=jax.__version__,
         versions=captum["versions"],

@@ -26,7 +26,7 @@ from espjax.store import files
 
 Measure = Callable[[espjax.Runs, int], measures.Rows]
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 ENVS = {"cart_pole": "CartPole-v1", "lunar_lander": "LunarLander-v3", "tug_of_war": "TugOfWar-v0"}
 SNAPSHOTS = 4
 

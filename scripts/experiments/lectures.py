@@ -1,6 +1,6 @@
 """The lectures' experiments. Draws results/lectures/, and prints the figures of its README.
 
-python scripts/lectures.py [EXPERIMENT]... [--runs DIR]
+python scripts/experiments/lectures.py [EXPERIMENT]... [--runs DIR]
 
 Training is stored in DIR, so repeating the command resumes it.
 """
@@ -249,7 +249,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="EXPERIMENT", help=", ".join(EXPERIMENTS))
     parser.add_argument("--runs", type=Path, default=Path("runs/lectures"))
-    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "results/lectures")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parents[2] / "results/lectures")
     parser.add_argument("--seeds", type=int, default=8)
     options = parser.parse_args()
     for name in set(options.names) - set(EXPERIMENTS):

@@ -1,6 +1,6 @@
 """Train and audit ESP-DQN, check its confirmed reasons, and write results/faithfulness.md.
 
-python scripts/faithfulness.py [--seeds 8] [--paper-seeds 2] [--paper-steps 100000]
+python scripts/experiments/faithfulness.py [--seeds 8] [--paper-seeds 2] [--paper-steps 100000]
 
 Runs are kept in --runs, with those of scores.py, so only what is missing trains.
 Rows that --envs or --paper-seeds 0 leave out stay as they are.
@@ -30,7 +30,7 @@ ENVS = {
 }
 SCORES = "return", "gvf_mse", "delta_correlation", "msx_sign_agreement"
 DECISIONS, EPISODES, ROLLOUTS = 64, 4, 512
-RESULTS = Path(__file__).parents[1] / "results" / "faithfulness.md"
+RESULTS = Path(__file__).parents[2] / "results" / "faithfulness.md"
 
 
 @functools.partial(jax.jit, static_argnames="count")
@@ -162,7 +162,7 @@ def main() -> None:
         "play, the best action against the worst, each at the default budget. One holds up if a "
         f"plain loop of {ROLLOUTS:,} new rollouts (one, where chance plays no part) also finds it "
         "within a factor of two.",
-        "Made by `python scripts/faithfulness.py` on "
+        "Made by `python scripts/experiments/faithfulness.py` on "
         f"{jax.devices()[0].device_kind}, jax {jax.__version__}.",
     )
     RESULTS.write_text("\n\n".join(parts) + "\n", encoding="utf-8")

@@ -1,6 +1,6 @@
 """Lunar Lander's steps per CPU-second, ours and Gymnasium's, with random actions and resets.
 
-Run it on one core: taskset -c 0 python scripts/benchmark_lunar_lander.py
+Run it on one core: taskset -c 0 python scripts/benchmarks/lunar_lander.py
 """
 
 import argparse
@@ -16,7 +16,7 @@ import numpy as np
 
 from espjax.envs.lunar_lander import LunarLander
 
-RESULTS = Path(__file__).parents[1] / "results" / "lunar_lander_speed.json"
+RESULTS = Path(__file__).parents[2] / "results" / "lunar_lander_speed.json"
 STEPS = 1000
 REPEATS = 5
 

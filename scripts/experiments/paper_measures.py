@@ -1,4 +1,4 @@
-"""What scripts/paper.py measures on a trained run. Each measure gives a list of table rows."""
+"""What paper.py measures on a trained run. Each measure gives a list of table rows."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Print the returns of a preset, with the fused kernel or without; see ../benchmark_gpu.py."""
+"""Print the returns of a preset, with the fused kernel or without; see ../gpu.py."""
 
 import contextlib
 import json

@@ -1,6 +1,6 @@
 """Kill training at random moments, repeat its command, and compare it with an unbroken run.
 
-python scripts/kill_and_resume.py [--kills 20] [--seed 0]
+python scripts/experiments/kill_and_resume.py [--kills 20] [--seed 0]
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Measure Tug-of-War: its combat against recorded games, its players, and its speed.
 
 Writes results/tug_of_war.json. For timings, run it alone on one core:
-`taskset -c 0 python scripts/tug_of_war.py`.
+`taskset -c 0 python scripts/experiments/tug_of_war.py`.
 """
 
 import itertools
@@ -81,7 +81,7 @@ def main() -> None:
     for pair in itertools.combinations_with_replacement(["scripted", "random"], 2):
         results[" against ".join(pair)] = match(*pair, batch=64, games=2048)
     text = json.dumps(results, indent=1) + "\n"
-    path = Path(__file__).parents[1] / "results" / "tug_of_war.json"
+    path = Path(__file__).parents[2] / "results" / "tug_of_war.json"
     path.parent.mkdir(exist_ok=True)
     path.write_text(text)
     print(text)

@@ -1,4 +1,4 @@
-"""The Captum side of benchmark_ig.py, which runs it with a Python that has torch and captum.
+"""The Captum side of ig.py, which runs it with a Python that has torch and captum.
 
 Reads a combiner and pairs from an .npz; writes the contributions and the best settings to another.
 """

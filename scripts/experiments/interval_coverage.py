@@ -1,6 +1,6 @@
 """How often the 95% intervals hold the true value. Writes results/coverage.md.
 
-python scripts/interval_coverage.py
+python scripts/experiments/interval_coverage.py
 """
 
 from pathlib import Path
@@ -72,10 +72,10 @@ def main():
     table = pd.DataFrame([*rows, {"scores": "the first four as strata", **stratified}])
     text = (
         "# Coverage of the 95% intervals\n\nPercent of simulations, from "
-        f"`python scripts/interval_coverage.py`: {TRIALS:,} for each IQM and {TRIALS // 2:,} for "
-        f"the others.\n\n{analysis.to_markdown(table)}"
+        f"`python scripts/experiments/interval_coverage.py`: {TRIALS:,} for each IQM and "
+        f"{TRIALS // 2:,} for the others.\n\n{analysis.to_markdown(table)}"
     )
-    (Path(__file__).parents[1] / "results" / "coverage.md").write_text(text, encoding="utf-8")
+    (Path(__file__).parents[2] / "results" / "coverage.md").write_text(text, encoding="utf-8")
     print(text)
 
 

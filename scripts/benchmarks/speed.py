@@ -1,12 +1,12 @@
 """Time espjax beside its peers, on the same work, interleaved in one run.
 
-    python scripts/benchmark.py                 # the table of docs/performance.md, on this machine
-    python scripts/benchmark.py --algorithm ppo --env Acrobot-v1 --seeds 128
+    python scripts/benchmarks/speed.py    # the figures of docs/performance.md, on this machine
+    python scripts/benchmarks/speed.py --algorithm ppo --env Acrobot-v1 --seeds 128
 
 rejax is installed from PyPI into a folder of its own, and runs on espjax's JAX. Another peer joins
 with `--peer NAME=COMMAND`: it gets a case as JSON in its last argument, and for each line of input
 trains it and prints {"seconds": ..., "return": ...}. Cases already in the output are skipped.
-benchmark_gpu.py is the command for a GPU.
+gpu.py is the command for a GPU.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from pathlib import Path
 import pandas as pd
 import platformdirs
 
-WORKERS = Path(__file__).parent / "benchmark_workers"
+WORKERS = Path(__file__).parent / "workers"
 # PureJaxRL's defaults, with the 64-64 layers to which rejax's DQN is fixed. Images are flattened,
 # as both peers do.
 COMMON = {

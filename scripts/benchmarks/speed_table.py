@@ -1,4 +1,4 @@
-"""Turn results/speed_cpu.csv, from benchmark.py, into its table and its plot."""
+"""Turn results/speed_cpu.csv, from speed.py, into its table and its plot."""
 
 import sys
 from pathlib import Path

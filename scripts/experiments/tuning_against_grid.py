@@ -1,4 +1,6 @@
-"""Tuning against the full grid over the same ranges: python scripts/tuning_against_grid.py [TASK]
+"""Tuning against the full grid over the same ranges.
+
+python scripts/experiments/tuning_against_grid.py [TASK]
 
 The agents' settings are spelled out here, so that retuning a preset does not move the figures.
 """

@@ -1,7 +1,7 @@
 #!/bin/bash
 # A sweep as a Slurm array, without submitit. With espjax on PATH:
 #
-#     sbatch scripts/sweep.sbatch scripts/sweep.toml runs/sweep
+#     sbatch scripts/examples/sweep.sbatch scripts/examples/sweep.toml runs/sweep
 #
 # Options before the script's name outrank these, as in `sbatch --array=0-7 --gpus=1 ...`.
 # The array must count from 0, without gaps.

@@ -1,7 +1,7 @@
 """Check the fused kernel against the plain network and time both, and time two convolutions.
 
-    python scripts/benchmark_networks.py --out results/networks_gpu.csv
-    python scripts/benchmark_networks.py --rehearse    # small and quick, for a CPU
+    python scripts/benchmarks/networks.py --out results/networks_gpu.csv
+    python scripts/benchmarks/networks.py --rehearse    # small and quick, for a CPU
 
 The kernel runs only on a Hopper card; elsewhere it is just lowered. The exit code is 1 if it is
 further from exact than the tolerance.

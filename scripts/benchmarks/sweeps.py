@@ -1,4 +1,4 @@
-"""What a sweep and its planning cost: python scripts/benchmark_sweeps.py
+"""What a sweep and its planning cost: python scripts/benchmarks/sweeps.py
 
 Times are CPU seconds. They go to results/sweeps.json.
 """
@@ -87,7 +87,7 @@ def main() -> None:
     for name, measure in parts.items():
         results[name] = measure()
         print(name, results[name], flush=True)
-    path = Path(__file__).parents[1] / "results/sweeps.json"
+    path = Path(__file__).parents[2] / "results/sweeps.json"
     path.write_text(json.dumps(results, indent=2) + "\n")
 
 

@@ -1,13 +1,13 @@
 """Check and time espjax on one NVIDIA GPU. It needs no network, and ends within ten minutes.
 
-    python scripts/benchmark_gpu.py --prepare    # once, with a network: installs rejax
-    python scripts/benchmark_gpu.py --rehearse   # on a CPU: tiny, and no speed is judged
-    python scripts/benchmark_gpu.py              # on the GPU
+    python scripts/benchmarks/gpu.py --prepare    # once, with a network: installs rejax
+    python scripts/benchmarks/gpu.py --rehearse   # on a CPU: tiny, and no speed is judged
+    python scripts/benchmarks/gpu.py              # on the GPU
 
 It compares the fused kernel with the plain network, races the peers, repeats commands with fresh
 compilations, and compares the returns of the two paths. Each result is written as it comes, to
 speed_gpu.csv, checks_gpu.csv and networks_gpu.csv. A part that fails does not stop the others.
-For `--peer`, see benchmark.py.
+For `--peer`, see speed.py.
 """
 
 import contextlib
@@ -25,9 +25,9 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import benchmark
 import pandas as pd
 import psutil
+import speed
 from scipy import stats
 
 # Algorithm, environment, seeds and steps. The slowest peer takes under 20 seconds on an H100.
@@ -57,7 +57,7 @@ class Report:
     def __init__(self, folder, device):
         self.folder, self.device, self.checks = folder, device, []
 
-    def speed(self, rows):
+    def timings(self, rows):
         self._write("speed_gpu.csv", rows, ["algorithm", "env", "seeds", "library"])
 
     def check(self, name, passed, found):
@@ -81,21 +81,21 @@ class Report:
 
 def python(*arguments):
     """What a fresh process prints."""
-    command, environment = [sys.executable, *map(str, arguments)], os.environ | benchmark.FRESH
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | speed.FRESH
     return subprocess.run(
         command, env=environment, stdout=subprocess.PIPE, text=True, check=True
     ).stdout
 
 
 def check_kernel(report, options):
-    script, out = Path(__file__).with_name("benchmark_networks.py"), "networks_gpu.csv"
+    script, out = Path(__file__).with_name("networks.py"), "networks_gpu.csv"
     print(python(script, "--out", report.folder / out, *["--rehearse"] * options.rehearse))
     report.check("kernel against the plain network", True, f"see {out}")
 
 
 def race_peers(report, options):
     """Entrants compile side by side, as many as there are cores. Each is then timed alone."""
-    peers, fields = benchmark.peer_commands(options), ("algorithm", "env", "seeds", "steps")
+    peers, fields = speed.peer_commands(options), ("algorithm", "env", "seeds", "steps")
     tiny = {"seeds": REHEARSAL_SEEDS, "steps": REHEARSAL_STEPS} if options.rehearse else {}
     keys = [dict(zip(fields, case, strict=True)) | tiny for case in RACES]
     if options.rehearse:  # each algorithm and each environment once
@@ -112,8 +112,8 @@ def race_peers(report, options):
 
 
 def start(pool, key, peers):
-    found = benchmark.entrants(key, peers, spread=False, esp=key["env"] == "CartPole-v1")
-    return {name: pool.submit(benchmark.Worker, *entrant) for name, entrant in found.items()}
+    found = speed.entrants(key, peers, spread=False, esp=key["env"] == "CartPole-v1")
+    return {name: pool.submit(speed.Worker, *entrant) for name, entrant in found.items()}
 
 
 def judge(report, name, key, started, rehearse):
@@ -121,8 +121,8 @@ def judge(report, name, key, started, rehearse):
     for library, error in failed.items():
         report.check(f"{name}: {library}", False, f"did not start: {error}")
     workers = {library: job.result() for library, job in started.items() if library not in failed}
-    rows = benchmark.race(key, workers, repeats=1 if key["seeds"] >= 1024 else 3)
-    report.speed(rows)
+    rows = speed.race(key, workers, repeats=1 if key["seeds"] >= 1024 else 3)
+    report.timings(rows)
     speeds = {row["library"]: row["steps_per_second"] for row in rows}
     ours = speeds.pop("espjax")
     if esp := speeds.pop("espjax esp_dqn", None):
@@ -132,7 +132,7 @@ def judge(report, name, key, started, rehearse):
             f"{ours / esp:.2f}× DQN",
         )
     ahead = speeds and (rehearse or ours >= LEAST_LEAD * max(speeds.values()))
-    leads = ", ".join(f"{ours / speed:.2f}× {peer}" for peer, speed in speeds.items())
+    leads = ", ".join(f"{ours / rate:.2f}× {peer}" for peer, rate in speeds.items())
     report.check(f"{name}: speed", ahead, leads or "no peer ran")
 
 
@@ -161,7 +161,7 @@ def compare_paths(report, options):
 
     def train(algorithm, network):
         case = {"algorithm": algorithm, "network": network, "seeds": seeds, "changes": changes}
-        return json.loads(python(benchmark.WORKERS / "returns_worker.py", json.dumps(case)))
+        return json.loads(python(speed.WORKERS / "returns_worker.py", json.dumps(case)))
 
     with ThreadPoolExecutor(CORES) as pool:
         jobs = {a: [pool.submit(train, a, path) for path in ("fused", "plain")] for a in COMPARED}
@@ -201,7 +201,7 @@ PARTS = {
 
 
 def main():
-    parser = benchmark.peer_parser(__doc__)
+    parser = speed.peer_parser(__doc__)
     parser.add_argument("--prepare", action="store_true", help="install rejax, and stop")
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
@@ -209,7 +209,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=9.5, help="stop after this long")
     options = parser.parse_args()
     if options.prepare:
-        return benchmark.install_rejax(options.rejax)
+        return speed.install_rejax(options.rejax)
     if "race" in options.only and not (options.rejax / "ready").exists():
         parser.error(f"rejax is not in {options.rejax}; run --prepare where there is a network.")
     os.environ["JAX_PLATFORMS"] = "cpu" if options.rehearse else "cuda,cpu"

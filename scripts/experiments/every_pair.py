@@ -1,6 +1,6 @@
 """Train algorithms briefly on every environment. Each pair must train, or be refused at once.
 
-python scripts/every_pair.py [--algorithm NAME ...] [--env NAME ...]
+python scripts/experiments/every_pair.py [--algorithm NAME ...] [--env NAME ...]
 
 Compiling is nearly all of the time, so it is set to be quick, as in the tests.
 """

@@ -15,7 +15,7 @@ import pandas as pd
 from espjax import analysis
 from espjax.store.folder import Folder
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 GAMES = "Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"
 
 

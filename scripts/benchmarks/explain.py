@@ -1,6 +1,6 @@
 """Time and peak memory of `espjax.explain` on 100,000 CartPole decisions.
 
-    python scripts/benchmark_explain.py [VARIANT]
+    python scripts/benchmarks/explain.py [VARIANT]
 
 The agent is the preset's, trained briefly. Times are CPU seconds of a second call, so they leave
 out compilation. Beside them is exact integrated gradients alone, on the same pairs.

@@ -1,6 +1,6 @@
 """Time `espjax report --out` on made-up folders of 4,096 runs. Writes results/report.json.
 
-python scripts/benchmark_report.py [FOLDER to keep the pages in]
+python scripts/benchmarks/report.py [FOLDER to keep the pages in]
 """
 
 import itertools
@@ -101,7 +101,7 @@ def main(keep=None):
                 write_folder(folder, *shape)
             results[name] = measure(folder, folder.with_suffix(".html"))
             print(name, results[name], flush=True)
-    path = Path(__file__).parents[1] / "results" / "report.json"
+    path = Path(__file__).parents[2] / "results" / "report.json"
     path.write_text(json.dumps(results, indent=2) + "\n")
 
 

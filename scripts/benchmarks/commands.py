@@ -173,7 +173,7 @@ def main():
     facts += [buffer_fact(), *map(overhead_fact, ("dqn", "ppo", "esp_dqn"))]
     lines = [
         "# Commands at ordinary size and at ten times that\n",
-        f"From `python scripts/benchmark_commands.py`, on {Machine.local()}; the machine is "
+        f"From `python scripts/benchmarks/commands.py`, on {Machine.local()}; the machine is "
         "described under [Performance](../docs/performance.md). Commands are whole processes with "
         "a filled compilation cache, on `esp_dqn` and CartPole.\n",
         "| What, at ordinary size | Ordinary | Ten times |\n|---|---|---|",

@@ -1,0 +1,1 @@
+../../tests/ig_reference.py
