@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 import numbers
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _CLASS = "_class"
 _LOOSE = (str, list, np.ndarray, jax.Array)
 _WORDS = {"true": True, "false": False}
+_POINTED = re.compile(r"[1-9]\d{0,2}\.000")  # a thousand in German, but 1 to `float`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +61,9 @@ class Rule:
         if self.kind in (int, float):
             return self._number(path, value, self.kind)
         if self.kind is tuple:
-            return tuple(self._number(path, item, int) for item in _items(value))
+            return tuple(self._number(path, item, int) for item in _items(path, value))
         if self.kind is np.ndarray:
-            items = np.array(_items(value), object)
+            items = np.array(_items(path, value), object)
             return np.array([self._number(path, item) for item in items.flat]).reshape(items.shape)
         raise InputError(f"{path}={value!r} is not {self.wanted}.")
 
@@ -81,6 +83,13 @@ class Rule:
         )
 
     def _number(self, path: str, value: Any, kind: type = float) -> Any:
+        if isinstance(value, str):
+            value = value.replace("\N{MINUS SIGN}", "-")
+            if re.search(r"\d,\d", value) or (kind is int and _POINTED.fullmatch(value.strip())):
+                raise InputError(
+                    f"{path}={value!r} is not {self.wanted}; write one number with no thousands "
+                    "separator, and a point for any decimals."
+                )
         try:
             number = math.nan if isinstance(value, bool) else float(value)
         except (TypeError, ValueError, OverflowError):
@@ -94,9 +103,35 @@ class Rule:
         return kind(number)
 
 
-def _items(value: Any) -> list[Any]:
+def split_list(path: str, text: str) -> list[str]:
+    """The items of a typed list of numbers, such as `64,64`, `64 64` or `[64, 64]`.
+
+    Args:
+        path: What the list is for, to name it in errors.
+        text: The list. `[]` is an empty one.
+
+    Returns:
+        Each item's text.
+
+    Raises:
+        InputError: An item is empty, or a comma may be a part of one number. That is so before
+            a leading zero (`1,024`), and in a bare `1,500`, which as a list is `[1, 500]`.
+    """
+    inner = text.strip().strip("[]()")
+    items = inner.replace(",", " ").split()
+    if not text.strip() or re.search(r"^\s*,|,\s*,", inner):
+        raise InputError(f"{path}={text!r:.60} lacks an item; write a list such as [1, 2], or [].")
+    if re.search(r"\d[,\s]0\d", inner) or re.fullmatch(r"[1-9],\d{3}", text.strip()):
+        raise InputError(
+            f"{path}={text!r:.60} may be one number or several. Write a number with no thousands "
+            "separator (1500, 0.05), and a list with no leading zeros, as in [1, 500]."
+        )
+    return items
+
+
+def _items(path: str, value: Any) -> list[Any]:
     if isinstance(value, str):
-        return value.strip().strip("[]()").replace(",", " ").split()
+        return split_list(path, value)
     return list(value) if np.iterable(value) else [value]
 
 

@@ -20,7 +20,11 @@ def dqn():
         ("loop.steps", 2e5, 200_000),
         ("agent.hidden", "[32, 16]", (32, 16)),
         ("agent.hidden", "32,16", (32, 16)),
+        ("agent.hidden", "64,128", (64, 128)),
+        ("agent.hidden", "[1,500]", (1, 500)),
+        ("agent.hidden", "[]", ()),
         ("agent.hidden", 8, (8,)),
+        ("env.gravity", "\N{MINUS SIGN}1.000", -1.0),
         ("agent.double_q", "True", True),
         ("agent.huber", "none", None),
         ("agent.activation", "TanH", "tanh"),
@@ -44,6 +48,15 @@ def test_values_read_as_typed(dqn, path, typed, value):
         ({"agent.activation": "rellu"}, "did you mean 'relu'"),
         ({"agent.hidden": [64, 0]}, r"agent\.hidden=0"),
         ({"agent.hidden": [[], 0]}, r"agent\.hidden=\[\]"),
+        *(
+            ({"agent.hidden": typed}, "no thousands separator")
+            for typed in ("1,024", "[64, 1,024]", "1 024", "1\u202f024", "1,536", "1.000")
+        ),
+        ({"agent.hidden": "64,,64"}, "lacks an item"),
+        ({"agent.hidden": ""}, "lacks an item"),
+        ({"loop.steps": "100.000"}, "no thousands separator"),
+        ({"loop.steps": "100,000"}, "no thousands separator"),
+        ({"agent.discount": "0,9"}, "a point for any decimals"),
         ({"agent.double_q": "maybe"}, "true or false"),
         ({"loop.steps": 2.5}, "whole number"),
         ({"loop.steps": 1e12}, "the limit is 2,147,483,647"),
