@@ -1,10 +1,78 @@
 site_name: espjax
 docs_dir: .
 site_dir: site
-plugins: [same-dir, search]
+use_directory_urls: false # so that the built pages open from a disk
 exclude_docs: |
   /*
   !/README.md
   !/CHANGELOG.md
   !/docs/
+  /docs/hooks/
   !/results/
+
+theme:
+  name: material
+  font: false # it would be fetched
+  features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
+  palette: { primary: blue grey, accent: blue }
+extra_css: [docs/site.css]
+
+hooks: [docs/hooks/settings_page.py, docs/hooks/reference.py]
+plugins:
+  - same-dir
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: [docs/hooks/docstrings.py]
+            docstring_section_style: list
+            docstring_options: { warn_missing_types: false, returns_named_value: false, returns_multiple_items: false }
+            filters: ["!^_", "^__call__$"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_source: false
+markdown_extensions:
+  - admonition
+  - pymdownx.details
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+
+nav:
+  - Start:
+      - Overview: README.md
+      - Changes: CHANGELOG.md
+  - Train agents:
+      - Training: docs/training.md
+      - Run folders and resuming: docs/folders.md
+      - Demonstrations, preferences and shaping: docs/goals.md
+  - Understand an agent:
+      - Explanations: docs/explanations.md
+      - Audits: docs/audit.md
+  - Compare and tune:
+      - Sweeps: docs/sweeps.md
+      - Tuning: docs/tuning.md
+      - Reports: docs/reports.md
+  - Scale up:
+      - GPUs: docs/gpu.md
+      - Clusters: docs/clusters.md
+  - Bring your own:
+      - Environment: docs/environments.md
+      - Agent: docs/agents.md
+  - Pick an environment:
+      - Grid world: docs/grid-world.md
+      - Lunar Lander: docs/lunar-lander.md
+      - Tug-of-War: docs/tug-of-war.md
+  - Check the results:
+      - Scores: results/scores.md
+      - Performance: docs/performance.md
+      - The ESP paper: docs/paper.md
+  - Reference: # docs/hooks/reference.py adds the generated pages
+      - Settings: docs/settings.md
+  - Contribute:
+      - Architecture: docs/architecture.md
