@@ -87,7 +87,7 @@ def load(path: Location, experiment: Experiment | None = None, imports: Sequence
 
     @functools.cache
     def rebuild(config: int) -> Experiment:
-        algorithm, env, _ = plan.bases[plan.configs[config].base]
+        algorithm, env = plan.bases[plan.configs[config].base][:2]
         if experiment is not None and (algorithm, env) == (experiment.name, experiment.env.name):
             return restore(experiment, plan.settings(config), imports)
         for name, known in ((algorithm, presets.WITH_SELF_PLAY), (env, envs.names())):

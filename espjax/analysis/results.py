@@ -157,7 +157,7 @@ def _read(
 
 
 def _arm(plan: Plan, config: int, known: dict[str, tuple[int, Arm]]) -> int:
-    algorithm, env, _ = plan.bases[plan.configs[config].base]
+    algorithm, env = plan.bases[plan.configs[config].base][:2]
     settings = plan.settings(config)
     effective = settings | {"loop.snapshots": 0}  # keeping policies changes no result
     identity = json.dumps([algorithm, env, effective], sort_keys=True)

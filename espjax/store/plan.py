@@ -3,17 +3,16 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from espjax.errors import StoreError
-from espjax.store import files, format1
-from espjax.store.values import Data
+from espjax.store import files, format1, format2
+from espjax.store.identity import Data, Settings, differences, essence
 
-FORMAT = 2
-Settings = dict[str, Data]
+FORMAT = 3
 
 
 class Base(NamedTuple):
@@ -22,6 +21,9 @@ class Base(NamedTuple):
     algorithm: str
     env: str
     settings: Settings
+    # The `name` of the preset that it came from, and the paths that the user `changed`. It is
+    # empty where there was no preset, and None where formats 1 and 2 did not say.
+    preset: dict[str, Any] | None = None
 
 
 class Config(NamedTuple):
@@ -42,6 +44,7 @@ class Wave(NamedTuple):
     device: str  # what that width was chosen for
     shard: str  # I/N, the one that trains it
     network: str = "plain"  # or "fused", the GPU kernel; or "fused, then plain"
+    lengthened: Sequence[int] = ()  # the smaller budgets at which it finished before
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +55,12 @@ class Plan:
     waves: list[Wave] = dataclasses.field(default_factory=list)
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
     device: str = ""
+    withdrawn: frozenset[int] = frozenset()  # unfinished runs that are no longer asked for
+
+    @functools.cached_property
+    def ids(self) -> list[int]:
+        """The runs that count: all but the withdrawn."""
+        return [run for run in range(len(self.runs)) if run not in self.withdrawn]
 
     @functools.cached_property
     def swept(self) -> list[str]:
@@ -69,6 +78,31 @@ class Plan:
     def settings(self, config: int) -> Settings:
         base, own = self.configs[config]
         return self.bases[base].settings | own
+
+    def identity(self, config: int) -> Settings:
+        """All that decides the numbers of a config's runs, but for their seeds and `lengthened`.
+
+        Returns:
+            Plain data by path, with a digest in place of each object, class and input file. The
+            names are under `algorithm` and `env`. A built-in agent on a built-in environment has
+            the same identity in every format.
+        """
+        base = self.bases[self.configs[config].base]
+        settings = {path: essence(data) for path, data in self.settings(config).items()}
+        settings.pop("loop.snapshots", None)  # keeping policies changes no result
+        return {"algorithm": base.algorithm, "env": base.env} | settings
+
+    def lengthened(self, run: int) -> tuple[int, ...]:
+        """The smaller budgets at which a run finished before. Formats 1 and 2 did not keep them.
+
+        Its schedules then ran to those ends, so it is not the run that its last budget gives.
+        """
+        return self._lengthened.get(run, ())
+
+    @functools.cached_property
+    def _lengthened(self) -> dict[int, tuple[int, ...]]:
+        longer = (wave for wave in self.waves if wave.lengthened)
+        return {run: tuple(wave.lengthened) for wave in longer for run in wave.runs}
 
     def config_of(self, run: int) -> Config:
         return self.configs[self.runs[run][0]]
@@ -143,7 +177,8 @@ class Plan:
             "experiments": [base._asdict() for base in self.bases],
         }
         waves = [wave._asdict() for wave in self.waves]
-        lists = {"configs": self.configs, "runs": self.runs, "waves": waves}
+        lists: dict[str, Any] = {"configs": self.configs, "runs": self.runs, "waves": waves}
+        lists["withdrawn"] = sorted(self.withdrawn)
         # The long lists take a line each, so that the settings above them stay readable.
         tail = "".join(f',\n  "{name}": {json.dumps(rows)}' for name, rows in lists.items())
         return f"{json.dumps(fields, indent=2).removesuffix(chr(10) + '}')}{tail}\n}}\n"
@@ -153,13 +188,18 @@ class Plan:
         data = files.versioned(text, FORMAT, "folder")
         if data["format"] == 1:
             data = format1.upgraded_plan(data)
+        bases = [Base(**base) for base in data["experiments"]]
+        if data["format"] < 3:
+            bases = [b._replace(settings=format2.completed(b.env, b.settings)) for b in bases]
+            data["withdrawn"] = []
         plan = cls(
-            [Base(**base) for base in data["experiments"]],
+            bases,
             [Config(*config) for config in data["configs"]],
             [(config, seed) for config, seed in data["runs"]],
-            [Wave(**wave) for wave in data["waves"]],
+            [Wave(**w | {"lengthened": tuple(w.get("lengthened", ()))}) for w in data["waves"]],
             data["versions"],
             data["device"],
+            frozenset(data["withdrawn"]),
         )
         if not plan._is_consistent():
             raise ValueError("its runs, waves and settings do not agree")
@@ -172,15 +212,6 @@ class Plan:
             and all(wave.runs and wave.width > 0 for wave in self.waves)
             and all(self.budget(run) > 0 for run in ids)  # which follows every index
         )
-
-
-def differences(stored: Settings, asked: Settings, ignored: Collection[str] = ()) -> str:
-    """A line for each stored setting that differs."""
-    paths = [path for path in stored if path not in ignored and stored[path] != asked.get(path)]
-    return "\n".join(
-        f"  {path}: stored {json.dumps(stored[path])}, asked {json.dumps(asked.get(path))}"
-        for path in paths
-    )
 
 
 def _cell(data: Data) -> Any:

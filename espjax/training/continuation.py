@@ -66,7 +66,7 @@ def stored_plan(folder: Folder | None, request: Request) -> Plan:
 def _check_state_is_kept(folder: Folder, plan: Plan, base: int, steps: int) -> None:
     own = [wave for wave in folder.waves() if plan.config_of(wave.runs[0]).base == base]
     if not (own and all(wave.finished(plan) and wave.has_final_state() for wave in own)):
-        algorithm, env, settings = plan.bases[base]
+        algorithm, env, settings, _ = plan.bases[base]
         raise StoreError(
             f"This folder holds {algorithm} on {env} with other settings:\n"
             f"  loop.steps: stored {settings['loop.steps']}, asked {steps}\n"
