@@ -14,6 +14,7 @@ from espjax.errors import InputError
 from espjax.goals.imitation import Imitation
 from espjax.goals.preferences import Preferences, RewardLearner
 from espjax.goals.self_play import League, SelfPlay, with_pool
+from espjax.goals.start import Start
 from espjax.settings import Holder, group
 from espjax.types import Info, Transition
 
@@ -31,6 +32,7 @@ class GoalState(flax.struct.PyTreeNode):
 class Goals(Holder):
     """The settings of each part count as the loop's own, such as `loop.preferences`."""
 
+    start: Start = group(Start())
     imitation: Imitation = group(Imitation())
     feedback: Preferences = group(Preferences())
     self_play: SelfPlay | None = group(None)
@@ -41,6 +43,7 @@ class Goals(Holder):
                 f"agent.discount={agent.discount} differs from the potential's discount of "
                 f"{shaping}, so shaping would change the best policy; make them equal."
             )
+        self.start.check(agent, env)
         self.imitation.check(agent, env)
         self.feedback.check(env, loop.iterations)
         if self.self_play:

@@ -108,7 +108,7 @@ class Loop(Holder):
     def init(self, agent: Agent, env: Env, seed: jax.Array) -> Carry:
         agent_key, env_key, any_key = jax.random.split(stream_key(seed, Stream.INIT), 3)
         state = agent.init(key_for(agent.init, agent_key), env.spec)
-        state = agent.plan(state, self.planned_updates())
+        state = agent.plan(self.goals.start.state(agent, state, seed), self.planned_updates())
         policy = rollout.acting(agent, state)
         envs = rollout.start(env, policy, env_key, self.num_envs)
         like = jax.eval_shape(lambda: rollout.step(env, policy, any_key, envs)[1])
