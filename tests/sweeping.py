@@ -4,6 +4,7 @@ Those tests train groups of eight `tiny` runs wherever they can, so that they sh
 """
 
 import json
+import signal
 
 import jax
 import numpy as np
@@ -21,6 +22,12 @@ def write_sweep(path, algorithm="dqn", top="seeds = 8", tables="", **changes):
     head = f'algorithm = "{algorithm}"\nenv = "CartPole-v1"\n{top}\n[set]\n'
     path.write_text(head + "\n".join(lines) + f"\n{tables}\n")
     return path
+
+
+def interrupt(rows):
+    """A callback that presses Ctrl-C at the first evaluation after step 0."""
+    if rows["step"][0]:
+        signal.raise_signal(signal.SIGINT)
 
 
 def contents(folder):

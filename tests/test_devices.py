@@ -11,14 +11,14 @@ from sweeping import assert_same_bits, weights, write_sweep
 import espjax
 from espjax.training.machine import memory_limits
 
-# Seven seeds on four devices: once to the end, and once until the first evaluation.
+# Seven seeds on four devices: once to the end, and once half way.
 FOUR_DEVICES = """
 import signal, sys
 import espjax
 
 experiment = espjax.load(sys.argv[1] + "/one")[0].experiment
 espjax.train(experiment, 7, out=sys.argv[1] + "/four")
-stop = lambda rows: signal.raise_signal(signal.SIGTERM)
+stop = lambda rows: rows.step[0] == 200 and signal.raise_signal(signal.SIGTERM)
 espjax.train(experiment, 7, out=sys.argv[1] + "/moved", callback=stop)
 """
 

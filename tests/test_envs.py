@@ -96,7 +96,7 @@ def test_every_environment_traces_a_training_step(name):
 @pytest.mark.parametrize("name", ["Breakout-MinAtar", "FrozenLake-misc"])
 def test_images_and_integer_observations_train(tiny, name):
     runs = espjax.train(tiny("esp_dqn", name), progress=False)
-    assert np.isfinite(runs.curves[["eval_return", "loss", "gvf_loss"]]).all(axis=None)
+    assert np.isfinite(runs.final[["eval_return", "loss", "gvf_loss"]]).all(axis=None)
     assert ("convolution_0" in runs[0].state.params["predictor"]) == ("MinAtar" in name)
 
 

@@ -72,8 +72,9 @@ def test_an_agent_learns_the_task_from_the_oracle_however_training_is_cut_up(tau
         espjax.train(taught.set({"loop.evaluations": count}), 2, progress=False) for count in (4, 1)
     )
     assert often.final["eval_return"].tolist() == [8, 8]
-    assert often.curves.query("seed == 0")["answers"].tolist() == [0, 20, 40, 60]
-    assert often.curves["q_value"][0] == 0  # it was paid by then, and saw none of it
+    spaced = often.curves.query("seed == 0").tail(4)
+    assert spaced["answers"].tolist() == [0, 20, 40, 60]
+    assert spaced["q_value"].iloc[0] == 0  # it was paid by then, and saw none of it
     np.testing.assert_array_equal(often[1].state.params["table"], once[1].state.params["table"])
 
 

@@ -1,15 +1,17 @@
 import signal
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pandas as pd
 import pytest
-from sweeping import assert_same_bits, contents, weights, write_sweep
+from sweeping import assert_same_bits, contents, interrupt, weights, write_sweep
 
 import espjax
 from espjax.errors import StoreError
 from espjax.store import checkpoints, files
+from espjax.store.folder import curves
 from espjax.store.waves import WaveFolder
 
 # The command line, but for good stuck in the middle of writing its fourth checkpoint.
@@ -73,13 +75,15 @@ def test_a_process_holds_its_shard_until_it_is_killed(cli, tmp_path, algorithm):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2])
 def test_a_signal_saves_and_is_then_passed_on(experiment, unbroken, tmp_path, number):
+    def send(rows):
+        if rows["step"][0] == 100:
+            signal.raise_signal(number)
+
     seen, steps = [], []
     before = signal.signal(number, lambda *_: seen.append(espjax.load(tmp_path)[0].step))
     try:
         with pytest.raises(KeyboardInterrupt):
-            espjax.train(
-                experiment, 8, out=tmp_path, callback=lambda _: signal.raise_signal(number)
-            )
+            espjax.train(experiment, 8, out=tmp_path, callback=send)
     finally:
         signal.signal(number, before)
 
@@ -117,6 +121,26 @@ def test_a_death_between_any_two_writes_is_made_good(
 
     assert_same_bits(tmp_path, unbroken)
     assert not list(tmp_path.rglob("checkpoint-*"))
+
+
+def test_seconds_go_on_from_a_checkpoint_and_stay_out_of_the_merged_curves(
+    experiment, tmp_path, monkeypatch
+):
+    def tick(rows):
+        clock.now += 10
+        if rows["step"][0] == 100:
+            interrupt(rows)
+
+    clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("espjax.training.wave.time", clock)
+    with pytest.raises(KeyboardInterrupt):
+        espjax.train(experiment, 8, out=tmp_path, callback=tick)
+    clock.now += 1000  # while nothing runs
+    runs = espjax.train(experiment, 8, out=tmp_path, callback=tick)
+
+    timed = curves(runs.plan, runs.waves, seconds=True)
+    assert timed.query("run == 3")["seconds"].tolist() == list(range(0, 80, 10))
+    assert "seconds" not in pd.read_csv(tmp_path / "curves.csv")
 
 
 def test_a_finished_folder_is_left_alone(experiment, unbroken):

@@ -7,7 +7,7 @@ import types
 
 import jax
 import pytest
-from sweeping import assert_same_bits
+from sweeping import assert_same_bits, interrupt
 
 import espjax
 from espjax.errors import InputError
@@ -162,7 +162,7 @@ def test_two_cards_train_two_groups_at_once_and_both_resume(tiny, tmp_path, monk
         return espjax.sweep(tiny(), grid, 4, out=tmp_path / name, callback=callback)
 
     def stop_when_two_have_begun(rows):
-        if len(Folder(tmp_path / "stopped").waves()) == 2:
+        if len(Folder(tmp_path / "stopped").waves()) == 2 and rows["step"][0] == 200:
             signal.raise_signal(signal.SIGINT)
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second one would not wait
 
@@ -198,7 +198,7 @@ def test_a_resume_takes_the_recorded_path_or_says_that_it_cannot(
     monkeypatch.setattr(Machine, "local", cards)
     monkeypatch.setattr(programs, "compiled", plain_after_noting)
     with pytest.raises(KeyboardInterrupt):
-        train(first, lambda _: signal.raise_signal(signal.SIGINT))
+        train(first, interrupt)
     runs = train(later)
 
     assert asked == [first == "fused", recorded == "fused"]

@@ -1,9 +1,9 @@
 import dataclasses
-import signal
 
 import jax
 import numpy as np
 import pytest
+from sweeping import interrupt
 
 import espjax
 from espjax import selfplay
@@ -51,16 +51,13 @@ def valuing(run, weights):
 
 
 def test_stopped_self_play_resumes_to_the_same_agent(league, trained, tmp_path):
-    def interrupt(rows):
-        signal.raise_signal(signal.SIGINT)
-
     with pytest.raises(KeyboardInterrupt):
         espjax.train(league, out=tmp_path, callback=interrupt, progress=False)
     assert espjax.load(tmp_path, league).unfinished == [0]
     espjax.train(league, out=tmp_path, progress=False)
 
     resumed = espjax.load(tmp_path)  # by the name dqn_selfplay
-    assert resumed.curves["promotions"].tolist() == [1, 2, 3]
+    assert resumed.curves["promotions"].tolist() == [0, 0, 0, 1, 2, 3]  # none at the early ones
     jax.tree.map(np.testing.assert_array_equal, resumed[0].state.params, trained[0].state.params)
 
 

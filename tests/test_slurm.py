@@ -67,7 +67,7 @@ def test_a_warned_task_saves_and_is_requeued(tiny, tmp_path):
     while not job.done():
         time.sleep(0.1)
 
-    (first, early), (second, late) = map(str.split, (tmp_path / "log").read_text().splitlines())
+    *_, (first, early), (second, late) = map(str.split, (tmp_path / "log").read_text().splitlines())
     assert first != second and (early, late) == ("200", "400")
     assert_same_bits(tmp_path / "out", tmp_path / "whole")
 

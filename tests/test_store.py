@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import shutil
-import signal
 import sys
 from pathlib import Path
 
@@ -17,7 +16,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sweeping import assert_same_bits, contents, weights, write_sweep
+from sweeping import assert_same_bits, contents, interrupt, weights, write_sweep
 
 import espjax
 from espjax.errors import EspjaxError, StoreError
@@ -53,10 +52,6 @@ def finished(originals, tmp_path):
 @pytest.fixture
 def stopped(originals, tmp_path):
     return shutil.copytree(originals / "stopped", tmp_path / "stopped")
-
-
-def interrupt(_):
-    signal.raise_signal(signal.SIGINT)
 
 
 def edit_plan(folder, change):
@@ -227,7 +222,7 @@ def test_a_folder_never_imports_the_code_that_it_names(cli, finished, tmp_path, 
 
     runs = espjax.load(finished)
 
-    assert len(runs.curves) == 16 and cli("status", finished).code == 0
+    assert len(runs.curves) == 32 and cli("status", finished).code == 0
     with pytest.raises(EspjaxError, match="--import named_by_folder"):
         runs[0]
     assert "named_by_folder" not in sys.modules

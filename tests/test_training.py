@@ -42,7 +42,7 @@ def test_values_bootstrap_through_a_time_limit(tiny, algorithm):
 
 def test_environment_overrides_reach_training_and_evaluation(tiny):
     experiment = tiny("dqn", TREADMILL, params=Params(pay=2.0)).set({"env.max_steps_in_episode": 7})
-    np.testing.assert_allclose(train(experiment).curves[["eval_return", "train_return"]], 14, 1e-6)
+    np.testing.assert_allclose(train(experiment).final[["eval_return", "train_return"]], 14, 1e-6)
 
 
 @pytest.mark.parametrize(("algorithm", "iteration"), [("dqn", 4), ("ppo", 40)])
@@ -80,7 +80,17 @@ def test_a_seed_among_others_matches_the_same_seed_alone(tiny, algorithm):
     together, alone = train(tiny(algorithm), seeds=[0, 5, 2, 9]), train(tiny(algorithm), seeds=[5])
     np.testing.assert_allclose(flat(together[1]), flat(alone[0]), atol=1e-4)
     assert np.abs(flat(together[0]) - flat(alone[0])).max() > 0.01
-    assert together.curves.groupby("seed").size().to_dict() == {0: 2, 2: 2, 5: 2, 9: 2}
+    assert together.curves.groupby("seed").size().to_dict() == {0: 4, 2: 4, 5: 4, 9: 4}
+
+
+@pytest.mark.parametrize(
+    ("count", "early"), [(1, []), (2, [0, 1000]), (5, [0, 48, 100, 200, 400]), (20, [0, 48, 100])]
+)
+def test_curves_start_at_step_0_with_a_few_early_points(tiny, count, early):
+    curves = train(tiny().set({"loop.evaluations": count}), steps=4000).curves
+    assert curves["step"].tolist() == early + [4000 * k // count for k in range(1, count + 1)]
+    start = curves[curves["step"] == 0]
+    assert start[["train_return", "loss"]].isna().all(axis=None) and start["eval_return"].all()
 
 
 def test_evaluation_does_not_change_training(tiny):

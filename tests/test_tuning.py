@@ -58,9 +58,10 @@ def whole(cli, tmp_path_factory):
 def test_each_rung_takes_the_best_of_the_one_before(whole):
     def order(stage):
         curves = pd.read_csv(whole / stage / "curves.csv")
+        spaced = curves[curves["step"] > 100] if stage == STAGES[2] else curves
         merits = {
             rate: (rows["eval_return"][rows["step"] == rows["step"].max()].mean(), area)
-            for rate, rows in curves.groupby("agent.learning_rate")
+            for rate, rows in spaced.groupby("agent.learning_rate")
             for area in [rows["eval_return"].mean()]
         }
         return merits, curves["step"].max()

@@ -101,7 +101,13 @@ class Goals(Holder):
         return own.reward_learner.relabel(batch) if own.reward_learner else batch
 
     def evaluate(
-        self, own: GoalState, agent: Agent, env: Env, state: Any, score: Callable[[Env], jax.Array]
+        self,
+        own: GoalState,
+        agent: Agent,
+        env: Env,
+        state: Any,
+        score: Callable[[Env], jax.Array],
+        early: jax.Array,  # [], before the first evenly spaced evaluation, when nobody is promoted
     ) -> tuple[GoalState, Info]:
         """Our columns of the curves. `score` gives the agent's return in an environment."""
         report = {}
@@ -109,7 +115,8 @@ class Goals(Holder):
             report["answers"] = jnp.float32(own.reward_learner.labelled)
         if self.self_play and own.league:
             result = score(with_pool(env, own.league.pool))
-            league = self.self_play.after_trial(own.league, agent, state, result)
+            trial = jnp.where(early, -jnp.inf, result)
+            league = self.self_play.after_trial(own.league, agent, state, trial)
             own = own.replace(league=league)
             report |= {"pool_return": result, "promotions": league.promotions}
         return own, report

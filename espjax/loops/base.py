@@ -52,7 +52,12 @@ class Loop(Holder):
 
     steps: int = setting(100_000, "Environment steps per seed. Never exceeded.", low=1)
     num_envs: int = setting(4, "Environments that step together.", static=True, low=1)
-    evaluations: int = setting(20, "Evaluations, evenly spaced; the last is at the end.", low=1)
+    evaluations: int = setting(
+        20,
+        "Evenly spaced evaluations, the last at the end. With more than one, the curves also "
+        "have step 0 and a few early points.",
+        low=1,
+    )
     eval_episodes: int = setting(16, "Greedy episodes in each evaluation.", static=True, low=1)
     snapshots: int = setting(0, "Earlier policies to keep, evenly spaced.", low=0)
     goals: Goals = group(Goals())
@@ -166,8 +171,9 @@ class Loop(Holder):
             return jnp.where(broken | ~jnp.isfinite(scores).all(), jnp.nan, scores.mean(axis=0))
 
         scores, (tally, training) = play(env), carry.tally.report()
+        early = iteration < jnp.maximum(1, self.iterations // self.evaluations)
         goals, more = self.goals.evaluate(
-            carry.goals, agent, env, carry.agent, lambda env: play(env)[0]
+            carry.goals, agent, env, carry.agent, lambda env: play(env)[0], early
         )
         sums = {name: total.value for name, total in carry.totals.items()}
         report = {

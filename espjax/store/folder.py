@@ -1,6 +1,7 @@
 """A run folder, which several shards may share. docs/folders.md gives the format."""
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -159,14 +160,20 @@ def begun(plan: Plan, records: Iterable[WaveFolder]) -> list[Wave]:
     return waves
 
 
-def curves(plan: Plan, waves: Iterable[WaveRecord]) -> pd.DataFrame:
-    """A row per run and evaluation, in that order."""
+def curves(plan: Plan, waves: Iterable[WaveRecord], seconds: bool = False) -> pd.DataFrame:
+    """A row per run and evaluation, in that order.
+
+    The column `seconds` comes only on request, as it is the one that a rerun does not repeat. It
+    is the wall time of the run's wave until then, compilation included, and NaN where unknown.
+    """
     # Another process may have added runs since this plan was read.
     known = (wave for wave in waves if max(wave.runs) < len(plan.runs))
     parts = [part for wave in known if len(part := wave.curves())]
     if not parts:
-        return plan.describe([]).assign(step=[], eval_return=[], diverged=[])
+        parts = [pd.DataFrame({"run": [], "step": [], "eval_return": [], "diverged": []})]
     rows = pd.concat(parts).sort_values(["run", "step"])
+    rows = rows.assign(seconds=rows.get("seconds", math.nan))
+    rows = rows if seconds else rows.drop(columns="seconds")
     table = plan.describe(rows["run"].unique()).merge(rows, on="run")
     first = ["run", "algorithm", "env", "seed", "step", "eval_return", *plan.swept]
     return table[first + sorted(set(table) - set(first))]

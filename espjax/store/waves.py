@@ -22,6 +22,7 @@ _log = logging.getLogger("espjax")
 
 class Checkpoint(NamedTuple):
     step: int
+    seconds: float  # that it took to get here; NaN in formats 1 and 2
     carry: Arrays
     curves: pd.DataFrame  # up to this step
 
@@ -54,7 +55,9 @@ class WaveRecord:
     def checkpoint_steps(self) -> list[int]:
         return []
 
-    def save_checkpoint(self, step: int, carry: Mapping[str, Rows], curves: pd.DataFrame) -> None:
+    def save_checkpoint(
+        self, step: int, seconds: float, carry: Mapping[str, Rows], curves: pd.DataFrame
+    ) -> None:
         """Runs in memory do not outlive their process, and need none."""
 
     def resume(self) -> Checkpoint | None:
@@ -118,9 +121,15 @@ class WaveFolder(WaveRecord):
     def checkpoint(self, step: int) -> Arrays:
         return _load(self._file("checkpoint", step))
 
-    def save_checkpoint(self, step: int, carry: Mapping[str, Rows], curves: pd.DataFrame) -> None:
+    def save_checkpoint(
+        self, step: int, seconds: float, carry: Mapping[str, Rows], curves: pd.DataFrame
+    ) -> None:
         text = np.frombuffer(files.to_csv(curves).encode(), np.uint8)
-        arrays = {**carry, "curves": Rows(len(text), [text])}
+        arrays = {
+            **carry,
+            "curves": Rows(len(text), [text]),
+            "seconds": Rows(1, [np.array([seconds])]),
+        }
         checkpoints.save(self.path / f"checkpoint-{step}.npz", arrays)
         self._drop(self.checkpoint_steps()[:-2])  # the older of two is for when the newer fails
 
@@ -134,7 +143,8 @@ class WaveFolder(WaveRecord):
                 _log.warning("%s It is now %s; the steps it held are run again.", error, aside)
                 continue
             text = carry.pop("curves").tobytes().decode()
-            return Checkpoint(step, carry, files.from_csv(text) if text.strip() else pd.DataFrame())
+            curves = files.from_csv(text) if text.strip() else pd.DataFrame()
+            return Checkpoint(step, float(carry.pop("seconds", [np.nan])[0]), carry, curves)
         return None
 
     def finish(self, plan: Plan) -> None:

@@ -64,7 +64,7 @@ class _Log:
         self._wave, self._record, self._merge = wave, record, merge
         self.rows: list[pd.DataFrame] = []
         if saved := record.resume():
-            wave.restore(saved.step, saved.carry)
+            wave.restore(saved.step, saved.seconds, saved.carry)
             self.rows += [saved.curves] if len(saved.curves) else []
         self._saved_step = wave.step
 
@@ -77,7 +77,7 @@ class _Log:
     def checkpoint(self) -> None:
         if (step := self._wave.step) > self._saved_step:
             curves = pd.concat(self.rows) if self.rows else pd.DataFrame()
-            self._record.save_checkpoint(step, self._wave.arrays(), curves)
+            self._record.save_checkpoint(step, self._wave.seconds, self._wave.arrays(), curves)
             self._saved_step = step
             self.publish()
 
@@ -128,10 +128,13 @@ class Trainer:
     def _to_the_end(self, wave: LiveWave, record: WaveRecord, log: _Log) -> _Training:
         loop, sharers = wave.loop, len(self.schedule.machine.devices)
         evaluations = _spaced(loop.iterations, loop.evaluations)
+        if not math.isnan(wave.seconds):  # a wave of format 1 or 2 keeps to the spaced ones
+            evaluations |= _early(loop.iterations, loop.evaluations)
         snapshots = _spaced(loop.iterations, loop.snapshots + 1)  # the last is the final policy
         saving = _Interval(self.options.checkpoint_seconds, sharers)
         publishing, chunk = _Interval(2.0, sharers), 1
-        for pause in sorted(point for point in evaluations | snapshots if point > wave.iteration):
+        done = wave.iteration or -1  # a checkpoint comes after all that was due at its step
+        for pause in sorted(point for point in evaluations | snapshots if point > done):
             while wave.iteration < pause:
                 # Checkpoints come only here, where all that was due at this step is done.
                 if self.stop.is_set():
@@ -143,8 +146,9 @@ class Trainer:
                 self.progress.advanced(count * loop.iteration_steps * len(wave.runs), began)
                 chunk = _next_chunk(chunk, count, time.perf_counter() - began)
             if pause in evaluations:
+                seconds = wave.seconds
                 yield (reports := wave.evaluate())
-                log.rows.append(wave.table([report.result() for report in reports]))
+                log.rows.append(wave.table([report.result() for report in reports], seconds))
                 self._show(log.rows[-1])
                 publishing.maybe(log.publish)
             if pause in snapshots:
@@ -211,3 +215,12 @@ def _spaced(iterations: int, count: int) -> set[int]:
     """Up to `count` evenly spaced iterations, the last of which is the end."""
     count = min(count, iterations)
     return set((np.arange(1, count + 1, dtype=np.int64) * iterations // count).tolist())
+
+
+def _early(iterations: int, count: int) -> set[int]:
+    """The start, and halves of the first of `count` evaluations, down to 1% of the budget.
+
+    They are never more than `count`, and a lone evaluation, which asks for no curve, gets none.
+    """
+    halves = (iterations // count >> halvings for halvings in range(1, min(count, 7)))
+    return {0, *(half for half in halves if 100 * half >= iterations)} if count > 1 else set()

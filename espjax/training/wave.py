@@ -5,6 +5,7 @@ Its methods give futures at once, so that one thread can keep the waves of many 
 
 import dataclasses
 import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any
@@ -38,6 +39,7 @@ class LiveWave:
         self, wave: Wave, schedule: Schedule, devices: Sequence[jax.Device], pool: Executor
     ) -> None:
         self.runs, self._width, self._pool = wave.runs, wave.width, pool
+        self._began = time.monotonic()
         experiments = [schedule.experiment_of(run) for run in wave.runs]
         self.loop, self.iteration = experiments[0].loop, 0
         loop, fused = jax.tree.map(programs.as_array, self.loop), wave.network == "fused"
@@ -59,6 +61,11 @@ class LiveWave:
         """Environment steps that each run has taken."""
         return self.iteration * self.loop.iteration_steps
 
+    @property
+    def seconds(self) -> float:
+        """Wall time since it began, over all its processes. NaN if an older format lost count."""
+        return round(time.monotonic() - self._began, 3)
+
     def compiling(self) -> list[Future]:
         each = (vmap.programs for vmap in self._vmaps)
         return [future for own in each for future in (own.start, own.advance, own.evaluate)]
@@ -66,7 +73,7 @@ class LiveWave:
     def start(self) -> list[Future]:
         return self._each(lambda vmap: vmap.programs.start.result()(*vmap.arguments))
 
-    def restore(self, step: int, arrays: Arrays) -> None:
+    def restore(self, step: int, seconds: float, arrays: Arrays) -> None:
         """This one waits, so that the host holds the arrays of only one wave at a time."""
         for vmap in self._vmaps:
             whole = len(vmap.rows) == self._width  # and then a view will do
@@ -76,6 +83,7 @@ class LiveWave:
             )
             vmap.carry = jax.block_until_ready(jax.device_put(carry, vmap.device))
         self.iteration = step // self.loop.iteration_steps
+        self._began -= seconds
 
     def advance(self, stop: int) -> list[Future]:
         span, self.iteration = (np.int32(self.iteration), np.int32(stop)), stop
@@ -91,14 +99,14 @@ class LiveWave:
 
         return [self._pool.submit(report, vmap) for vmap in self._vmaps]
 
-    def table(self, reports: Sequence[Arrays]) -> pd.DataFrame:
+    def table(self, reports: Sequence[Arrays], seconds: float) -> pd.DataFrame:
         """What `evaluate` found, as a row of the curves for each run."""
         columns = {name: np.concatenate([part[name] for part in reports]) for name in reports[0]}
         # Through its shortest decimal form, so that a value reads the same in memory and in CSV.
         plain = {
             k: v if v.dtype == bool else v.astype(str).astype(float) for k, v in columns.items()
         }
-        return pd.DataFrame({"run": self.runs, "step": self.step, **plain})
+        return pd.DataFrame({"run": self.runs, "step": self.step, "seconds": seconds, **plain})
 
     def arrays(self, part: Callable[[Carry], PyTree] = lambda carry: carry) -> dict[str, Rows]:
         """The runs' state, or a part of it, with a row per run. Read it before the next chunk."""

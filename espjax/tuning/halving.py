@@ -83,7 +83,10 @@ class _Halving:
         what = f"{len(trials):,} trial{'s' * (len(trials) != 1)} of {steps:,} steps"
         runs, ids = self._train(rung_name(rung), what, request)
         runs_of = dict(zip(trials, ids, strict=True))
-        table = ranked(runs.curves, runs_of, list(search.ranges), search.objective)
+        # The area is a mean over the evenly spaced evaluations, without the early ones.
+        ends = runs.curves.groupby("run")["step"].transform("max")
+        spaced = runs.curves["step"] > ends / (2 * request.experiments[0].loop.evaluations)
+        table = ranked(runs.curves[spaced], runs_of, list(search.ranges), search.objective)
         places = {"rung": rung, "steps": steps, "place": table.index + 1}
         return pd.DataFrame(places).join(table)
 
