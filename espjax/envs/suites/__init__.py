@@ -1,0 +1,72 @@
+"""The environments of other JAX suites, named `SUITE/NAME`.
+
+Each suite is an extra of its own name, and is imported only when one of its environments is asked
+for. Its module here has `names()`, `refusal(name)`, which says why espjax cannot train on one or
+else is empty, and `make(name)`, which gives a gymnax environment.
+"""
+
+import importlib
+import importlib.util
+from types import ModuleType
+from typing import Any
+
+from espjax.errors import InputError, match_name
+
+# Each suite, with an environment that PPO's preset learns quickly.
+EXAMPLES = {
+    "brax": "brax/inverted_pendulum",
+    "navix": "navix/Navix-Empty-5x5-v0",
+    "jumanji": "jumanji/Game2048-v1",
+    "pgx": "pgx/minatar-breakout",
+}
+
+
+def is_installed(suite: str) -> bool:
+    """Whether a suite's package is there. This does not import it."""
+    return importlib.util.find_spec(suite) is not None
+
+
+def install_command(suite: str) -> str:
+    """The command that installs a suite."""
+    return f"pip install 'espjax[{suite}]'"
+
+
+def names(suite: str) -> list[str]:
+    """The full names of a suite's environments on which espjax can train.
+
+    Args:
+        suite: `"brax"`, `"navix"`, `"jumanji"` or `"pgx"`.
+
+    Returns:
+        Names such as `"brax/ant"`.
+    """
+    suite = match_name("suite", suite, EXAMPLES)
+    module = _module(suite)
+    return [f"{suite}/{name}" for name in module.names() if not module.refusal(name)]
+
+
+def canonical(name: str) -> str:
+    """The suite's own spelling of `SUITE/NAME`."""
+    suite = match_name("suite", name.partition("/")[0], EXAMPLES)
+    return match_name("environment", name, (f"{suite}/{own}" for own in _module(suite).names()))
+
+
+def make(name: str) -> Any:
+    """The gymnax environment for a canonical name."""
+    suite, _, own = name.partition("/")
+    module = _module(suite)
+    if reason := module.refusal(own):
+        raise InputError(f"{name} {reason}. `espjax list {suite}` shows the ones to choose from.")
+    return module.make(own)
+
+
+def _module(suite: str) -> ModuleType:
+    if not is_installed(suite):
+        raise InputError(f"{suite}'s environments need an extra: {install_command(suite)}")
+    try:
+        return importlib.import_module(f"{__name__}.{suite}")
+    except (ImportError, AttributeError) as error:  # as when it uses what JAX has since removed
+        raise InputError(
+            f"{suite} is installed, but importing it failed: {error}. To get versions that work "
+            f"together: {install_command(suite)}"
+        ) from error

@@ -1,0 +1,122 @@
+"""What the suites share: another library's environment behind gymnax's interface."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnax.environments import spaces
+from gymnax.environments.environment import Environment
+
+from espjax import settings
+from espjax.errors import InputError
+from espjax.types import Info, PyTree
+
+# For games with no time limit of their own. In some, a policy that does nothing never loses.
+DEFAULT_LIMIT = 10_000
+
+
+class SuiteState(NamedTuple):
+    """The state that features read as `step.state`."""
+
+    native: PyTree  # the suite's own
+    time: jax.Array  # [], steps since the episode began
+
+
+class Outcome(NamedTuple):
+    """A step of the suite's own environment, which neither resets nor applies a time limit."""
+
+    observation: PyTree
+    native: PyTree
+    reward: jax.Array  # []
+    terminated: jax.Array  # []
+    info: Info
+
+
+class SuiteEnvironment(Environment):
+    """An environment of another suite. A subclass defines `build`, `start` and `advance`.
+
+    Its parameters are `max_steps_in_episode`, which is traced, and the options of the suite's
+    constructor, which are static. gymnax's `step` applies the limit and resets, so the suite's
+    own wrappers, which lose the final observation, are not used.
+
+    All chance comes from the key of each step, never from one kept in the state. Otherwise the
+    rollouts with which an explanation is measured would all meet the same luck.
+    """
+
+    def __init__(self, suite: str, own_name: str, limit: int, options: Mapping[str, Any]) -> None:
+        self.suite, self.own_name = suite, own_name
+        doc = "Steps after which an episode is cut off."
+        fields = {"max_steps_in_episode": settings.setting(limit, doc, low=1), **options}
+        declared = {"__annotations__": dict.fromkeys(fields, Any), "__module__": __name__, **fields}
+        self._defaults = type("Params", (flax.struct.PyTreeNode,), declared)()
+        self._options = tuple(options)
+        self._built: dict[tuple, Any] = {}
+
+    def build(self, **options: Any) -> Any:
+        """The suite's own environment, without a time limit."""
+        raise NotImplementedError
+
+    def start(self, env: Any, key: jax.Array) -> tuple[PyTree, PyTree]:
+        """The first observation, and the suite's own state."""
+        raise NotImplementedError
+
+    def advance(self, env: Any, key: jax.Array, native: PyTree, action: jax.Array) -> Outcome:
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        return f"{self.suite}/{self.own_name}"
+
+    @property
+    def default_params(self) -> PyTree:
+        return self._defaults
+
+    def native(self, params: PyTree) -> Any:
+        """The suite's own environment with these options, built once."""
+        options = tuple((name, getattr(params, name)) for name in self._options)
+        if options not in self._built:
+            try:
+                with jax.ensure_compile_time_eval():  # its arrays outlive any trace
+                    self._built[options] = self.build(**dict(options))
+            except (ValueError, NotImplementedError) as error:
+                changed = (f"env.{k}={v}" for k, v in options if v != getattr(self._defaults, k))
+                given = ", ".join(changed) or "its defaults"
+                raise InputError(f"{self.name} cannot be built with {given}: {error}") from error
+        return self._built[options]
+
+    def reset_env(self, key: jax.Array, params: PyTree) -> tuple[PyTree, SuiteState]:
+        observation, native = self.start(self.native(params), key)
+        return observation, SuiteState(native, jnp.int32(0))
+
+    def step_env(
+        self, key: jax.Array, state: SuiteState, action: jax.Array, params: PyTree
+    ) -> tuple:
+        observation, native, *rest = self.advance(self.native(params), key, state.native, action)
+        return observation, SuiteState(native, state.time + 1), *rest
+
+    def observation_space(self, params: PyTree) -> spaces.Space:
+        first = jax.eval_shape(lambda: self.reset_env(jax.random.key(0), params)[0])
+        boxes = [spaces.Box(-np.inf, np.inf, x.shape, x.dtype) for x in jax.tree.leaves(first)]
+        return boxes[0] if len(boxes) == 1 else spaces.Tuple(boxes)
+
+
+def constructor_options(
+    constructor: Any, given: Mapping[str, Any], but: Collection[str]
+) -> dict[str, Any]:
+    """A static setting for each argument whose value, `given` or default, is a number or a word."""
+    arguments = inspect.signature(constructor).parameters.values()
+    values = {argument.name: given.get(argument.name, argument.default) for argument in arguments}
+    return {
+        name: settings.setting(
+            value,
+            f"The argument `{name}` of {constructor.__name__}; see the suite's own manual.",
+            static=True,
+            **({"low": 1} if type(value) is int else {}),  # all are sizes or counts
+        )
+        for name, value in values.items()
+        if isinstance(value, bool | int | float | str) and name not in but
+    }

@@ -1,0 +1,64 @@
+"""navix's MiniGrid worlds."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import navix
+from gymnax.environments import spaces
+
+from espjax.envs.suites.base import Outcome, SuiteEnvironment
+from espjax.settings import LARGEST_INT, setting
+from espjax.types import PyTree
+
+_LIMIT = 100  # that of `navix.make`
+_PICTURES = ("rgb", "rgb_first_person")
+_SYMBOLS = ("symbolic", "symbolic_first_person", "categorical", "categorical_first_person")
+
+
+def names() -> list[str]:
+    return list(navix.registry())
+
+
+def refusal(name: str) -> str:
+    return ""
+
+
+class Navix(SuiteEnvironment):
+    def __init__(self, name: str) -> None:
+        doc = "What the agent sees: a function of `navix.observations`."
+        own = navix.make(name)
+        choices = dict.fromkeys([own.observation_fn.__name__, *_SYMBOLS, *_PICTURES])
+        observation = setting(own.observation_fn.__name__, doc, choices=choices)
+        super().__init__("navix", name, _LIMIT, {"observation": observation})
+        self.action_names = tuple(action.__name__.replace("_", " ") for action in own.action_set)
+
+    def build(self, **options: Any) -> Any:
+        chosen, changed = options["observation"], {}
+        if chosen != self.default_params.observation:
+            changed["observation_fn"] = getattr(navix.observations, chosen)
+        return navix.make(self.own_name, max_steps=LARGEST_INT, **changed)
+
+    def start(self, env: Any, key: jax.Array) -> tuple[PyTree, PyTree]:
+        return _parts(env, env.reset(key))
+
+    def advance(self, env: Any, key: jax.Array, native: PyTree, action: jax.Array) -> Outcome:
+        zero = jnp.int32(0)
+        before = navix.Timestep(zero, zero, zero, zero, zero, native.replace(key=key))
+        after = env._step(before, action)  # `step` would also reset, and under `vmap` always
+        return Outcome(*_parts(env, after), after.reward, after.is_termination(), {})
+
+    def action_space(self, params: PyTree) -> spaces.Discrete:
+        return spaces.Discrete(len(self.action_names))
+
+
+make = Navix
+
+
+def _parts(env: Any, timestep: Any) -> tuple[jax.Array, PyTree]:
+    """The observation and the state, which keeps its large cache of tiles only to draw them."""
+    state = timestep.state.replace(key=None)
+    if env.observation_fn.__name__ in _PICTURES:
+        return timestep.observation, state
+    # Symbols come as uint8, which a network would take for pixels and divide by 255.
+    return timestep.observation.astype(jnp.float32), state.replace(cache=None)
