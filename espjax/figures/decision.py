@@ -1,7 +1,6 @@
 """The paper's figure of one decision: the state, both actions' GVFs, and the contributions."""
 
 import io
-import textwrap
 from typing import Any
 
 import matplotlib
@@ -9,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from rich.cells import cell_len
 
 from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
@@ -16,6 +16,7 @@ from espjax.explanations import tables
 from espjax.explanations.evidence import VERDICTS
 from espjax.explanations.explanation import Explanation
 from espjax.explanations.wording import number
+from espjax.figures import fonts
 from espjax.figures.drawings import draw_position
 
 STRONG, PALE = ("#0072b2", "#d97a00"), ("#a9cfe6", "#f3d3a3")  # of the preferred, and the other
@@ -35,20 +36,32 @@ _STYLE: Any = {"text.parse_math": False, "text.color": _INK, "font.size": 9.5}
 def decision_figure(
     why: Explanation, env: Env | None = None, position: EnvBatch | None = None, title: str = ""
 ) -> Figure:
-    """Draw one decision. With `env` and an unbatched `position`, its state is drawn too."""
+    """Draw one decision. Names in a script that Matplotlib's fonts lack use an installed font.
+
+    Args:
+        why: The explanation of one observation, not of a batch.
+        env: With `position`, its state is drawn too.
+        position: One unbatched position of `env`.
+        title: A line above the explanation's sentence.
+
+    Returns:
+        A figure that pyplot does not know of.
+    """
     if why.shape:
         raise InputError(f"This explains a batch of shape {why.shape}; draw one, such as why[0].")
     shown, rest = tables.shown_features(why)
-    labels = [textwrap.fill(why.feature_names[i], _LONGEST_LABEL, max_lines=2) for i in shown]
+    labels = [
+        "\n".join(fonts.wrap(why.feature_names[i], _LONGEST_LABEL, max_lines=2)) for i in shown
+    ]
     labels += [f"{len(rest)} other features"] * bool(rest)
     panels = [_draw_gvfs, _draw_worth, *[_draw_differences] * (why.measured_delta is not None)]
 
     has_scene = env is not None and position is not None
-    longest = max(len(line) for label in labels for line in label.split("\n"))
+    longest = max(cell_len(line) for label in labels for line in label.split("\n"))
     left = _MARGIN + has_scene * _SCENE + _GAP + _LETTER * longest
     width = left + len(panels) * (_PANEL + _GAP) - _GAP + _MARGIN
     width += _VERDICT * (why.verdicts is not None)
-    words = textwrap.wrap(why.sentence, int((width - 2 * _MARGIN) / 0.091))
+    words = fonts.wrap(why.sentence, int((width - 2 * _MARGIN) / 0.091))
     rows, bottom = max(len(labels) * _ROW, 3.0), 0.85
     height = bottom + rows + 0.75 + _LINE * len(words) + _MARGIN + 0.3 * bool(title)
 
@@ -70,13 +83,15 @@ def decision_figure(
             _draw_rows(ax, labels if index == 0 else [""] * len(labels))
             draw(ax, why, shown, rest)
         _draw_legend(figure, why)
+    fonts.add_fonts(figure)
     return figure
 
 
 def picture(figure: Figure, kind: str) -> bytes:
     """The figure as a "png", "svg" or "pdf" file."""
     file = io.BytesIO()
-    figure.savefig(file, format=kind, dpi="figure")
+    with fonts.legible(figure, kind):
+        figure.savefig(file, format=kind, dpi="figure")
     return file.getvalue()
 
 

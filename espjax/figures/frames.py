@@ -16,6 +16,7 @@ from PIL import Image
 from espjax.envs import Env
 from espjax.explanations.episode import Episode
 from espjax.explanations.measuring import Progress, silent
+from espjax.figures import fonts
 from espjax.figures.drawings import draw_position
 
 _INCHES = (4.8, 3.6)
@@ -38,7 +39,8 @@ def svg_frames(env: Env, episode: Episode, progress: Progress = silent) -> list[
         for time in _drawn(ax, env, episode, range(len(episode))):
             progress("steps drawn", time, len(episode))
             text = io.StringIO()
-            canvas.print_svg(text, metadata=_NO_METADATA)
+            with fonts.legible(canvas.figure, "svg"):
+                canvas.print_svg(text, metadata=_NO_METADATA)
             frames.append(re.sub(r' d="[^"]*"', _coarser, text.getvalue()))
     return frames
 
@@ -57,7 +59,8 @@ def gif(env: Env, episode: Episode, fps: float | None = None) -> bytes:
     for time in _drawn(ax, env, episode, times):
         score.set_text(f"step {time}   return {returns[time]:,.4g}")
         action.set_text(_action_text(env, actions[time]))
-        canvas.draw()
+        with fonts.legible(canvas.figure, "gif"):
+            canvas.draw()
         picture = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
         frames.append(picture.quantize())
     # A GIF counts in hundredths of a second, and browsers slow down anything under two.

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from espjax.envs import Env, EnvBatch
+from espjax.figures import fonts
 from espjax.figures.drawings import draw_position
 from espjax.networks.reward import Segments
 
@@ -37,5 +38,6 @@ def pair_picture(env: Env, pair: Segments, positions: EnvBatch, title: str) -> b
             )
             ax.set_title(f"step {time + 1}{taken}"[:32], size=8, pad=2, parse_math=False)
     file = io.BytesIO()
-    figure.savefig(file, format="png")
+    with fonts.legible(figure, "png"):
+        figure.savefig(file, format="png")
     return file.getvalue()
