@@ -4,6 +4,9 @@ import shlex
 
 import pytest
 
+from espjax.cli.choosing import read_observation
+from espjax.errors import InputError
+
 TRAIN = "train dqn CartPole-v1 --out {new}"
 MISTAKES = {
     f"{TRAIN} --seeds 0": "seeds='0'",
@@ -21,6 +24,7 @@ MISTAKES = {
     f"{TRAIN} --set agent.learning_rate=-1": "at least 0",
     f"{TRAIN} --set agent.learnig_rate=1": "did you mean 'agent.learning_rate'",
     f"{TRAIN} --set agent.hidden=wide": "agent.hidden='wide'",
+    f"{TRAIN} --set agent.hidden=1,024": "no thousands separator",
     f"{TRAIN} --set agent.network=resnet": "agent.network='resnet'",
     f"{TRAIN} --set env.total_mass=2": "follows from",
     f"{TRAIN} --set env.features=@missing.txt": "missing.txt",
@@ -67,3 +71,17 @@ def test_a_mistake_is_named_and_touches_nothing(cli, tmp_path, command, cause):
     assert cause in result.text
     assert {p.name: p.read_text() for p in tmp_path.rglob("*") if p.is_file()} == FILES
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("text", ["1,-0.5", "1 \N{MINUS SIGN}.5\n", "[1, -0.5]", "(1, -5e-1)"])
+def test_an_observation_reads_as_typed_or_saved(text, tmp_path):
+    (tmp_path / "seen.txt").write_text(text, encoding="utf-8-sig")
+    assert read_observation(text) == read_observation(f"@{tmp_path}/seen.txt") == [1, -0.5]
+
+
+@pytest.mark.parametrize(
+    "text", ["1,000", "0,05", "1,,2", "0,5;0,3", "x,y", "[1", "[" * 10**5], ids=len
+)
+def test_an_observation_that_could_be_misread_is_refused(text):
+    with pytest.raises(InputError, match="--observation"):
+        read_observation(text)

@@ -74,7 +74,10 @@ def test_a_table_reads_the_same_however_it_was_saved(read, text):
         ("0.5", "nan", "line 3: reward has nan"),
         ("0.5", "1e39", "line 3: reward has inf"),
         ("0.5", "0,5", "line 3 has 8 cells"),
-        ("0.5", '"1,500"', "may be 1500 or 1.500"),
+        ("0.5", '"1,500"', "line 3: 1,500 may be 1500 or 1.500"),
+        ("-1,-1,1,0,", '-1,-1,1,"1,500",', "line 2: 1,500 may be"),  # beside 0.5
+        ("0.5,-1,1,1\n", '"0,5",-1,1.000,1\n', "line 3: 1.000 may be"),
+        (HEADER, f"0,0,1,0,0,0,0\n{HEADER}", "line 1 is a row above the header"),
         ("-1,-1,1,", "-1,-1,4,", "line 2: action has 4, which is not a whole number from 0 to 3"),
         ("-1,-1,1,", "-1,-1,1.5,", "line 2: action has 1.5"),
         ("-1,0,1,0.5", "7,0,1,0.5", "line 3: observation has 7, which is not from -1 to 1"),
@@ -91,6 +94,43 @@ def test_a_table_reads_the_same_however_it_was_saved(read, text):
 def test_a_malformed_table_is_refused_by_line_or_field(read, old, new, message):
     with pytest.raises(InputError, match=re.escape(message)):
         replaying(read(CSV.replace(old, new)))
+
+
+@pytest.mark.parametrize(
+    ("text", "observations"),
+    [
+        ("obs_0;obs_1;action\n0,012;1,107;1\n", [[0.012, 1.107]]),
+        ("obs_0;obs_1;action\n-2,250;1,107;1\n", [[-2.25, 1.107]]),
+        ("obs\taction\n999,125\t1\n0,5\t0\n", [[999.125], [0.5]]),
+        ('obs,action\n"1,107",1\n"1234,567",0\n', [[1.107], [1234.567]]),
+        ("obs;action\n1.107;1\n", [[1.107]]),
+        ('obs,action,note\n1,1,"two\nlines, by hand"\n2,0,"odd" one\n3,0\n', [[1], [2], [3]]),
+        (",obs,action,return\n0,5,1,\n1,6,0,2.5\n", [[5], [6]]),  # as pandas writes it
+    ],
+)
+def test_every_number_of_a_sound_table_is_read(read, text, observations):
+    np.testing.assert_array_equal(read(text).arrays["observation"], np.float32(observations))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('obs,action,note\n1,1,"odd\n2,0,\n3,0,\n', "line 2: a quote"),
+        ('obs,action,note\n1,1,\n2,0,"odd\n3,0,\n4,0,"fine"\n5,1,\n', "line 3: a quote"),
+        pytest.param('obs,action,x\n1,1,"odd\n' + "2,0,\n" * 30_000, "line 2: a quote", id="long"),
+        ("obs,action,episode\n1,1,0\n1,0\n", "line 3 has 2 cells and line 2 has 3"),
+        ("obs,action,note\n1,1,\n0,1,0,\n", "line 3 has 4 cells and line 2 has 3"),
+        ("episode,obs,action,\n0,5,1,\n,0,1,1\n", "line 3: 1 is under no heading"),
+    ],
+)
+def test_a_table_that_would_lose_or_shift_a_row_is_refused(read, text, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        read(text)
+
+
+def test_the_steps_that_were_read_are_counted(read, capsys):
+    read("Episode,obs,action\n0,1,1\n\n0,2,0\n# the last\n0,3,0\n")
+    assert re.fullmatch(r"Read 3 steps from .*, leaving out episode\.\n", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ def test_an_impossible_chance_is_refused():
         lambda n: st.lists(st.text(".#GTC+", min_size=n, max_size=n), min_size=1, max_size=5)
     ),
     st.sampled_from(["", " ", "\t", "\u00a0"]),
-    st.sampled_from(["\n", "\r\n", "\r", " \n\n", " ; a = comment\n"]),
+    st.sampled_from(["\n", "\r\n", "\r", " \n\n", " ; a = comment\n", "\u2028"]),
     st.sampled_from(["", "\ufeff", "\n\n", "\ufeff; title\r\n"]),
     st.floats(-1e6, 1e6, width=32),
 )
@@ -185,6 +185,15 @@ def test_any_text_is_a_map_or_an_error_that_points_into_it(pieces):
         ("SG\n# = -1", "line 2, column 5: a wall is never entered"),
         ("SG\nslip = 0.1", "line 2, column 1: 'slip' is neither"),
         ("SG\nblocked = wrap", "line 2, column 11: blocked is 'wrap'"),
+        ("S;.;.;G\n.;#;.;.\n.;.;.;T", "line 1, column 2: ';' starts a comment, so '.' would"),
+        ("S..; ..G", "line 1, column 4: ';' starts a comment, so '..G' would be lost"),
+        ("SGT\nG = 10; T = trap -5", "line 2, column 7: ';' starts a comment"),
+        ("S,.,G", "line 1, column 2: unknown cell ','; give each row"),
+        ("S\t\t\tG\n.\t\t\tT", "line 1, column 3: the cell before this tab is empty"),
+        ("S\t.\t\n\t.\tG", "line 2, column 1: the cell before this tab is empty"),
+        ("S\t\n\tG", "line 2, column 1: the cell before this tab is empty"),
+        ("S\t.\n\t\n.\tG", "line 2, column 1: the cell before this tab is empty"),
+        ("SG\ng = 10", "line 2, column 1: the map has no 'g'; did you mean 'G'?"),
         pytest.param("S" + "." * 1000, "column 1001: a map has at most 1000 columns", id="wide"),
         pytest.param("S" + "\n." * 1000, "line 1001, column 1: a map has at most", id="tall"),
         ("clif", "did you mean 'cliff'?"),
@@ -194,6 +203,11 @@ def test_any_text_is_a_map_or_an_error_that_points_into_it(pieces):
 def test_a_malformed_map_names_the_place_and_the_fix(text, message):
     with pytest.raises(InputError, match=re.escape(message)):
         load_map(text)
+
+
+def test_comments_and_spare_legend_entries_change_no_map():
+    grid = load_map(";S..\n\tS\t.; the start\n\t.\tG\t; row 2\nG = 10 ; G = 5\ng = 3\nX = trap")
+    assert grid.rewards.tolist() == [[0, 0], [0, 10]]
 
 
 def test_pictures_put_each_thing_in_its_cell():

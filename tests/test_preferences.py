@@ -135,13 +135,14 @@ def test_answers_alone_teach_an_agent_and_lead_to_another_round(cli, folder, tmp
         espjax.preset("dqn", "CartPole-v1", changes={"loop.answers": folder})
 
 
-def test_answers_are_matched_by_number_as_a_spreadsheet_saves_them(folder):
-    text = "\ufeffMy answers\r\nAnswer;Pair;Note\r\n b ;3;x\r\nSkip;2;\r\n;4\r\n;;\r\nTie;1;\r\n"
+def test_answers_are_matched_by_number_as_a_spreadsheet_saves_them(folder, capsys):
+    text = "\ufeffMy answers\r\nAnswer;Pair;Ann;\r\n b ;3;A;x\r\nSkip;2;\r\n;4\r\n;;\r\nTie;1;\r\n"
     (folder / "answers-1.csv").write_bytes(text.encode())
     arrays, pairs = answers.read(folder).arrays, answers.Questions.read(folder).pairs
 
     assert arrays["label"].tolist() == [0.5, 0]
     np.testing.assert_array_equal(arrays["action"], pairs.action[[0, 2]])
+    assert "Read answers to 2 of the 8 pairs" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -152,6 +153,13 @@ def test_answers_are_matched_by_number_as_a_spreadsheet_saves_them(folder):
         ("pair,answer\n#REF!,A\n", "line 2: pair '#REF!'"),
         ("pair,answer\n1,A\n1,B\n", "line 3: pair 1 is in line 2 too"),
         ("pair,answer\n1,A,B\n", "line 2 has 3 cells"),
+        ('pair,picture,answer,note\n1,p,A,"odd\n2,p,B,\n3,p,A,\n', "line 2: a quote"),
+        ("pair,picture,answer\n1,p,A\n2,B\n", "line 3: 'B' is under picture"),
+        ("pair,picture,answer,\n1,p,A,\n2,p,,B\n", "line 3: 'B' is under no heading"),
+        ("pair,answer,note\n1,A,\n2,,same\n", "line 3: 'same' is under note"),
+        ("pair,picture,answer\n1,p,A\n2,pair-0002.png B,\n", "line 3: 'pair-0002.png B' is under"),
+        ("pair,picture,answer\n1,pair-0002.png,A\n", "line 2: pair 1 stands beside pair-0002.png"),
+        ("2,B\npair,answer\n1,A\n", "line 1 is a row above the header"),
         ("number,answer\n1,A\n", "no column named pair"),
         ("1,A\n", "no header with a column named answer"),
         ("pair,answer\n1,\n", "no answer yet"),
@@ -160,6 +168,13 @@ def test_answers_are_matched_by_number_as_a_spreadsheet_saves_them(folder):
 def test_malformed_answers_are_refused_by_line(folder, text, message):
     (folder / "answers-1.csv").write_text(text)
     with pytest.raises(InputError, match=re.escape(message)):
+        answers.read(folder)
+
+
+def test_answers_without_their_pairs_are_refused(folder):
+    for number in 1, 2:
+        (folder / f"answers-{number}.csv").write_text("pair,answer\n1,A\n")
+    with pytest.raises(InputError, match=r"answers-2\.csv exists without pairs-2\.npz"):
         answers.read(folder)
 
 

@@ -99,7 +99,11 @@ def test_a_file_is_read_from_beside_the_sweep_and_kept_with_it(tmp_path):
     ("text", "message"),
     [
         ("", "algorithm is missing"),
-        (HEAD.encode("utf-16"), "as UTF-8"),
+        (HEAD.encode("utf-16"), "line 1 is not UTF-8 text; open the file and save as UTF-8"),
+        ((HEAD + "# café").encode("cp1252"), "line 3 is not UTF-8 text"),
+        (HEAD + "steps = 100,000", "line 3.*no commas.*\n  'steps = 100,000'"),
+        (HEAD + '[set]\nagent.hidden = "1,024"', "no thousands separator"),
+        pytest.param(HEAD + "[set]\n" + "a." * 2000 + "a = 1", "nested|not valid", id="deep"),
         (HEAD + "seeds = ", "not valid TOML.*line 3|not valid TOML.*end of document"),
         (HEAD + "seed = 3", "did you mean 'seeds'"),
         (HEAD + "seeds = 0", "seeds=0"),

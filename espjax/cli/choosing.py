@@ -2,17 +2,19 @@
 
 import dataclasses
 import functools
+import json
 import os
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from espjax.cli import output
 from espjax.errors import InputError, StoreError
+from espjax.store.text import expand
 
 if TYPE_CHECKING:
     from espjax.experiment import Experiment
@@ -117,7 +119,7 @@ class Source:
         if not (colon and run.isdecimal()):
             return list(api.load(text, imports=self.imports))
         runs = api.load(folder, imports=self.imports)
-        return [runs[matching(runs, None, int(run))[0]]]
+        return [runs[runs.ids.index(matching(runs, None, int(run))[0])]]
 
 
 class Choice(NamedTuple):
@@ -158,7 +160,7 @@ def choose(
         )
     started = {each for wave in runs.waves for each in wave.runs}
     chosen = next((each for each in sound if each in started), sound[0])
-    run = runs.at(chosen, step)
+    run = runs.at(runs.ids.index(chosen), step)
     if len(asked) > 1:
         skipped = f", leaving out {len(asked) - len(sound)} that diverged" * (sound != asked)
         flag = "--seed" if len(runs.plan.configs) == 1 else "--run"
@@ -169,9 +171,28 @@ def choose(
     return Choice(run, f"{_label(runs, chosen)}, trained for {run.step:,} steps")
 
 
+def read_observation(text: str) -> Any:
+    """The numbers of `--observation`: a list as in `--set`, JSON, or `@FILE` for either."""
+    from espjax.settings import Rule, split_list
+
+    source = expand(text)
+    items = None if source.lstrip().startswith("[") else split_list("--observation", source)
+    try:
+        if items is None:
+            return json.loads(source)
+        return [Rule(float).read(f"entry {index}", item) for index, item in enumerate(items)]
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"--observation {text:.60} is not a list of numbers, such as 0,0.5,-0.1,2: "
+            f"{str(error).rstrip('.')}."
+        ) from error
+
+
 def matching(runs: "Runs", seed: int | None, run_id: int | None) -> list[int]:
     if run_id is not None and run_id not in runs.ids:
-        raise InputError(f"There is no run {run_id}; this folder has runs 0 to {len(runs) - 1}.")
+        has_gaps = runs.ids[-1] >= len(runs)
+        listed = output.some(runs.ids) if has_gaps else f"0 to {runs.ids[-1]}"
+        raise InputError(f"There is no run {run_id}; this folder has runs {listed}.")
     seeds = {each: runs.plan.runs[each][1] for each in (runs.ids if run_id is None else [run_id])}
     if found := [each for each in seeds if seed in (None, seeds[each])]:
         return found

@@ -5,7 +5,7 @@ import enum
 import functools
 import re
 import string
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +41,8 @@ SYMBOLS = {
     "C": Cell(Kind.CLIFF, -1.0),
 }
 _KINDS = {kind.name.lower(): kind for kind in Kind}
+_ENTRY = re.compile(rf"(.|blocked)=({'|'.join(_KINDS)}|bounce|(?=[-+\d]))[-+.\d]*")  # no spaces
+_ROWS = "give each row and legend entry its own line, with only spaces or tabs between cells"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,6 +76,11 @@ class _Token(NamedTuple):
 class _Line(NamedTuple):
     text: str
     number: int
+    comment: str
+
+    @property
+    def symbols(self) -> str:
+        return "".join(self.text.split())
 
     def tokens(self, pattern: str) -> list[_Token]:
         found = re.finditer(pattern, self.text)
@@ -81,7 +88,27 @@ class _Line(NamedTuple):
 
 
 def load_map(source: str) -> GridMap:
-    """The built-in map of that name, or the map that the text describes."""
+    """The built-in map of that name, or the map that the text describes.
+
+    Each cell is one character, and a line `SYMBOL = KIND REWARD` defines a symbol or changes one.
+    Without a kind, a usual symbol keeps its own and a new one is a floor. Without a reward, the
+    kind's applies. Rewards lie within ±10⁹, and a map has at most 1,000 rows and 1,000 columns.
+
+    The maps `lecture`, `sparse`, `shaped` and `misleading` are our reading of the workshop lecture
+    "Rethinking data efficiency in reinforcement learning", whose pictures are lost. Its value table
+    is 26.24 · 0.9^distance. On `lecture` at discount 0.9, value iteration gives
+    26.32 · 0.9^distance, within 0.5% of every printed cell but the top left, printed as 0.
+
+    Args:
+        source: A key of `MAPS`, or a map's text.
+
+    Returns:
+        The map, with each cell's kind and reward `[rows, columns]`.
+
+    Raises:
+        InputError: The text is no map, or a part of it would be lost. The message names the line
+            and the column.
+    """
     if not isinstance(source, str):
         raise InputError(f"map={source!r} is not text; give a map, or one of {', '.join(MAPS)}.")
     name = source.strip()
@@ -94,17 +121,19 @@ def load_map(source: str) -> GridMap:
 @functools.lru_cache(maxsize=16)
 def parse_map(text: str) -> GridMap:
     """Read rows of one-character cells, and legend lines such as `G = goal 10`."""
-    raw = re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))
-    lines = [_Line(line.partition(";")[0], number) for number, line in enumerate(raw, 1)]
-    legend, bounce = _read_legend(line for line in lines if "=" in line.text)
+    parts = (line.partition(";") for line in text.removeprefix("\ufeff").splitlines())
+    lines = [_Line(own, number, comment) for number, (own, _, comment) in enumerate(parts, 1)]
     rows = [line for line in lines if line.text.strip() and "=" not in line.text]
+    legend, bounce = _read_legend([line for line in lines if "=" in line.text], rows)
     if not rows:
         raise _Token("", 1, 1).error("there are no cells; write rows such as 'S..G'.")
     if len(rows) > MAX_SIDE:
         raise _cell(rows[MAX_SIDE], 0).error(f"a map has at most {MAX_SIDE} rows.")
 
     codes = {symbol: code for code, symbol in enumerate(legend)}
-    width = len("".join(rows[0].text.split()))
+    _check_comments(lines, codes)
+    _check_tabs(lines[rows[0].number - 1 : rows[-1].number], rows)
+    width = len(rows[0].symbols)
     cells = np.array([_read_row(row, codes, width) for row in rows])
     kinds = np.array([cell.kind for cell in legend.values()], np.int8)[cells]
     rewards = np.array([cell.reward for cell in legend.values()], np.float32)[cells]
@@ -117,10 +146,12 @@ def _cell(row: _Line, index: int) -> _Token:
 
 
 def _read_row(row: _Line, codes: dict[str, int], width: int) -> list[int]:
-    symbols = "".join(row.text.split())
+    symbols = row.symbols
     cells = [codes.get(symbol, -1) for symbol in symbols[:MAX_SIDE]]
     if -1 in cells:
         cell = _cell(row, cells.index(-1))
+        if cell.text in ',|"':
+            raise cell.error(f"unknown cell {cell.text!r}; {_ROWS}.")
         raise cell.error(
             f"unknown cell {cell.text!r}; use one of {' '.join(codes)}, define it on a line "
             f"such as '{cell.text} = floor 1', or start a comment with ';'."
@@ -135,6 +166,32 @@ def _read_row(row: _Line, codes: dict[str, int], width: int) -> list[int]:
     return cells
 
 
+def _check_comments(lines: list[_Line], known: Collection[str]) -> None:
+    """Refuse cells or legend entries after a semicolon that was meant to part them."""
+    for line in (line for line in lines if line.symbols):
+        for piece in ("".join(piece.split()) for piece in line.comment.split(";")):
+            cells = piece and all(c in known for c in piece) and not re.search("[a-z]{2}", piece)
+            # `G = 10 ; G = 5` only keeps an earlier value.
+            entry = _ENTRY.fullmatch(piece) and not line.symbols.startswith(piece[:2])
+            if entry or (cells and "=" not in line.text):
+                raise _Token(";", line.number, len(line.text) + 1).error(
+                    f"';' starts a comment, so {piece!r:.20} would be lost; {_ROWS}."
+                )
+
+
+def _check_tabs(lines: list[_Line], rows: list[_Line]) -> None:
+    """Refuse a spreadsheet's empty cells. Tabs do not count, so the map would close up."""
+    tabs = {row.text.count("\t") for row in rows}
+    if not (any("\t" in row.text.strip() for row in rows) or (len(tabs) == 1 and tabs != {0})):
+        return
+    indent = min(re.split(r"\S", row.text)[0].count("\t") for row in rows)
+    gap = re.compile(rf"(?: *\t){{{indent}}}.*?(?:^|(?<=\t)) *\t")
+    for line in (line for line in lines if "=" not in line.text):
+        if found := gap.match(line.text.rstrip() or line.text):
+            empty = _Token("\t", line.number, found.end())
+            raise empty.error("the cell before this tab is empty; write '.' for a floor.")
+
+
 def _find_start(kinds: np.ndarray, rows: list[_Line]) -> tuple[int, int]:
     starts = np.argwhere(kinds == Kind.START)[:2].tolist()
     if not starts:
@@ -147,23 +204,27 @@ def _find_start(kinds: np.ndarray, rows: list[_Line]) -> tuple[int, int]:
     return row, column
 
 
-def _read_legend(lines: Iterable[_Line]) -> tuple[dict[str, Cell], bool]:
+def _read_legend(lines: list[_Line], rows: list[_Line]) -> tuple[dict[str, Cell], bool]:
     legend, bounce = dict(SYMBOLS), False
-    defined: dict[str, int] = {}
+    defined: dict[str, _Token] = {}
     for line in lines:
         name, *rest = line.tokens(r"=|[^\s=]+")
         if len(rest) < 2 or rest[0].text != "=" or name.text == "=":
             raise name.error("write a legend line as 'SYMBOL = KIND REWARD', like 'G = goal 10'.")
         words = rest[1:]
         key = name.text if len(name.text) == 1 else name.text.lower()
-        if defined.setdefault(key, name.line) != name.line:
-            raise name.error(f"{key!r} is already defined on line {defined[key]}; keep one.")
+        if defined.setdefault(key, name) != name:
+            raise name.error(f"{key!r} is already defined on line {defined[key].line}; keep one.")
         if key == "blocked":
             bounce = _read_bounce(words)
         elif len(key) == 1:
             legend[key] = _read_cell(words, legend.get(key, SYMBOLS["."]))
         else:
             raise name.error(f"{name.text!r} is neither one character nor the setting 'blocked'.")
+    used = set().union(*(row.text for row in rows))
+    for key, name in defined.items():
+        if key not in used and (meant := key.swapcase()) in used - defined.keys():
+            raise name.error(f"the map has no {key!r}; did you mean {meant!r}?")
     return legend, bounce
 
 

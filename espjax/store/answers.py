@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from espjax.settings import Rule
 from espjax.store import files, sheets
 
 _LABELS = {"a": 1.0, "b": 0.0, "same": 0.5, "equal": 0.5, "tie": 0.5, "skip": np.nan, "": np.nan}
+_PICTURE = re.compile(r"pair-(\d{1,9})\.png\W*")
 
 
 class Questions(NamedTuple):
@@ -41,6 +43,8 @@ class Questions(NamedTuple):
             labels += [given.get(pair, np.nan) for pair in asked]
         if len(list(folder.glob("pairs-*.npz"))) > len(rounds):
             raise InputError(f"{path} is missing, though later rounds are there; restore it.")
+        if (sheet := folder / f"answers-{number}.csv").exists():
+            raise InputError(f"{sheet} exists without {path.name}; restore that, or move it away.")
         if not rounds:
             return cls(folder)
         pairs = Segments._make(map(np.concatenate, zip(*rounds, strict=True)))
@@ -63,7 +67,7 @@ class Questions(NamedTuple):
             )
         sheet = self.folder / f"answers-{self.rounds + 1}.csv"
         if sheet.exists():
-            raise InputError(f"{sheet} exists without its pairs; move it away.")
+            raise InputError(f"{sheet} has appeared meanwhile; ask again.")
         rows = ["pair,picture,answer"]
         for number, picture in enumerate(pictures, len(self.labels) + 1):
             files.write(self.folder / f"pair-{number:04}.png", picture)
@@ -75,12 +79,28 @@ class Questions(NamedTuple):
 
 
 def read(folder: str | os.PathLike[str]) -> Answers:
-    """The answered pairs of every round."""
+    """Read the answered pairs of every round, and say on standard error how many there are.
+
+    Each `answers-N.csv` is a UTF-8 table with the columns `pair` and `answer`, and any others.
+    An answer is `A`, `B` or `same` (also `equal` or `tie`), in either case. `skip`, or nothing,
+    leaves the pair out. Rows may come in any order.
+
+    Args:
+        folder: What `espjax ask --out` wrote.
+
+    Returns:
+        A value for the setting `loop.answers`.
+
+    Raises:
+        InputError: A row cannot be read, or seems to have slipped. The message names its line.
+    """
     questions = Questions.read(folder)
     if not questions.rounds:
         raise InputError(f"{folder} has no pairs-1.npz; give the folder that `espjax ask` wrote.")
     if (answers := questions.answers) is None:
         raise InputError(f"{folder} has no answer yet; write A, B or same in its answers-1.csv.")
+    count, asked = len(answers.needed()["label"]), len(questions.labels)
+    sheets.announce(f"answers to {count:,} of the {asked:,} pairs in {folder}", answers.label)
     return answers
 
 
@@ -108,23 +128,30 @@ def _whole(cell: str) -> int:
 
 
 def _read_labels(path: Path, asked: range) -> Iterator[tuple[int, float]]:
-    header, rows = sheets.read_sheet(path, ["answer"])
+    header, _, rows = sheets.read_sheet(path, ["answer"])
     if "pair" not in header:
         raise InputError(f"{path} has no column named pair; keep the header pair,picture,answer.")
     seen: dict[int, int] = {}
-    for line, cells in rows:
+    for line, cells, _ in rows:
+        place = f"{path}, line {line}"
         pair, answer = cells[header.index("pair")], cells[header.index("answer")]
         if (number := _whole(pair)) not in asked:
             raise InputError(
-                f"{path}, line {line}: pair {pair!r:.40} is not in this round, which has pairs "
+                f"{place}: pair {pair!r:.40} is not in this round, which has pairs "
                 f"{asked[0]} to {asked[-1]}."
             )
         if seen.setdefault(number, line) != line:
-            raise InputError(
-                f"{path}, line {line}: pair {number} is in line {seen[number]} too; keep one."
-            )
+            raise InputError(f"{place}: pair {number} is in line {seen[number]} too; keep one.")
         if answer.lower() not in _LABELS:
-            raise InputError(
-                f"{path}, line {line}: the answer {answer!r:.40} is not A, B, same or skip."
-            )
+            raise InputError(f"{place}: the answer {answer!r:.40} is not A, B, same or skip.")
+        for title, cell in zip(header, cells, strict=True):
+            if (picture := _PICTURE.match(cell)) and int(picture[1]) != number:
+                raise InputError(f"{place}: pair {number} stands beside {cell}; match them again.")
+            word = cell[picture.end() if picture else 0 :].lower()
+            # A column of the user's own may hold a second opinion.
+            if word and word in _LABELS and title != "answer" and not (answer and title):
+                raise InputError(
+                    f"{place}: {cell!r} is under {title or 'no heading'}; move it to the column "
+                    "answer, or write skip there."
+                )
         yield number, _LABELS[answer.lower()]

@@ -1,8 +1,10 @@
 """Tables and arrays as people save them."""
 
 import csv
+import functools
 import io
 import re
+import sys
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Mapping
@@ -16,31 +18,54 @@ from espjax.store import files
 from espjax.store.text import read_text
 
 _MOST_TITLE_LINES = 20
+_COMMENT = re.compile(r' *"?#( |[,;\s]*$)')  # but "#DIV/0!" is a cell
+_NUMBER = re.compile(r"\s*[-+\N{MINUS SIGN}]?[.,]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
+
+
+class Row(NamedTuple):
+    line: int  # on which it begins
+    cells: list[str]  # one for each column
+    written: int  # how many cells the line itself has
 
 
 class Sheet(NamedTuple):
     header: list[str]  # in lower case, with underscores between words
-    rows: Iterator[tuple[int, list[str]]]  # the line, and a cell for each column
+    delimiter: str
+    rows: Iterator[Row]
 
 
 def read_sheet(path: Path, landmarks: Collection[str]) -> Sheet:
     """The table whose header is the first line to name one of `landmarks`.
 
-    Commas, semicolons or tabs part the cells. Empty rows and `# ` comments are skipped.
+    Commas, semicolons or tabs part the cells. Titles, empty rows and `# ` comments are skipped.
+    Whatever else would lose a row is refused.
     """
     lines = io.StringIO(read_text(path)).readlines()
     for number, line in enumerate(lines[:_MOST_TITLE_LINES], 1):
         for delimiter in ",;\t":
-            header = [_plain(name) for _, row in _cells(path, [line], delimiter) for name in row]
+            header = [_plain(name) for name in line.split(delimiter)]
             if len(header) > 1 and any(name in landmarks for name in header):
+                _check_titles(path, lines[: number - 1], delimiter)
+                lines[number:] = ["\n" if _COMMENT.match(x) else x for x in lines[number:]]
+                records = _records(path, lines, delimiter, number)
+                header = [_plain(name) for name in next(records)[1]]
                 for name in (name for name in header if name and header.count(name) > 1):
                     raise InputError(f"{path}, line {number}: two columns are named {name}.")
-                cells = _cells(path, lines[number:], delimiter, number)
-                return Sheet(header, _rows(path, header, cells))
+                return Sheet(header, delimiter, _rows(path, len(header), records))
     raise InputError(
         f"{path} has no header with a column named {next(iter(landmarks))}; name the columns in "
         "line 1, with commas between them."
     )
+
+
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell))
+
+
+@functools.lru_cache(maxsize=64)  # a sweep reads a file for each of its experiments
+def announce(what: str, label: str) -> None:
+    """Say what was read, once for the contents that `label` stands for."""
+    print(f"Read {what}.", file=sys.stderr)
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -67,24 +92,44 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name.lower()).strip("_")
 
 
-def _cells(
-    path: Path, lines: list[str], delimiter: str, skipped: int = 0
+def _check_titles(path: Path, lines: list[str], delimiter: str) -> None:
+    for number, line in enumerate(lines, 1):
+        first, *others = (cell.strip().strip('"') for cell in line.split(delimiter))
+        if is_number(first) and any(others):
+            raise InputError(f"{path}, line {number} is a row above the header; move it below.")
+
+
+def _records(
+    path: Path, lines: list[str], delimiter: str, first: int
 ) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    """The line and the cells of each record from line `first` on."""
+    # A quote that is never closed takes in the added line. One that a later quote closes takes in
+    # the rows between them, which no `strict` reader would mind.
+    reader = csv.reader([*lines[first - 1 :], "\n"], delimiter=delimiter, skipinitialspace=True)
+    start = first
     try:
         for cells in reader:
-            yield skipped + reader.line_num, [cell.strip() for cell in cells]
+            end = first + reader.line_num - 1
+            if end > start and (end > len(lines) or any(_has_row(c, delimiter) for c in cells)):
+                raise csv.Error
+            yield start, [cell.strip() for cell in cells]
+            start = end + 1
     except csv.Error as error:
-        raise InputError(f"{path}, line {skipped + reader.line_num}: {error}.") from error
+        quote = 'a quote (") opens and takes in the lines below; close it or remove it'
+        problem = quote if first + reader.line_num - 1 > start else error
+        raise InputError(f"{path}, line {start}: {problem}.") from error
 
 
-def _rows(
-    path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]]
-) -> Iterator[tuple[int, list[str]]]:
-    for line, cells in rows:
-        if any(cells[len(header) :]):
+def _has_row(cell: str, delimiter: str) -> bool:
+    lines = cell.split("\n")[1:]
+    return any(any(map(is_number, line.split(delimiter))) for line in lines if delimiter in line)
+
+
+def _rows(path: Path, width: int, records: Iterator[tuple[int, list[str]]]) -> Iterator[Row]:
+    for line, cells in records:
+        if any(cells[width:]):
             raise InputError(
-                f"{path}, line {line} has {len(cells)} cells, but the header has {len(header)}."
+                f"{path}, line {line} has {len(cells)} cells, but the header has {width}."
             )
-        if any(cells) and cells[0][:2] not in ("#", "# "):  # but "#DIV/0!" is a cell
-            yield line, cells + [""] * (len(header) - len(cells))
+        if any(cells):
+            yield Row(line, cells[:width] + [""] * (width - len(cells)), len(cells))

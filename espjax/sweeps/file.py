@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from espjax.training.request import Request, seed_list
 
 _TABLES = ("set", "grid", "sample")
 _KEYS = ("algorithm", "env", "variant", "seeds", "steps", *_TABLES)
+_DEEPEST = 24  # tables and lists within each other
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,11 +80,29 @@ class SweepFile:
 
 
 def read_table(path: Path) -> dict[str, Any]:
+    """A TOML file's top table. An error quotes the line."""
     text = read_text(path)
     try:
-        return tomllib.loads(text)
+        table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from error
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1].strip() if place else ""
+        hint = " A number has no commas, as in 100_000 or 0.99." * bool(re.search(r"\d,\d", line))
+        quoted = f"\n  {line!r:.200}" * bool(line)
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}{quoted}") from error
+    _check_depth(path, table)
+    return table
+
+
+def _check_depth(path: Path, value: Any, keys: tuple[str, ...] = ()) -> None:
+    if len(keys) > _DEEPEST:
+        raise InputError(
+            f"{path}: {'.'.join(keys[:4]):.60}... is nested more than {_DEEPEST} deep; a setting "
+            "has a path such as agent.discount."
+        )
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_depth(path, item, (*keys, str(key)))
 
 
 def _names(table: dict[str, Any], key: str, example: str) -> list[str]:
