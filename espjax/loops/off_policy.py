@@ -63,7 +63,7 @@ class OffPolicy(Loop):
     priority_correction: Scalar = setting(
         0.4, "First β of the importance weights; it rises to 1.", low=0, high=1
     )
-    goals: Goals = group(Goals(ReplayedImitation()))
+    goals: Goals = group(Goals(imitation=ReplayedImitation()))
 
     @property
     def iteration_length(self) -> int:
