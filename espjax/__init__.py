@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from espjax import envs as envs
     from espjax import loops as loops
     from espjax import ops as ops
+    from espjax.analysis.evaluation import evaluate as evaluate
     from espjax.analysis.policies import from_policy as from_policy
+    from espjax.analysis.standalone import export as export
     from espjax.api import load as load
     from espjax.api import train as train
     from espjax.errors import EspjaxError as EspjaxError
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from espjax.runs import Run as Run
     from espjax.runs import Runs as Runs
     from espjax.settings import setting as setting
+    from espjax.store.policies import stored_policies as stored_policies
     from espjax.sweeps.api import sweep as sweep
     from espjax.tuning.api import tune as tune
     from espjax.types import FeatureSpec as FeatureSpec
@@ -48,6 +51,9 @@ _HOMES = {
     "Experiment": "experiment",
     "audit": "explanations.audit",
     "explain": "explanations.decision",
+    "evaluate": "analysis.evaluation",
+    "export": "analysis.standalone",
+    "stored_policies": "store.policies",
     "from_policy": "analysis.policies",
     "sweep": "sweeps.api",
     "tune": "tuning.api",

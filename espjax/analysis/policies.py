@@ -47,12 +47,15 @@ def from_policy(
     """A run whose actions are `policy`'s. Its explanations are post hoc.
 
     Args:
-        policy: from one observation, as the environment gives it, to the number of an action.
+        policy: From one observation, as the environment gives it, to the number of an action.
             JAX must be able to trace it.
-        env: as for `espjax.preset`, or an experiment's `env`.
-        params: the environment's.
-        features: a set's name or a list. By default the environment's first set.
-        discount: of the reward, and of features without their own.
+        env: As for `espjax.preset`, or an experiment's `env`.
+        params: The environment's parameters, if not its defaults.
+        features: A set's name or a list. By default the environment's first set.
+        discount: The discount of the reward, and of features without their own.
+
+    Returns:
+        A run to explain, audit, evaluate or export. It has no weights, and cannot train.
     """
     if not callable(policy):
         raise InputError(f"policy={policy!r} is not a function from an observation to an action.")

@@ -1,7 +1,9 @@
 """Options that several commands share."""
 
+import contextlib
+import dataclasses
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,6 +29,12 @@ KeepBuffer = Annotated[
     bool, typer.Option("--keep-buffer", help="Keep the whole state, to raise the steps later.")
 ]
 TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Also log to DIR/tensorboard.")]
+WandB = Annotated[
+    str | None, typer.Option(metavar="PROJECT", help="Also log to this Weights & Biases project.")
+]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="PATH=VALUE", help="Change a setting.")
+]
 
 
 def parse_settings(assignments: Iterable[str] | None) -> dict[str, Any]:
@@ -39,6 +47,43 @@ def parse_settings(assignments: Iterable[str] | None) -> dict[str, Any]:
         if changes.setdefault(path.strip(), value) != value:
             raise InputError(f"--set gives {path.strip()} two values; sweep it to try both.")
     return expand(changes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """The options of the commands that train. It is plain data, so it can go to a Slurm task."""
+
+    out: Path | None
+    checkpoint_seconds: float
+    keep_buffer: bool
+    tensorboard: bool
+    wandb: str | None
+
+    def __post_init__(self) -> None:
+        given = {"--keep-buffer": self.keep_buffer, "--tensorboard": self.tensorboard}
+        for flag in (flag for flag, on in (given | {"--wandb": self.wandb}).items() if on):
+            if self.out is None:
+                raise InputError(f"{flag} writes to the run folder; give one with --out DIR.")
+
+    def trackers(self) -> list[Any]:
+        """They refuse what is missing, such as their library, and have written nothing yet."""
+        from espjax.sweeps.tracking import TensorBoard, WandB
+
+        if self.out is None:
+            return []
+        boards = [TensorBoard(self.out / "tensorboard")] if self.tensorboard else []
+        return boards if self.wandb is None else [*boards, WandB(self.out, self.wandb)]
+
+    @contextlib.contextmanager
+    def options(self) -> Iterator[dict[str, Any]]:
+        """The keywords for `api.train` and the like. Train inside the block."""
+        trackers = self.trackers()
+        with trackers[-1] if self.wandb else contextlib.nullcontext():
+            yield {
+                "checkpoint_seconds": self.checkpoint_seconds,
+                "keep_buffer": self.keep_buffer,
+                "callback": (lambda rows: [log(rows) for log in trackers]) if trackers else None,
+            }
 
 
 def training_options(

@@ -1,7 +1,6 @@
 """Reading trained runs' weights, for other runs to start from."""
 
 import dataclasses
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -18,6 +17,7 @@ from espjax.errors import InputError, StoreError
 from espjax.goals.start import Policies
 from espjax.settings import values
 from espjax.store.checkpoints import Arrays
+from espjax.store.identity import differences
 from espjax.store.plan import Base, Plan
 from espjax.store.trees import from_arrays, to_arrays
 from espjax.store.tuning import runs_in
@@ -48,14 +48,9 @@ class _Weights(Policies):
         own = {f"agent.{name}": value for name, value in values(agent).items() if name in _NETWORK}
         if agent.uses_features:
             own["env.features"] = env.settings["features"]
-        stored = self.origin.settings
-        lines = "".join(
-            f"\n  {path}: stored {json.dumps(stored[path])}, asked {json.dumps(to_data(value))}"
-            for path, value in own.items()
-            if path in stored and stored[path] != to_data(value)
-        )
-        if lines:
-            raise self._refusal(f"holds {self.origin.algorithm} with another network:{lines}")
+        stored = {path: data for path, data in self.origin.settings.items() if path in own}
+        if lines := differences(stored, {path: to_data(value) for path, value in own.items()}):
+            raise self._refusal(f"holds {self.origin.algorithm} with another network:\n{lines}")
 
     def check_seeds(self, seeds: Sequence[int]) -> None:
         held = set(self.needed().get("seeds", seeds))
@@ -131,7 +126,7 @@ def _of_folder(text: str) -> Policies:
     if ids is not None and not (ids and ids[-1] < len(plan.runs)):
         raise InputError(f"loop.start_from={text}: {path} has runs 0 to {len(plan.runs) - 1}.")
     name = Path(path).expanduser().resolve().name + text.removeprefix(path)
-    return _of_runs(name, plan, folder.waves(), ids or range(len(plan.runs)))
+    return _of_runs(name, plan, folder.waves(), ids or plan.ids)
 
 
 def _of_runs(name: str, plan: Plan, waves: Sequence[WaveRecord], ids: Sequence[int]) -> Policies:

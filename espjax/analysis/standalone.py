@@ -1,0 +1,80 @@
+"""A run's greedy policy as a program that runs without espjax."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.export
+import jax.numpy as jnp
+
+from espjax.errors import InputError
+from espjax.runs import Run
+from espjax.types import PyTree
+
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+def export(run: Run) -> bytes:
+    """The greedy policy with its weights, serialised by `jax.export`.
+
+    `jax.export.deserialize(data).call(observations)` gives the actions of `run.act`, for a batch
+    of any size, on a CPU, GPU or TPU. It needs only `jax` and `flatbuffers`. JAX promises to read
+    an export for six months, so keep the run folder too.
+
+    The observations are the environment's own, with a leading axis: [batch, ...]. Dictionaries,
+    tuples and lists keep their form. Any other container becomes a dictionary of its arrays by
+    their dotted paths, since its class is not at hand. Normalising and masks are included.
+
+    An agent with memory is called as `actions, memory = call(observations, memory, first)`.
+    Where `first` [batch] is true an episode begins, and `memory` [batch, size] is ignored.
+
+    Args:
+        run: One trained run, such as `runs[0]`.
+
+    Returns:
+        The bytes to write to a file.
+    """
+    if not isinstance(run, Run):
+        raise InputError(f"{run!r:.60} is not one run; give one such as runs[0].")
+    agent, env = run.experiment.agent, run.experiment.env
+    if agent.diverged(run.state):
+        raise InputError(f"Run {run.id} has diverged: its values have blown up. Export another.")
+    observations, as_observed = _plain(
+        jax.eval_shape(env.gymnax.reset, jax.random.key(0), env.params)[0]
+    )
+    initial = jax.tree.map(jnp.asarray, agent.initial_carry(run.state))
+    memory, as_memory = _plain(initial)
+
+    def one(observation: PyTree, memory: PyTree = None, first: Any = None) -> Any:
+        if initial is None:
+            return run.act(as_observed(observation))
+        memory = jax.tree.map(functools.partial(jnp.where, first), initial, as_memory(memory))
+        action, memory = run.act_and_remember(as_observed(observation), memory)
+        return action, _plain(memory)[0]
+
+    def espjax_policy(*batches: PyTree) -> Any:
+        if env.spec.afterstate:  # each observation is a batch of its own, of candidates
+            return jax.lax.map(lambda each: one(*each), batches)
+        return jax.vmap(one)(*batches)
+
+    (batch,) = jax.export.symbolic_shape("batch")
+    inputs = (observations,) if initial is None else (observations, memory, jnp.array(True))
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype), inputs)
+    return bytes(
+        jax.export.export(jax.jit(espjax_policy), platforms=PLATFORMS)(*shapes).serialize()
+    )
+
+
+def _plain(tree: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
+    """The tree in containers that need no import, and the way back."""
+    named, structure = jax.tree.flatten_with_path(tree)
+    if _is_plain(structure):
+        return tree, lambda same: same
+    flat = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in named}
+    return flat, lambda given: jax.tree.unflatten(structure, [given[name] for name in flat])
+
+
+def _is_plain(structure: Any) -> bool:
+    kind = (structure.node_data() or [dict])[0]
+    return kind in (dict, tuple, list, type(None)) and all(map(_is_plain, structure.children()))

@@ -1,0 +1,67 @@
+"""`espjax evaluate`."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from espjax.cli import cache, choosing, common, output
+from espjax.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from espjax.store.plan import Plan
+
+
+def evaluate(
+    folder: common.RunFolder,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="env.PATH=VALUE", help="Change the environment's parameter."),
+    ] = None,
+    episodes: Annotated[int, typer.Option(metavar="N", help="Episodes for each run.")] = 100,
+    opponents: choosing.Opponents = None,
+    imports: common.Imports = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Also write a row for each run.")
+    ] = None,
+) -> None:
+    """Score the trained runs on fresh episodes, also in a changed environment."""
+    changes = common.parse_settings(assignments)
+    if out is not None and (out.suffix.lower() != ".csv" or out.name == "curves.csv"):
+        raise InputError(f"--out {out} must end in .csv, and curves.csv is a run folder's own.")
+    cache.use_compilation_cache()
+    from espjax.analysis import evaluation
+    from espjax.store import files
+
+    runs = choosing.Source(folder, imports or (), opponents=opponents or ()).runs
+    counter = output.Counter()
+    table = evaluation.evaluate(runs, changes, episodes, progress=partial(counter, "runs"))
+    counter.clear()
+    changed = "".join(f", {path}={output.brief(value)}" for path, value in changes.items())
+    print(f"Each greedy policy's mean return over {episodes:,} fresh episodes{changed}:")
+    _print_scores(runs.plan, table)
+    if out is not None:
+        files.write(out.expanduser(), files.to_csv(table))
+        print(f"Wrote {out}.")
+
+
+def _print_scores(plan: "Plan", table: "pd.DataFrame") -> None:
+    """A row for each run, or for each setting if the runs are many."""
+    if len(table) <= output.MOST_ROWS:
+        shown = table.drop(columns=["diverged", "unfinished"])
+        fates = "They have no return.", "They are scored as last stored, if at all."
+    else:
+        done = table[~table["unfinished"]]
+        returns = output.by_setting(plan, done, done["diverged"])["eval_return"]
+        shown = returns.agg(seeds="size", median="median", lowest="min", highest="max")
+        shown, fates = shown.reset_index(), (output.DIVERGED, "They are left out above.")
+    output.print_table(list(shown), map(output.cells, shown[: output.MOST_ROWS].itertuples(False)))
+    if len(shown) > output.MOST_ROWS:
+        print(f"and {len(shown) - output.MOST_ROWS:,} more settings; --out FILE.csv has every run.")
+    states = {"diverged": "diverged", "unfinished": "are unfinished"}
+    for (column, state), fate in zip(states.items(), fates, strict=True):
+        if len(rows := table[table[column]]):
+            print(f"{len(rows):,} of {len(table):,} runs {state}: {output.name_runs(rows)}. {fate}")
