@@ -1,7 +1,7 @@
 """Reports over folders whose returns are made up, so that every answer is known."""
 
-import collections
-import itertools
+import os
+import shutil
 import subprocess
 import sys
 
@@ -9,59 +9,15 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import browser  # noqa: F401
+from made_up import ODD, RATES, notes, write
+from matplotlib.figure import Figure
 
 from espjax import analysis, figures
 from espjax.errors import InputError
 from espjax.runs import Runs
 from espjax.store.folder import Folder
-from espjax.store.plan import Base, Config, Plan
 
-RATES = {"agent.rate": [0.1, 0.2, 0.3]}
-ODD = r"=<b>$\oops_{$ & ../x"
-
-
-def write(
-    path,
-    score=lambda seed, *values: seed,
-    algorithm="dqn",
-    env="Pole",
-    seeds=range(8),
-    steps=1000,
-    evaluations=4,
-    reached=lambda seed: np.inf,
-    fixed=None,
-    grid=None,
-):
-    """A folder whose returns rise in a line to `score`. With NaN, a run diverges half way."""
-    grid = grid or {}
-    settings = {"loop.steps": steps, "loop.evaluations": evaluations, **(fixed or {})}
-    points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-    plan, _ = Plan(versions={"jax": "9.8.7"}, device="abacus").including(
-        [Base(algorithm, env, settings)], [Config(0, point) for point in points], seeds
-    )
-    waves = collections.defaultdict(list)  # runs that stop at the same step share one
-    for run, (config, seed) in enumerate(plan.runs):
-        final = score(seed, *points[config].values())
-        # As on-policy loops do, these fall a little short of their budget.
-        for step in np.arange(1, evaluations + 1) * (steps - 4) // evaluations:
-            value = 0 if np.isnan(final) and step < steps / 3 else final * step / (steps - 4)
-            if step <= reached(seed):
-                waves[reached(seed)].append([step, run, value, np.isnan(value), 1 / step])
-    folder = Folder(path)
-    folder.save_plan(plan)
-    for stop, rows in waves.items():
-        table = pd.DataFrame(
-            sorted(rows), columns=["step", "run", "eval_return", "diverged", "loss"]
-        )
-        wave = folder.new_wave(table["run"].unique().tolist())
-        wave.save_curves(table)
-        if stop >= steps:
-            wave.finish(plan)
-    return path
-
-
-def notes(runs):
-    return " ".join(analysis.notes(runs))
+UNEVEN = [0, 10, 100, 500, 1000]
 
 
 def test_runs_and_their_slices_are_read_like_folders(tmp_path):
@@ -80,7 +36,7 @@ def test_folders_pool_their_seeds_and_count_each_once(tmp_path):
     folders = [stopped, write(tmp_path / "b", seeds=range(4, 12)), stopped]
     (row,) = analysis.summary(folders).itertuples()
     assert (row.seeds, row.unfinished, row.iqm) == (12, 0, 5.5)
-    assert "8 runs repeat" in notes(folders)
+    assert "8 runs are copies" in notes(folders)
 
 
 def test_one_algorithm_with_other_settings_gets_other_labels(tmp_path):
@@ -124,7 +80,7 @@ def test_different_budgets_are_compared_only_at_a_shared_step(tmp_path):
     cut = analysis.collect([short, long], step=1000)
     assert list(analysis.summary(cut)["iqm"]) == pytest.approx([10.35, 7.5])
     assert list(analysis.improvement(cut)["probability"]) == [1]
-    with pytest.raises(InputError, match=r"ppo on Pole.* no evaluation at step 500 .*332 or 665"):
+    with pytest.raises(InputError, match=r"ppo on Pole.* no evaluation at step 500 .*--step 998"):
         analysis.collect([short, long], step=500)
     with pytest.raises(InputError, match="dqn on Pole, with a budget of 1,000"):
         analysis.collect([short, long], step=2000)
@@ -189,12 +145,22 @@ def test_a_page_is_made_when_no_run_has_a_return(tmp_path, options):
 
 
 def test_bad_commands_are_refused_with_the_reason(cli, tmp_path):
-    empty = write(tmp_path / "empty", reached=lambda seed: 0)
+    empty = write(tmp_path / "empty", at=UNEVEN, reached=lambda seed: 0)
+    full = write(tmp_path / "full")
     for arguments, reason in [
         ([tmp_path / "none"], "does not exist"),
         ([empty], "No run has been evaluated"),
         ([empty, "--out", empty / "plan.json"], "not an HTML file"),
         ([empty, "--export", empty / "plan.json"], "is a file"),
+        ([full, "--step", "1" * 23], "longest budget, which is 1,000"),
+        ([full, "--step", "1" * 400], "longest budget, which is 1,000"),
+        ([full, "--label", "Ours"], "not NAME=TEXT"),
+        ([full, "--label", "dqm=Ours"], "did you mean 'dqn'"),
+        ([full, "--label", "dqn= "], "not a name"),
+        ([full, "--label", "dqn=A", "--label", "dqn=B"], "twice for dqn"),
+        ([full, "--threshold", "1,000"], "not a return"),
+        ([full, "--threshold", "nan"], "not a return"),
+        ([full, "--threshold", "Pale=3"], "did you mean 'Pole'"),
     ]:
         result = cli("report", *arguments)
         assert result.code == 1
@@ -211,6 +177,117 @@ def test_a_report_imports_no_environment_and_none_of_the_users_code(tmp_path):
     assert subprocess.run([sys.executable, "-c", code, tmp_path]).returncode == 0
 
 
+def test_status_loads_no_jax(tmp_path):
+    code = (
+        "import sys; from espjax.cli.status import status; status(sys.argv[1]); "
+        "assert not {'jax', 'scipy'} & set(sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code, write(tmp_path)]).returncode == 0
+
+
+def test_runs_that_never_reach_the_threshold_count_as_the_slowest(tmp_path):
+    # Seed s has the return 100 s at the end, half of that at step 500, and a tenth at step 100.
+    def score(seed):
+        return np.nan if seed == 0 else 100 * seed
+
+    write(tmp_path, score, seeds=range(9), at=UNEVEN, seconds=lambda step, seed: 3 + step / 100)
+    (row,) = analysis.speed(tmp_path, threshold=65).itertuples()  # 100, 100, 500 × 5, 1000, never
+    assert (row.seeds, row.reached, row.steps_low, row.steps, row.steps_high) == (
+        9,
+        8,
+        100,
+        500,
+        1000,
+    )
+    assert (row.seconds_low, row.seconds, row.seconds_high) == (4, 8, 13)
+    table = analysis.speed(tmp_path, {"Pole": 550})
+    assert table[["reached", "steps_low", "steps"]].to_numpy().tolist() == [[3, 1000, np.inf]]
+    assert "| not reached | [1,000, not reached] |" in analysis.to_markdown(table)
+
+
+def test_the_default_threshold_is_near_the_best_of_each_world(tmp_path):
+    def folder(name, final, **options):
+        return write(tmp_path / name, lambda seed: final, name, at=UNEVEN, **options)
+
+    folders = [folder("a", 200), folder("b", 100), folder("c", 10, fixed={"env.gravity": 1})]
+    table = analysis.speed([*folders, folder("flat", 0, env="Other")])
+    assert list(table["threshold"]) == pytest.approx([180, 180, 9])
+    assert list(table["steps"]) == [1000, np.inf, 1000] and "seconds" not in table
+
+
+def test_the_area_weighs_steps_and_is_over_the_same_ones_for_all(tmp_path):
+    def late(step, seed):
+        return {0: 0, 10: 100, 100: 100, 500: 0, 1000: 0}[step] + seed
+
+    early = write(tmp_path / "early", at=UNEVEN, eval_return=late)
+    long = write(tmp_path / "long", lambda seed: 30, "ppo", steps=3000, at=[0, 800, 1600, 3000])
+    table = analysis.area([early, long])
+    assert list(table["iqm"]) == pytest.approx([(500 + 9000 + 20000) / 1000 + 3.5, 5])
+    assert table.loc[0, "low"] < table.loc[0, "iqm"] < table.loc[0, "high"]
+    assert table[["from_step", "to_step"]].to_numpy().tolist() == [[0, 1000]] * 2
+    # An old folder starts late, and nothing is made up for it.
+    old = write(tmp_path / "old", lambda seed: np.nan if seed < 3 else 1, "sac", at=[500, 1000])
+    assert list(analysis.area([long, old])["iqm"]) == pytest.approx([7.5, -np.inf])
+
+
+def test_labels_name_folders_algorithms_and_environments(cli, tmp_path):
+    folders = [write(tmp_path / f"rate={n}", fixed={"agent.rate": n}) for n in (1, 2)]
+    rival = write(tmp_path / "rival", algorithm="ppo")
+    names = [f"{folders[0]}/=λ=1", f"{folders[1]}=λ=2", "ppo=PPO", "Pole=The pole"]
+    options = [word for name in names for word in ("--label", name)]
+    text = cli("report", *folders, rival, *options, "--threshold", "Pole=2.25").text
+    rows = [" ".join(line.split()) for line in text.splitlines()]
+    assert any(row.startswith("The pole λ=1 λ=2 0.500") for row in rows)
+    assert any(row.startswith("The pole PPO 2.250 8 5") for row in rows)
+    table = analysis.summary({"Ours": folders, "Theirs": rival})
+    assert list(table["setting"]) == ["Ours rate=1", "Ours rate=2", "Theirs"]
+
+
+def test_figures_draw_any_metric_on_the_users_axes(tmp_path):
+    def sold(step, seed):
+        return seed + step if step else np.nan
+
+    sweep = write(tmp_path / "sweep", grid=RATES, at=UNEVEN, info_sold=sold)
+    runs = analysis.collect({"_a $x$": sweep, "without": write(tmp_path / "other", at=UNEVEN)})
+    figure = Figure()
+    curves, dots, line, profile, panel = figure.subplots(5)
+    assert figures.learning_curves(runs, "info_sold", ax=curves) is figure
+    figures.spread(runs, "info_sold", ax=dots)
+    figures.sensitivity(runs, "info_sold", ax=line)
+    figures.profiles(runs, metric="info_sold", ax=profile)
+    figures.losses(runs, metric="info_sold", ax=panel)
+    figure.savefig(tmp_path / "figure.png")
+
+    assert [list(own.get_ydata()) for own in curves.lines] == [[13.5, 103.5, 503.5, 1003.5]] * 3
+    assert list(panel.lines[0].get_ydata()) == [13.5, 103.5, 503.5, 1003.5]
+    assert list(dots.lines[0].get_xdata()) == list(range(1000, 1008))
+    assert list(line.lines[0].get_ydata()) == [1003.5] * 3
+    assert profile.get_xlim() == pytest.approx((1004, 1007), abs=0.1)  # the seeds held out
+    assert curves.get_legend().texts[0].get_text() == r"_a \$x\$ rate=0.1"
+    assert len(figure.axes) == 5 and not figure.legends
+    assert [ax.get_title() for ax in figures.losses(runs).axes] == ["loss", "info_sold"]
+    with pytest.raises(InputError, match="did you mean 'info_sold'"):
+        figures.spread(runs, "info_sol")
+    with pytest.raises(InputError, match="one for each environment: here 1"):
+        figures.learning_curves(runs, ax=[curves, dots])
+
+
+def test_an_export_removes_what_is_left_of_the_last_one_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setattr(figures.paper.PaperFigure, "to_bytes", lambda *_: b"quickly")
+    first = write(tmp_path / "first", lambda seed: np.nan if seed == 0 else 1, env="brax/ant")
+    second, out = figures.Report(write(tmp_path / "second")), tmp_path / "paper"
+    assert out / "curves-brax-ant.pdf" in figures.Report(first).export(out)
+    own = {out / "diverged.md", out / "curves-mine.pdf"}
+    for path in own:
+        path.write_text("My own work")
+
+    assert {*second.export(out), *own} == set(out.glob("[!.]*"))
+
+    next(out.glob(".*")).unlink()  # as an earlier version left it
+    with pytest.raises(InputError, match=r"earlier report.*diverged\.md"):
+        second.export(out)
+
+
 @pytest.fixture(scope="module")
 def written(cli, tmp_path_factory):
     """The page and the files for a sweep with a diverged run, and a rival with an odd name."""
@@ -220,7 +297,7 @@ def written(cli, tmp_path_factory):
         return np.nan if (seed, rate) == (0, 0.3) else seed + 10 * rate
 
     sweep = write(root / "sweep", score, env=ODD, seeds=range(10), grid=RATES)
-    rival = write(root / "rival", algorithm=ODD, env=ODD)
+    rival = write(root / "rival", algorithm=ODD, env=ODD, fixed={"agent.wide": "w" * 99})
     result = cli("report", sweep, rival, "--out", root / "page.html", "--export", root / "files")
     assert result.code == 0
     return root, result.text
@@ -238,6 +315,23 @@ def test_the_command_prints_tables_and_exports_every_format(written):
     assert list(pd.read_csv(root / "files/summary.csv")["iqm"]) == [5.5, 6.5, 7.5, 3.5]
 
 
+def test_every_exported_table_compiles(written, tmp_path):
+    if shutil.which("pdflatex") is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("pdflatex is not on the PATH")
+    names = [r"\input{x} 5% #1 ~^", '[a] -- `b` "c"', "*ε-greedy, Δ ≤ 1, naïve"]
+    folders = {
+        name: write(tmp_path / str(n), lambda seed, n=n: -seed - n) for n, name in enumerate(names)
+    }
+    tables = [path.read_text() for path in written[0].glob("files/*.tex")]
+    tables.append(analysis.to_latex(analysis.comparison(folders)))
+    start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+    (tmp_path / "paper.tex").write_text("\n\n".join([start, *tables, r"\end{document}"]))
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+    assert result.returncode == 0, result.stdout
+    assert len(tables) == 10 and r"\textbf{$-$3.500" in tables[-1]
+
+
 def test_the_page_shows_everything_in_a_browser_with_no_other_file(written, browser):  # noqa: F811
     page, requests, messages = browser.new_page(viewport={"width": 400, "height": 800}), [], []
     page.on("request", lambda request: requests.append(request.url))
@@ -253,5 +347,10 @@ def test_the_page_shows_everything_in_a_browser_with_no_other_file(written, brow
     assert page.locator("#summary tbody tr").last.locator("td").nth(1).inner_text() == ODD
     assert "0.1; 0.2; 0.3" in page.locator("#settings").inner_text()
     assert "9.8.7" in page.locator("#versions").inner_text()
+    assert page.locator("#comparison strong").all_inner_texts()[0].startswith("10.00")
+    first = page.locator("#settings td").first
+    before = first.bounding_box()["x"]
+    assert page.locator("#settings .table").evaluate("e => (e.scrollLeft = 999, e.scrollLeft)") > 0
+    assert first.bounding_box()["x"] == pytest.approx(before, abs=1)
     page.get_by_role("link", name="Diverged runs").click()
     assert "dqn rate=0.3" in page.locator(":target").inner_text()

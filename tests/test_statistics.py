@@ -12,6 +12,8 @@ from espjax import analysis
 from espjax.analysis import labels
 from espjax.errors import InputError
 
+RATES = np.linspace(0.005, 0.995, 100)
+
 
 @pytest.mark.parametrize("seeds", [1, 3, 4, 7, 16, 33])
 def test_iqm_is_scipys_trimmed_mean(seeds):
@@ -34,17 +36,65 @@ def test_a_diverged_run_ranks_last_and_is_not_dropped():
         # Twice the integral of the quantile function from 1/4 to 3/4.
         (lambda rng, size: rng.exponential(size=size), 1 - 1.5 * np.log(0.75) + np.log(0.25) / 2),
         (lambda rng, size: np.minimum(rng.random(size), 0.5), 0.4375),
-        (lambda rng, size: rng.random(size) < 0.6, 0.7),
     ],
-    ids=["normal", "skewed", "ceiling", "solved or not"],
+    ids=["normal", "skewed", "ceiling"],
 )
 def test_iqm_intervals_cover_the_true_value_with_16_seeds(draw, truth):
     _, low, high = analysis.iqm_interval(draw(np.random.default_rng(0), (600, 16)))
     assert 0.92 <= np.mean((low <= truth) & (truth <= high)) <= 0.98
 
 
+def outcomes(seeds):
+    """A sample for each number of successes, [seeds + 1, seeds], and their chances by rate."""
+    wins = np.arange(seeds + 1)
+    return 1.0 * (np.arange(seeds) < wins[:, None]), stats.binom.pmf(wins, seeds, RATES[:, None])
+
+
+@pytest.mark.parametrize("seeds", [5, 8, 12, 13, 16, 50])
+@pytest.mark.parametrize(("failure", "success"), [(0, 1), (9, 500), (-200, -13)])
+def test_iqm_intervals_cover_every_rate_of_success(seeds, failure, success):
+    samples, chances = outcomes(seeds)
+    value, low, high = analysis.iqm_interval(failure + (success - failure) * samples)
+    truth = failure + (success - failure) * np.clip(2 * RATES[:, None] - 0.5, 0, 1)
+    assert (chances * ((low <= truth) & (truth <= high))).sum(axis=1).min() >= 0.95
+    assert (low <= value).all() and (value <= high).all()
+
+
+@pytest.mark.parametrize("seeds", [5, 8])
+def test_improvement_intervals_cover_every_two_rates_of_success(seeds):
+    samples, chances = outcomes(seeds)
+    each = [[analysis.probability_of_improvement([(a, b)]) for b in samples] for a in samples]
+    _, low, high = np.moveaxis(each, -1, 0)
+    truth = (0.5 + np.subtract.outer(RATES, RATES) / 2)[..., None, None]
+    covered = np.einsum("pa,qb,pqab->pq", chances, chances, (low <= truth) & (truth <= high))
+    assert covered.min() >= 0.92 and covered.mean() >= 0.95
+
+
+def test_seeds_that_all_agree_leave_doubt_until_there_are_13():
+    assert analysis.iqm_interval(np.ones(8)) == pytest.approx((1, 2 * 0.025 ** (1 / 8) - 0.5, 1))
+    assert analysis.iqm_interval([500] * 12) == (500, -np.inf, np.inf)
+    assert analysis.iqm_interval([500] * 13) == (500, 500, 500)
+    assert analysis.iqm_interval([np.nan] + [500] * 7) == (500, -np.inf, 500)
+
+
+@pytest.mark.parametrize(("seeds", "outside"), [(5, 0), (8, 0), (9, 1), (16, 3), (100, 39)])
+def test_a_medians_interval_is_the_narrowest_pair_of_ranks_that_covers(seeds, outside):
+    assert 2 * stats.binom.cdf(outside + 1, seeds, 0.5) > 0.05
+    assert 2 * stats.binom.cdf(outside, seeds, 0.5) <= (0.05 if seeds > 5 else 0.0626)
+    estimate = analysis.median_interval(np.arange(seeds)[::-1])
+    assert estimate == ((seeds - 1) // 2, outside, seeds - 1 - outside)
+
+
+def test_an_interval_is_the_same_alone_and_beside_others():
+    scores = np.random.default_rng(0).normal(size=(300, 7))
+    assert np.transpose(analysis.iqm_interval(scores))[9] == pytest.approx(
+        analysis.iqm_interval(scores[9])
+    )
+
+
 def test_the_bootstrap_keeps_each_stratum_at_its_size():
-    assert analysis.iqm_interval(np.zeros(8), np.ones(8)) == (0.5, 0.5, 0.5)
+    noise = np.arange(8) * 1e-9
+    assert analysis.iqm_interval(noise, 1 + noise) == pytest.approx((0.5, 0.5, 0.5))
     assert analysis.iqm_interval([0, 1] * 8).low < 0.25
 
 
@@ -52,7 +102,7 @@ def test_a_stratum_with_more_seeds_weighs_no_more():
     few, many = [np.nan, 3, 9, 20], [1, 2, 4, 5, 6, 7, 8, 30]
     twice = np.nan_to_num([*few, *few, *many], nan=-np.inf)
     assert analysis.iqm(few, many) == pytest.approx(stats.trim_mean(twice, 0.25))
-    assert analysis.iqm_interval(np.zeros(8), np.ones(40)) == pytest.approx((0.5, 0.5, 0.5))
+    assert analysis.iqm_interval(np.arange(8) * 1e-9, np.ones(40)) == pytest.approx((0.5,) * 3)
 
 
 def test_an_interval_does_not_depend_on_the_order_of_seeds():
@@ -87,7 +137,7 @@ def test_a_few_seeds_that_do_not_overlap_leave_doubt():
     reverse = analysis.probability_of_improvement([(range(5), range(5, 10))])
     assert reverse == pytest.approx((0, 0, 1 - low))
     value, low, high = analysis.probability_of_improvement([([500] * 16, [500] * 16)])
-    assert 0.4 < low < value == 0.5 < high < 0.6
+    assert 0.35 < low < value == 0.5 < high < 0.65
 
 
 def test_improvement_intervals_cover_the_true_value_with_16_seeds():
@@ -97,22 +147,22 @@ def test_improvement_intervals_cover_the_true_value_with_16_seeds():
     assert 0.92 <= np.mean((low <= truth) & (truth <= high)) <= 0.98
 
 
-def test_a_profile_weighs_environments_equally_and_has_wilsons_band():
+def test_a_profile_weighs_environments_equally_and_has_an_exact_band():
     profile = analysis.performance_profile([[1, 2, np.nan, 4], [0, 3]], [-5, 2, 4])
     assert profile.value == pytest.approx([(3 / 4 + 1) / 2, (1 / 4 + 1 / 2) / 2, 0])
-    wilson = stats.binomtest(3, 16).proportion_ci(method="wilson")
-    assert analysis.performance_profile([range(16)], 12)[1:] == pytest.approx(tuple(wilson))
+    exact = stats.binomtest(3, 16).proportion_ci(method="exact")
+    assert analysis.performance_profile([range(16)], 12)[1:] == pytest.approx(tuple(exact))
 
 
 def test_labels_differ_even_where_values_print_alike():
-    assert labels.distinct("dqn", [{"agent.a": 1, "agent.b": b} for b in (2, 3)]) == [
-        "dqn b=2",
-        "dqn b=3",
-    ]
+    def names(settings):
+        return [labels.joined("dqn", own) for own in labels.distinct(settings)]
+
+    assert names([{"agent.a": 1, "agent.b": b} for b in (2, 3)]) == ["dqn b=2", "dqn b=3"]
     many = [{f"agent.{name}": value for name in "abcde"} for value in (1, 2)]
-    assert labels.distinct("dqn", many) == ["dqn a=1 …", "dqn a=2 …"]
+    assert names(many) == ["dqn a=1 …", "dqn a=2 …"]
     maps = [{"env.map": "." * 99 + end} for end in "ST"]
-    assert len(set(labels.distinct("dqn", maps))) == 2
+    assert len(set(names(maps))) == 2 and names(maps[::-1]) == names(maps)[::-1]
 
 
 def test_exported_text_stays_text():

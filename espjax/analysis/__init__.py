@@ -2,17 +2,20 @@
 
 from espjax.analysis.cautions import notes
 from espjax.analysis.export import to_csv, to_latex, to_markdown
+from espjax.analysis.learning import area, speed
 from espjax.analysis.results import Results, collect
 from espjax.analysis.statistics import (
     Estimate,
     iqm,
     iqm_interval,
+    median_interval,
     performance_profile,
     probability_of_improvement,
 )
 from espjax.analysis.tables import (
     aggregate,
     best,
+    comparison,
     diverged,
     improvement,
     settings,
@@ -25,16 +28,20 @@ __all__ = [
     "Estimate",
     "Results",
     "aggregate",
+    "area",
     "best",
     "collect",
+    "comparison",
     "diverged",
     "improvement",
     "iqm",
     "iqm_interval",
+    "median_interval",
     "notes",
     "performance_profile",
     "probability_of_improvement",
     "settings",
+    "speed",
     "summary",
     "to_csv",
     "to_latex",

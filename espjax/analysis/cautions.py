@@ -1,73 +1,109 @@
 """What a reader must know before trusting the tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from espjax.analysis import labels, selection
-from espjax.analysis.results import Results, Sources, collect
+from espjax.analysis.arms import grouped
+from espjax.analysis.results import Results, Sources, collect, shared_steps
 from espjax.analysis.statistics import FEWEST_SEEDS
 
 _MOST_NAMES = 4
 
 
 def notes(runs: Sources) -> list[str]:
-    """A sentence or two for each thing that was left out, ranked last or not compared."""
+    """What was left out, ranked last or not compared, and why.
+
+    Args:
+        runs: as for `collect`.
+
+    Returns:
+        A sentence or two for each such thing.
+    """
     results = collect(runs)
-    return [*_on_runs(results), *_on_seeds(results), *_on_fairness(results)]
+    return [*_on_runs(results), *_on_choices(results), *_on_tasks(results), *_on_steps(results)]
 
 
 def _on_runs(results: Results) -> Iterator[str]:
-    runs = results.runs
+    runs, estimates = results.runs, results.estimates.dropna(subset="value")
     if count := runs["diverged_at"].count():
         yield (
             f"{count:,} of {len(runs):,} runs diverged. They rank below all others, so a figure "
             "that depends on one reads -inf."
         )
     if count := runs["score"].isna().sum():
-        reached = runs.loc[runs["reached"] > 0, "reached"].min()
         yield (
             f"{count:,} of {len(runs):,} runs are unfinished. They have no score, and are in the "
-            f"curves as far as they got. Every run that was evaluated has reached --step {reached}."
+            "curves as far as they got."
         )
     if results.repeats:
-        yield f"{results.repeats:,} runs repeat the settings and seed of another, and count once."
-
-
-def _on_seeds(results: Results) -> Iterator[str]:
-    entries = selection.entries(results)
-    counts = [len(results.scores(arm)) for arm in results.arms]
-    if few := sum(0 < count < FEWEST_SEEDS for count in counts):
+        yield f"{results.repeats:,} runs are copies of others, and count once."
+    if split := {
+        arm.settings["source"] for arm in results.arms.values() if "source" in arm.settings
+    }:
         yield (
-            f"{few:,} of {len(counts):,} settings have too few seeds for an interval, which needs "
-            f"{FEWEST_SEEDS}."
+            "These have the same stored settings, but other curves for the same seed, so they "
+            f"are not pooled: {_some(split)}. Their code, devices or versions differ."
         )
-    sweeps = [set(group) for group in selection.sweeps(results) if len(group) > 1]
-    winners = [entry for entry in entries if any(entry.arm in group for group in sweeps)]
-    if len(winners) < len(sweeps):
+    if few := estimates["low"].isna().sum():
         yield (
-            "A sweep has no best setting yet: that needs finished seeds to choose on, and others "
+            f"{few:,} of {len(results.arms):,} settings have too few seeds for an interval, which "
+            f"needs {FEWEST_SEEDS}."
+        )
+    if (estimates["high"] == float("inf")).any():
+        yield "Where all seeds score the same, it takes 13 of them to bound the IQM."
+    plans = [origin.plan.versions | {"device": origin.plan.device} for origin in results.origins]
+    if changed := sorted(map(labels.text, labels.differing(plans))):
+        yield f"The sources were trained with a different {', '.join(changed)}."
+
+
+def _on_choices(results: Results) -> Iterator[str]:
+    tuned = [group for group in selection.rivals(results) if len(group) > 1]
+    winners = [entry for entry in selection.entries(results) if entry.among]
+    arms = [[results.arms[number] for number in group] for group in tuned]
+    if by_hand := {own[0].method for own in arms if len({arm.sweep for arm in own}) > 1}:
+        yield (
+            f"The settings of {_some(by_hand)} count as tuning: the best is chosen on some seeds "
+            "and compared on the others. If they are different methods, give each folder a label."
+        )
+    if sum(entry.among > 1 for entry in winners) < len(tuned):
+        yield (
+            "A method has no best setting yet: that needs finished seeds to choose on, and others "
             "to report on."
         )
+    if equal := {f"{e.method} on {e.task}" for e in winners if 1 < e.among == len(e.tied)}:
+        yield f"No setting is best, as all tie on the seeds that choose: {_some(equal)}."
     if any(len(entry.scores) < FEWEST_SEEDS for entry in winners):
         yield (
-            "A sweep's best setting has too few seeds left for an interval; "
+            "A best setting has too few seeds left for an interval; "
             f"{2 * FEWEST_SEEDS} seeds leave {FEWEST_SEEDS} after choosing."
         )
 
 
-def _on_fairness(results: Results) -> Iterator[str]:
+def _on_tasks(results: Results) -> Iterator[str]:
     for env in results.envs:
         arms = [arm for arm in results.arms.values() if arm.env == env]
-        if len(tasks := list(dict.fromkeys(arm.task for arm in arms))) > 1:
-            names = "; ".join(tasks[:_MOST_NAMES]) + "; …" * (len(tasks) > _MOST_NAMES)
-            yield f"These differ in budget or parameters, and are not compared: {names}."
-        budgets = {arm.settings["loop.steps"] for arm in arms}
-        if len(budgets) > 1 and results.step is None:
-            yield f"To compare the budgets on {labels.text(env)}, try --step {min(budgets)}."
-        if results.step is not None and max(budgets) > results.step:
+        if len(tasks := {arm.task for arm in arms}) > 1:
+            yield f"These differ in budget or parameters, and are not compared: {_some(tasks)}."
+        if results.step is not None and any(a.settings["loop.steps"] > results.step for a in arms):
             yield (
-                f"Runs on {labels.text(env)} are scored at step {results.step:,}, before their "
-                "end. Schedules follow a run's whole budget, so a shorter run would differ."
+                f"Runs on {env} are scored at step {results.step:,}, before their end. Schedules "
+                "follow a run's whole budget, so a shorter run would differ."
             )
-    plans = [origin.plan.versions | {"device": origin.plan.device} for origin in results.origins]
-    if changed := labels.differing(plans):
-        yield f"The sources were trained with a different {', '.join(map(labels.text, changed))}."
+
+
+def _on_steps(results: Results) -> Iterator[str]:
+    """A step that lets more runs be compared. It is one that `collect` accepts."""
+    worlds = grouped(results.arms, lambda arm: arm.world)
+    unequal = any(len({results.arms[n].task for n in group}) > 1 for group in worlds)
+    behind = (results.runs["score"].isna() & (results.runs["reached"] > 0)).any()
+    if not (unequal or behind):
+        return
+    if len(steps := shared_steps(results.curves)):
+        yield f"To compare the runs at the last evaluation that they share, use --step {steps[-1]}."
+    else:
+        yield "There is no step at which every run was evaluated, so none to compare them all at."
+
+
+def _some(names: Iterable[str]) -> str:
+    ordered = sorted(names, key=lambda name: (len(name), name))
+    return "; ".join(ordered[:_MOST_NAMES]) + "; …" * (len(ordered) > _MOST_NAMES)

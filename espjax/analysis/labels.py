@@ -1,10 +1,11 @@
 """Short names that tell settings apart."""
 
+import collections
 import json
-from collections.abc import Sequence
+import zlib
+from collections.abc import Collection, Mapping, Sequence
 
-from espjax.store.plan import Settings
-from espjax.store.values import Data
+from espjax.store.identity import Data, Settings, essence
 
 _MOST_PATHS = 3
 _LONGEST = 32
@@ -19,6 +20,12 @@ def text(value: Data) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
+def exact(value: Data) -> str:
+    """As `text`, with the digest of an object's code."""
+    coded = isinstance(value, dict) and "code" in value
+    return f"{text(value)} (code {value['code']})" if coded else text(value)
+
+
 def brief(value: Data) -> str:
     """A stored value for a label, in which two values may read the same."""
     if isinstance(value, float):
@@ -30,32 +37,47 @@ def brief(value: Data) -> str:
 def differing(settings: Sequence[Settings]) -> list[str]:
     """The paths that do not have one value throughout."""
     paths = dict.fromkeys(path for own in settings for path in own)
-    return [p for p in paths if any(own.get(p) != settings[0].get(p) for own in settings)]
+    values = ((path, [own.get(path) for own in settings]) for path in paths)
+    unequal = ((path, own) for path, own in values if own.count(own[0]) < len(own))  # quickly
+    return [path for path, own in unequal if len({repr(essence(value)) for value in own}) > 1]
 
 
-def distinct(name: str, settings: Sequence[Settings], first: Sequence[str] = ()) -> list[str]:
-    """`name` with what differs, for each of `settings`. The paths in `first` are always shown."""
-    paths = differing(settings)
-    shown = paths if len(paths) <= _MOST_PATHS else _enough(settings, paths, first)
+def distinct(settings: Sequence[Settings], first: Collection[str] = ()) -> list[dict[str, str]]:
+    """For each of `settings`, what tells it from the others. Paths in `first` are always shown."""
+    every = {path: _told_apart(settings, path) for path in sorted(differing(settings))}
+    shown = list(every) if len(every) <= _MOST_PATHS else _enough(every, first)
     names = [path.partition(".")[2] or path for path in shown]
     if len(set(names)) < len(names):
         names = shown
-    more = ["…"] * (len(shown) < len(paths))
-    labels = []
-    for own in settings:
-        parts = [f"{name}={brief(own.get(path))}" for name, path in zip(names, shown, strict=True)]
-        labels.append(" ".join([text(name), *parts, *more]))
-    if len(set(labels)) < len(labels):
-        return [f"{label} #{number}" for number, label in enumerate(labels, 1)]
-    return labels
+    more = {"…": ""} if len(shown) < len(every) else {}
+    return [
+        {name: every[p][row] for name, p in zip(names, shown, strict=True) if p in own} | more
+        for row, own in enumerate(settings)
+    ]
 
 
-def _enough(settings: Sequence[Settings], paths: list[str], first: Sequence[str]) -> list[str]:
+def joined(name: str, parts: Mapping[str, str]) -> str:
+    """A label from a name and what `distinct` gave."""
+    words = (key if key == "…" else f"{key}={value}" for key, value in parts.items())
+    return " ".join([name, *words])
+
+
+def _told_apart(settings: Sequence[Settings], path: str) -> list[str]:
+    """Each value in brief. Different ones that read the same, such as edited code, get a digest."""
+    values = [(brief(own.get(path)), repr(essence(own.get(path)))) for own in settings]
+    counts = collections.Counter(short for short, _ in set(values))
+    return [
+        f"{short}#{zlib.crc32(whole.encode()):08x}" if counts[short] > 1 else short
+        for short, whole in values
+    ]
+
+
+def _enough(values: Mapping[str, list[str]], first: Collection[str]) -> list[str]:
     def kinds(chosen: list[str]) -> int:
-        return len({repr([own.get(path) for path in chosen]) for own in settings})
+        return len(set(zip(*(values[path] for path in chosen), strict=True))) or 1
 
-    shown = [path for path in paths if path in first]
-    for path in paths:
+    shown = [path for path in values if path in first]
+    for path in values:
         if kinds([*shown, path]) > kinds(shown):
             shown.append(path)
     return shown

@@ -1,94 +1,128 @@
-"""Runs from several folders, pooled by their settings and scored once each."""
+"""Runs from several folders, pooled by their identity and scored once each."""
 
-import collections
 import dataclasses
 import functools
-import json
-import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from espjax.analysis import labels
+from espjax.analysis.arms import NEAR, Arm, name_arms
+from espjax.analysis.sources import Labels, Origin, Reading, Source, read_all
 from espjax.analysis.statistics import Estimate, iqm_interval
 from espjax.errors import InputError, unknown
-from espjax.store import folder
-from espjax.store.plan import Plan, Settings
-from espjax.store.tuning import runs_in
 
-if TYPE_CHECKING:
-    from espjax.runs import Runs
+Listed: TypeAlias = "Source | Sequence[Source]"
+Sources: TypeAlias = "Results | Listed | Mapping[str, Listed]"
 
-Source: TypeAlias = "Runs | str | os.PathLike[str]"
-Sources: TypeAlias = "Results | Source | Sequence[Source]"
-
-_NEAR = 0.95  # an evaluation stands for a later step if it has had this share of it
-_NOT_METRICS = ("algorithm", "env", "seed")
-
-
-class Origin(NamedTuple):
-    name: str
-    plan: Plan
-    runs: "Runs | None"  # None for a folder, of which only plans and curves were read
-
-
-@dataclasses.dataclass
-class Arm:
-    """An algorithm on an environment with one value for every setting. Its runs differ by seed."""
-
-    algorithm: str
-    env: str
-    settings: Settings
-    swept: list[str] = dataclasses.field(default_factory=list)
-    label: str = ""  # unique within the environment
-    task: str = ""  # the same for arms with one environment, its parameters and one budget
-
-    @functools.cached_property
-    def sweep(self) -> str:
-        """The same for the arms that differ in swept settings alone."""
-        fixed = {path: value for path, value in self.settings.items() if path not in self.swept}
-        return json.dumps([self.algorithm, self.env, fixed], sort_keys=True)
+RETURN = "eval_return"
+RUN = ["arm", "seed"]  # the columns that identify a run
 
 
 @dataclasses.dataclass(frozen=True)
 class Results:
-    """What `collect` gives. Every table and figure accepts it in place of the runs."""
+    """What `collect` gives. Every table and figure accepts it in place of the runs.
+
+    Attributes:
+        arms: by number, each setting of a method on an environment.
+        runs: a row per run, with its `arm`, `seed`, `origin`, `run`, `reached`, `ended`,
+            `diverged_at`, `step`, `score` and `chooses`. The score is -inf after divergence, and
+            NaN for a run that has not got to its end.
+        curves: a row per evaluation, with `arm`, `seed`, `step` and the metrics. The return is
+            -inf after divergence.
+        origins: the sources, in the order given.
+        step: at which the runs are scored, if not at their ends.
+        repeats: the number of runs that were given twice, and count once.
+    """
 
     arms: dict[int, Arm]
-    # A row per run: arm, seed, origin, run, reached, ended, diverged_at, step, score, chooses.
-    # The score is -inf after divergence, and NaN for a run that has not got to its end.
     runs: pd.DataFrame
-    curves: pd.DataFrame  # arm, seed, step, eval_return (-inf after divergence), other metrics
+    curves: pd.DataFrame
     origins: list[Origin]
-    step: int | None = None  # at which the runs are scored, if not at their ends
-    repeats: int = 0  # runs left out because the same settings and seed were given before
-    _estimates: dict[int, Estimate] = dataclasses.field(default_factory=dict, repr=False)
+    step: int | None = None
+    repeats: int = 0
+    metric: str = RETURN  # what `scores` and `estimates` are of; see `measuring`
 
     @property
     def envs(self) -> list[str]:
+        """The environments, by their labels."""
         return list(dict.fromkeys(arm.env for arm in self.arms.values()))
 
+    @functools.cached_property
+    def metrics(self) -> list[str]:
+        """The columns of the curves that some run has recorded."""
+        names = self.curves.columns.drop([*RUN, "step"])
+        return [name for name in names if self.curves[name].notna().any()]
+
     def only(self, env: str) -> "Results":
+        """The runs on one environment."""
         if env not in self.envs:
             raise unknown("environment", env, self.envs)
-        arms = {number: arm for number, arm in self.arms.items() if arm.env == env}
-        runs, curves = (table[table["arm"].isin(arms)] for table in (self.runs, self.curves))
-        return dataclasses.replace(self, arms=arms, runs=runs, curves=curves)
+        return self.among([number for number, arm in self.arms.items() if arm.env == env])
+
+    def among(self, numbers: Sequence[int]) -> "Results":
+        """The runs of these arms, which tables then list in this order."""
+        if list(numbers) == list(self.arms):
+            return self
+        runs, curves = (table[table["arm"].isin(numbers)] for table in (self.runs, self.curves))
+        own = {number: self.arms[number] for number in numbers}
+        return dataclasses.replace(self, arms=own, runs=runs, curves=curves)
+
+    def measuring(self, metric: str) -> "Results":
+        """The arms that have recorded a metric, scored by its last value.
+
+        Divergence still ranks last, and the return still chooses the best of a method.
+        """
+        if metric == self.metric:
+            return self
+        if metric not in self.metrics:
+            raise unknown("metric", metric, self.metrics)
+        having = set(self.curves.loc[self.curves[metric].notna(), "arm"])
+        own = self.among([number for number in self.arms if number in having])
+        curves = own.curves.assign(
+            **{metric: own.curves[metric].mask(np.isneginf(own.curves[RETURN]), -np.inf)}
+        )
+        return dataclasses.replace(own, curves=curves, metric=metric)
 
     def scores(self, arm: int, chooses: bool | None = None) -> np.ndarray:
-        """[seeds] of the finished runs: all, those that choose a sweep's best, or the others."""
-        rows = self._rows[arm]
-        scores = self.runs["score"].to_numpy()[rows]
-        wanted = chooses is None or self.runs["chooses"].to_numpy()[rows] == chooses
-        return scores[~np.isnan(scores) & wanted]
+        """[seeds] of the finished runs: all, those that choose a method's best, or the others."""
+        return self._of(self._values, arm, chooses)
 
-    def estimate(self, arm: int) -> Estimate:
-        """The IQM of all finished seeds. Several tables and figures ask, so it is kept."""
-        if arm not in self._estimates and len(scores := self.scores(arm)):
-            self._estimates[arm] = iqm_interval(scores)
-        return self._estimates.get(arm, Estimate(np.nan, np.nan, np.nan))
+    def returns(self, arm: int, chooses: bool | None = None) -> np.ndarray:
+        """As `scores`, but of the return whatever the metric."""
+        return self._of(self._columns["score"], arm, chooses)
+
+    @functools.cached_property
+    def estimates(self) -> pd.DataFrame:
+        """By arm, the IQM of all finished seeds: `value`, `low` and `high`."""
+        return self.estimated(self._values, iqm_interval)
+
+    def estimated(self, values: Any, estimator: Callable[[np.ndarray], Estimate]) -> pd.DataFrame:
+        """By arm, an estimate from a value for each of `runs`. NaN is no value."""
+        rows = pd.DataFrame({"arm": self.runs["arm"], "value": np.asarray(values, float)}).dropna()
+        table = pd.DataFrame(np.nan, list(self.arms), list(Estimate._fields))
+        # All arms with one number of seeds at once, as there may be thousands.
+        for seeds, part in rows.groupby(rows.groupby("arm")["arm"].transform("size")):
+            estimate = estimator(part["value"].to_numpy().reshape(-1, seeds))
+            table.loc[part["arm"].unique()] = np.transpose(estimate)
+        return table
+
+    @functools.cached_property
+    def _values(self) -> np.ndarray:
+        if self.metric == RETURN:
+            return self._columns["score"]
+        last = self.runs.join(self.curves.groupby(RUN)[self.metric].last().rename("last"), on=RUN)
+        return last["last"].where(last["score"].notna()).to_numpy()
+
+    def _of(self, values: np.ndarray, arm: int, chooses: bool | None) -> np.ndarray:
+        rows = self._rows[arm]
+        wanted = chooses is None or self._columns["chooses"][rows] == chooses
+        return values[rows][~np.isnan(values[rows]) & wanted]
+
+    @functools.cached_property
+    def _columns(self) -> dict[str, np.ndarray]:
+        return {name: self.runs[name].to_numpy() for name in ("score", "chooses")}
 
     @functools.cached_property
     def _rows(self) -> Mapping[int, np.ndarray]:
@@ -96,134 +130,85 @@ class Results:
 
 
 def collect(
-    sources: Sources, step: int | None = None, choose_on: Iterable[int] | None = None
+    sources: Sources,
+    step: int | None = None,
+    choose_on: Iterable[int] | None = None,
+    labels: Labels | None = None,
 ) -> Results:
-    """Read runs or folders, one or a list.
+    """Read and score runs once, for several tables and figures.
 
-    Runs are scored at their ends, or at `step`. The best setting of a sweep is chosen on the
-    seeds in `choose_on`, by default the lower half of each setting's.
+    Runs are pooled if they agree in their settings, their code and any raising of their budget.
+    A seed that is given twice counts once. If its two curves differ, so do the experiments, and
+    each source keeps its own row. The order of the sources decides only the order of the rows.
+
+    Args:
+        sources: runs or a folder's path, or a list of these, or a dict from labels to either.
+        step: where to score the runs, if not at their ends. Each counts with its last evaluation
+            up to there. It is refused if a run that got so far has none within 5% of it.
+        choose_on: the seeds on which the best setting of a method is chosen. By default they are
+            the lower half of each setting's finished seeds.
+        labels: names of your own for folders, algorithms and environments. Folders with one label
+            are one method. Arguments that name an environment then take its label.
+
+    Returns:
+        The results, which go wherever runs go.
     """
     if isinstance(sources, Results):
-        if step is not None or choose_on is not None:
+        if step is not None or choose_on is not None or labels:
             raise InputError("These runs are scored already; give `collect` the runs themselves.")
         return sources
-    listed: Any = sources if isinstance(sources, list | tuple) else [sources]
-    known: dict[str, tuple[int, Arm]] = {}
-    read = [_read(source, number, known) for number, source in enumerate(listed)]
-    if not any(len(curves) for _, _, curves in read):
-        raise InputError("No run has been evaluated yet; let the training go on.")
-    origins, given, tables = zip(*read, strict=True)
-    arms, runs = dict(known.values()), pd.concat(given, ignore_index=True)
-    # The same settings and seed give the same run. The copy that got furthest is kept.
-    furthest = runs.sort_values(["ended", "reached"], ascending=False, kind="stable")
-    kept = furthest.drop_duplicates(["arm", "seed"]).sort_values(["arm", "seed"])
-    curves = kept[["arm", "seed", "origin", "run"]].merge(pd.concat(filter(len, tables)))
-    curves, kept = _mark_diverged(curves.drop(columns=["origin", "run"]), kept, step)
-    _name(list(arms.values()), step)
-    scored = kept.merge(_scored_rows(arms, kept, curves, step), how="left")
-    seeds = scored.groupby("arm")["seed"]
-    lower_half = seeds.cumcount() < seeds.transform("size") // 2
-    scored["chooses"] = lower_half if choose_on is None else scored["seed"].isin(list(choose_on))
-    curves = curves if step is None else curves[curves["step"] <= step]
-    return Results(arms, scored, curves, list(origins), step, len(runs) - len(kept))
+    return _scored(read_all(sources, labels or {}), step, choose_on)
 
 
-def _read(
-    source: Any, number: int, known: dict[str, tuple[int, Arm]]
-) -> tuple[Origin, pd.DataFrame, pd.DataFrame]:
-    """A source's runs and curves. Its arms are added to `known`."""
-    if isinstance(source, str | os.PathLike):
-        stored = runs_in(source)
-        origin = Origin(os.fspath(source), stored.plan(), None)
-        ids, waves = range(len(origin.plan.runs)), stored.waves()
-    elif hasattr(source, "plan"):
-        origin = Origin(f"runs {number + 1}", source.plan, source)
-        ids, waves = source.ids, source.waves
-    else:
-        raise InputError(
-            f"A {type(source).__name__} is not runs; give what espjax.train, sweep or load "
-            "returned, or a folder's path, or a list of these."
-        )
-    plan = origin.plan
-    # Before the curves are read: a wave that ends in between would be scored too early.
-    ended = [wave.runs for wave in waves if max(wave.runs) < len(plan.runs) and wave.finished(plan)]
-    curves = folder.curves(plan, waves)
-    arm_of = functools.cache(lambda config: _arm(plan, config, known))
-    rows = [(arm_of(plan.runs[run][0]), plan.runs[run][1], number, run) for run in ids]
-    runs = pd.DataFrame(rows, columns=["arm", "seed", "origin", "run"], dtype=int)
-    runs["reached"] = runs["run"].map(curves.groupby("run")["step"].max()).fillna(0).astype(int)
-    runs["ended"] = runs["run"].isin(set().union(*ended))
-    return origin, runs, curves.drop(columns=[*_NOT_METRICS, *plan.swept]).assign(origin=number)
+def shared_steps(curves: pd.DataFrame) -> np.ndarray:
+    """The steps that `collect` accepts, and at which every run that has begun has a score."""
+    trained = curves[curves["step"] > 0]
+    steps, column = np.unique(trained["step"]), trained["step"].to_numpy()
+    for own in {tuple(column[rows]) for rows in trained.groupby(RUN).indices.values()}:
+        latest = np.array([0, *own])[np.searchsorted(own, steps, side="right")]
+        steps = steps[latest >= NEAR * steps]
+    return steps
 
 
-def _arm(plan: Plan, config: int, known: dict[str, tuple[int, Arm]]) -> int:
-    algorithm, env = plan.bases[plan.configs[config].base][:2]
-    settings = plan.settings(config)
-    effective = settings | {"loop.snapshots": 0}  # keeping policies changes no result
-    identity = json.dumps([algorithm, env, effective], sort_keys=True)
-    number, arm = known.setdefault(identity, (len(known), Arm(algorithm, env, settings)))
-    arm.swept = max(arm.swept, [path for path in plan.swept if path in settings], key=len)
-    return number
-
-
-def _mark_diverged(
-    curves: pd.DataFrame, runs: pd.DataFrame, step: int | None
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    curves = curves.sort_values(["arm", "seed", "step"], ignore_index=True)
-    broken = curves.pop("diverged").astype(bool) | ~np.isfinite(curves["eval_return"])
+def _scored(read: Reading, step: int | None, choose_on: Iterable[int] | None) -> Results:
+    curves = read.curves.sort_values([*RUN, "step"], ignore_index=True)
+    broken = curves.pop("diverged").astype(bool) | ~np.isfinite(curves[RETURN])
     diverged = broken.groupby([curves["arm"], curves["seed"]]).cummax()
-    curves["eval_return"] = curves["eval_return"].mask(diverged, -np.inf)
-    seen = curves[diverged & (curves["step"] <= (step or np.inf))]
-    first = seen.groupby(["arm", "seed"], as_index=False).agg(diverged_at=("step", "min"))
-    return curves, runs.merge(first, how="left")
+    curves[RETURN] = curves[RETURN].mask(diverged, -np.inf)
+    if step is None:
+        counting = read.runs.loc[read.runs["ended"], RUN].merge(curves)
+    else:
+        counting = _near(step, read, curves)
+        curves = curves[curves["step"] <= step]
+    last = counting.drop_duplicates(RUN, keep="last")[[*RUN, "step", RETURN]]
+    lost = curves[np.isneginf(curves[RETURN])].groupby(RUN).agg(diverged_at=("step", "min"))
+    runs = read.runs.merge(lost.reset_index(), how="left")
+    runs = runs.merge(last.rename(columns={RETURN: "score"}), how="left")
+    finished = runs["score"].notna().groupby(runs["arm"])
+    lower_half = finished.cumsum() <= finished.transform("sum") // 2
+    runs["chooses"] = lower_half if choose_on is None else runs["seed"].isin(list(choose_on))
+    name_arms(read.arms, last.groupby("arm")["step"].min().to_dict(), step)
+    return Results(read.arms, runs, curves, read.origins, step, read.repeats)
 
 
-def _name(arms: list[Arm], step: int | None) -> None:
-    peers = collections.defaultdict(list)
-    for arm in arms:
-        peers[arm.env, arm.algorithm].append(arm)
-    for (_, algorithm), group in peers.items():
-        swept = {"loop.steps", *(path for arm in group for path in arm.swept)}
-        names = labels.distinct(algorithm, [arm.settings for arm in group], list(swept))
-        for arm, label in zip(group, names, strict=True):
-            arm.label = label
-    for env in {arm.env for arm in arms}:
-        group = [arm for arm in arms if arm.env == env]
-        terms = [_terms(arm.settings, step) for arm in group]
-        kinds = {json.dumps(own, sort_keys=True): own for own in terms}
-        tasks = dict(zip(kinds, labels.distinct(env, [*kinds.values()]), strict=True))
-        for arm, own in zip(group, terms, strict=True):
-            arm.task = tasks[json.dumps(own, sort_keys=True)]
-
-
-def _terms(settings: Settings, step: int | None) -> Settings:
-    """What a fair comparison holds equal. Features are the agent's business."""
-    world = {p: v for p, v in settings.items() if p.startswith("env.") and p != "env.features"}
-    world.setdefault("env.sticky_actions", 0.0)  # a folder may be older than this setting
-    return world | {"loop.steps": step or settings["loop.steps"]}
-
-
-def _scored_rows(
-    arms: dict[int, Arm], runs: pd.DataFrame, curves: pd.DataFrame, step: int | None
-) -> pd.DataFrame:
-    """The evaluation that counts, for each run that has got there."""
-    there = runs[runs["ended"] | (runs["reached"] >= _NEAR * (step or np.inf))]
-    rows = there[["arm", "seed"]].merge(curves[curves["step"] <= (step or np.inf)])
-    last = rows.drop_duplicates(["arm", "seed"], keep="last")
-    if step is not None:
-        # A slower run of the same setting may still be on its way to this evaluation.
-        last = last[last["step"] == last.groupby("arm")["step"].transform("max")]
-        missed = set(there["arm"]) - set(last.loc[last["step"] >= _NEAR * step, "arm"])
-        if missed:
-            own = curves.loc[curves["arm"] == min(missed), "step"].unique()
-            raise _no_evaluation(arms[min(missed)], step, own)
-    return last[["arm", "seed", "step", "eval_return"]].rename(columns={"eval_return": "score"})
-
-
-def _no_evaluation(arm: Arm, step: int, steps: np.ndarray) -> InputError:
-    nearest = " or ".join(map(str, sorted(sorted(steps, key=lambda at: abs(at - step))[:2])))
-    return InputError(
-        f"{arm.label} on {labels.text(arm.env)}, with a budget of {arm.settings['loop.steps']:,} "
-        f"steps, has no evaluation at step {step:,} or up to {1 - _NEAR:.0%} before it. "
-        f"Choose a step at which every setting was evaluated; this one has {nearest}."
-    )
+def _near(step: int, read: Reading, curves: pd.DataFrame) -> pd.DataFrame:
+    """The evaluations that may stand for this step. Every run that got so far must have one."""
+    longest = max(arm.settings["loop.steps"] for arm in read.arms.values())
+    if 0 < step <= longest / NEAR:
+        rows = curves[curves["step"].between(NEAR * step, step)]
+        there = read.runs[read.runs["ended"] | (read.runs["reached"] >= step)]
+        missed = there[RUN].merge(rows, how="left").query("step.isna()")["arm"]
+        if missed.empty:
+            return rows
+        name_arms(read.arms, {}, step)
+        arm = min((read.arms[number] for number in set(missed)), key=lambda arm: arm.key)
+        reason = (
+            f"{arm.label} on {arm.env}, with a budget of {arm.settings['loop.steps']:,} steps, "
+            f"has no evaluation at step {step:,} or up to {1 - NEAR:.0%} before it."
+        )
+    else:
+        reason = f"The step must be from 1 to the longest budget, which is {longest:,}."
+    if not (shared := shared_steps(curves).tolist()):
+        raise InputError(f"{reason} There is no step at which every run was evaluated.")
+    nearest = min(shared, key=lambda at: abs(at - step))
+    raise InputError(f"{reason} The nearest at which every run was evaluated is --step {nearest}.")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 from espjax.errors import InputError
 
@@ -21,7 +21,11 @@ _MOST_VALUES = 2**20  # resampled at a time
 
 
 class Estimate(NamedTuple):
-    """A value and its 95% interval, which is NaN with fewer than `FEWEST_SEEDS` seeds."""
+    """A value and its 95% interval.
+
+    The bounds are NaN with fewer than five seeds, and -inf and inf where the scores are all equal
+    and too few to rule out others.
+    """
 
     value: Any
     low: Any
@@ -31,16 +35,33 @@ class Estimate(NamedTuple):
 def iqm(*strata: ArrayLike) -> Any:
     """The mean of the middle half of all scores, as `scipy.stats.trim_mean(scores, 0.25)`.
 
-    Every stratum weighs the same, whatever its number of seeds.
+    Args:
+        *strata: the scores on each environment, `[..., seeds]`. Every environment weighs the same,
+            whatever its number of seeds. NaN stands for a diverged run, and ranks last.
+
+    Returns:
+        The interquartile mean, `[...]`.
     """
     return _iqm(*map(_scores, strata))
 
 
 def iqm_interval(*strata: ArrayLike) -> Estimate:
-    """The interquartile mean, with a bootstrap that draws each stratum's seeds apart.
+    """The interquartile mean with its 95% interval.
 
-    Plain percentiles are too narrow for few seeds, so they are moved outwards by as much as a
-    t-interval is wider than a normal one: the expanded percentile interval.
+    The interval is from a bootstrap of 2,000 draws, which takes each stratum's seeds apart. Plain
+    percentiles are too narrow for few seeds, so they are moved outwards by as much as a t-interval
+    is wider than a normal one: the expanded percentile interval.
+
+    Scores with only two values are successes and failures. Their IQM follows from the rate of
+    success, so they get Clopper and Pearson's exact interval for that rate. Scores that are all 0
+    or all 1 are taken to be of this kind. Any other score that every seed shares does not show how
+    far off a failure would be, so its interval is unbounded, until 13 seeds make it a point.
+
+    Args:
+        *strata: as for `iqm`.
+
+    Returns:
+        An estimate whose fields are `[...]`.
     """
     samples = [np.sort(_scores(stratum)) for stratum in strata]  # so their order cannot matter
     value, seeds = _iqm(*samples), np.array([sample.shape[-1] for sample in samples])
@@ -58,16 +79,47 @@ def iqm_interval(*strata: ArrayLike) -> Estimate:
             method="percentile",
             rng=0,
         ).bootstrap_distribution
+        two_valued, exact = _of_two_values(samples)
     freedom = (seeds - 1).sum()
     tail = stats.norm.sf(stats.t.ppf(_QUANTILE, freedom) * np.sqrt(seeds.sum() / freedom))
-    return Estimate(value, *np.quantile(draws, [tail, 1 - tail], axis=-1, method="inverted_cdf"))
+    drawn = np.quantile(draws, [tail, 1 - tail], axis=-1, method="inverted_cdf")
+    return Estimate(value, *np.where(two_valued, exact, drawn))
+
+
+def median_interval(times: ArrayLike) -> Estimate:
+    """The time by which half of the runs have reached a goal, with its 95% interval.
+
+    The bounds are order statistics, so they hold for any distribution, and no time is invented
+    for a censored run. With five seeds they are the whole range, which covers at least 93.75%.
+
+    Args:
+        times: `[..., seeds]`, with inf for a run that did not reach the goal.
+
+    Returns:
+        An estimate whose fields are `[...]`.
+    """
+    ordered = np.sort(_scores(times))
+    seeds = ordered.shape[-1]
+    value = ordered[..., (seeds - 1) // 2][()]
+    if seeds < FEWEST_SEEDS:
+        return Estimate(value, value * np.nan, value * np.nan)
+    outside = max(0, int(stats.binom.ppf(1 - _QUANTILE, seeds, 0.5)) - 1)
+    return Estimate(value, ordered[..., outside][()], ordered[..., -1 - outside][()])
 
 
 def probability_of_improvement(pairs: Sequence[tuple[ArrayLike, ArrayLike]]) -> Estimate:
     """The chance that a run of the first beats a run of the second; a tie counts as a half.
 
-    `pairs` has both sets of scores for each environment. The interval is Newcombe's score
-    interval. A bootstrap would give [1, 1] whenever a few seeds happen not to overlap.
+    The interval is Newcombe's score interval, corrected for ties. A bootstrap would give [1, 1]
+    whenever a few seeds happen not to overlap. For scores with only two values it is put together
+    from the exact intervals of the rates of success. Both are cautious over environments that
+    differ much.
+
+    Args:
+        pairs: for each environment, the scores of both methods, `[seeds]` each.
+
+    Returns:
+        The mean over the environments, with its 95% interval.
     """
     samples = [(_scores(first), _scores(second)) for first, second in pairs]
     sizes = np.array([(len(first), len(second)) for first, second in samples])
@@ -75,7 +127,14 @@ def probability_of_improvement(pairs: Sequence[tuple[ArrayLike, ArrayLike]]) -> 
     value = float(np.mean(wins / sizes.prod(axis=1)))
     if sizes.min() < FEWEST_SEEDS:
         return Estimate(value, np.nan, np.nan)
-    # Ties lessen the variance. One untied score is added, or all ties would leave no doubt.
+    levels = [np.unique(np.concatenate(pair)) for pair in samples]
+    if max(map(len, levels)) <= 2:
+        # The value is then the mean of the first's rates of success and the second's of failure.
+        both = zip(samples, levels, strict=True)
+        rates = np.array([[np.mean(a == own[-1]), np.mean(b < own[-1])] for (a, b), own in both])
+        down, up = (np.linalg.norm(end - rates) / rates.size for end in _exact(rates, sizes))
+        return Estimate(value, value - down, value + up)
+    # One untied score is added, or many ties would leave too little doubt.
     untied = [stats.tiecorrect(np.concatenate([*pair, [np.inf]])) for pair in samples]
     scale = stats.norm.ppf(_QUANTILE) ** 2 * np.array(untied) / sizes.prod(axis=1) / len(sizes) ** 2
 
@@ -88,19 +147,49 @@ def probability_of_improvement(pairs: Sequence[tuple[ArrayLike, ArrayLike]]) -> 
 
 
 def performance_profile(strata: Sequence[ArrayLike], thresholds: ArrayLike) -> Estimate:
-    """The fraction of runs that score above each threshold. Every stratum weighs the same.
+    """The fraction of runs that score above each threshold.
 
-    The band is Wilson's interval at each threshold, which keeps a width at 0 and at 1.
+    Args:
+        strata: the scores on each environment, `[seeds]` each. Every environment weighs the same.
+        thresholds: `[...]`.
+
+    Returns:
+        An estimate whose fields are `[...]`, with Clopper and Pearson's interval at each threshold.
     """
     samples = [np.sort(_scores(stratum)) for stratum in strata]
-    seeds = np.array([len(sample) for sample in samples])
     below = [np.searchsorted(sample, thresholds, side="right") / len(sample) for sample in samples]
     value = 1 - np.mean(below, axis=0)
-    if seeds.min() < FEWEST_SEEDS:
+    if min(map(len, samples)) < FEWEST_SEEDS:
         return Estimate(value, value * np.nan, value * np.nan)
-    pull = stats.norm.ppf(_QUANTILE) ** 2 / (len(seeds) * stats.hmean(seeds))
-    centre, reach = value + pull / 2, np.sqrt(pull * value * (1 - value) + pull**2 / 4)
-    return Estimate(value, (centre - reach) / (1 + pull), (centre + reach) / (1 + pull))
+    return Estimate(value, *_exact(value, _trials(samples)))
+
+
+def _exact(rate: Any, trials: Any) -> np.ndarray:
+    """Clopper and Pearson's bounds on a rate of success, [2, ...]."""
+    wins, losses = rate * trials, (1 - rate) * trials
+    low = np.where(wins > 0, special.betaincinv(wins, losses + 1, 1 - _QUANTILE), 0)
+    return np.stack([low, np.where(losses > 0, special.betaincinv(wins + 1, losses, _QUANTILE), 1)])
+
+
+def _trials(samples: Sequence[np.ndarray]) -> float:
+    """The runs that a mean of the strata's rates is worth."""
+    return len(samples) ** 2 / sum(1 / sample.shape[-1] for sample in samples)
+
+
+def _of_two_values(samples: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Where the scores have at most two values, [...], and the IQM's bounds there, [2, ...]."""
+    pooled = np.concatenate(samples, axis=-1)
+    worst, best = pooled.min(axis=-1), pooled.max(axis=-1)
+    two_valued = ((pooled == worst[..., None]) | (pooled == best[..., None])).all(axis=-1)
+    binary, equal = np.isin(pooled, (0, 1)).all(axis=-1), worst == best
+    worst, best = np.where(binary, 0, worst), np.where(binary, 1, best)
+    rate = np.mean([(sample == best[..., None]).mean(axis=-1) for sample in samples], axis=0)
+    share = np.clip(2 * _exact(rate, _trials(samples)) - 0.5, 0, 1)  # of the middle half
+    between = np.where(share == 0, worst, (1 - share) * worst + share * best)
+    bounds = np.where(share == 1, best, between)
+    unbounded = equal & ~binary & (share[0] < 1)
+    ends = [np.where(unbounded, -np.inf, bounds[0]), np.where(unbounded, np.inf, bounds[1])]
+    return two_valued, np.stack(ends)
 
 
 def _iqm(*strata: np.ndarray, axis: int = -1) -> Any:

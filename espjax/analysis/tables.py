@@ -3,13 +3,14 @@
 import collections
 import itertools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from espjax.analysis import labels, selection, statistics
-from espjax.analysis.results import Results, Sources, collect
+from espjax.analysis import export, labels, selection, statistics
+from espjax.analysis.arms import grouped, shared_label
+from espjax.analysis.results import RETURN, Results, Sources, collect
 from espjax.errors import EspjaxError
 
 if TYPE_CHECKING:
@@ -20,61 +21,119 @@ _IQM = ["iqm", "low", "high"]
 _MOST_POINTS = 50
 
 
-def summary(runs: Sources) -> pd.DataFrame:
-    """A row per setting: the interquartile mean of the final return over its finished seeds."""
-    results = collect(runs)
+def summary(runs: Sources, metric: str = RETURN) -> pd.DataFrame:
+    """The interquartile mean of each setting's final return, over all of its finished seeds.
+
+    To quote the best of several settings, use `best`: the highest row here is partly luck.
+
+    Args:
+        runs: as for `collect`.
+        metric: any column of the curves.
+
+    Returns:
+        A row per setting, with its `steps`, `seeds`, `iqm`, `low` and `high`, and the numbers of
+        `diverged` and `unfinished` runs.
+    """
+    results = collect(runs).measuring(metric)
     counts = results.runs.groupby("arm").agg(
         steps=("step", "max"),
         planned=("seed", "size"),
         seeds=("score", "count"),
         diverged=("diverged_at", "count"),
     )
-    estimates = [results.estimate(arm) for arm in counts.index]
-    table = pd.DataFrame(estimates, counts.index, _IQM).join(counts)
+    table = results.estimates.set_axis(_IQM, axis=1).join(counts)
     table["unfinished"] = table.pop("planned") - table["seeds"]
     table = table.astype({"steps": "Int64"})[["steps", "seeds", *_IQM, "diverged", "unfinished"]]
-    return _named(results, table.reset_index())
+    return named(results, table)
 
 
-def best_first(table: pd.DataFrame) -> pd.DataFrame:
-    """A summary in the order for a reader who will not see it all: each environment's best."""
-    if len(table) <= MOST_ROWS:
-        return table
-    places = table.groupby("env")["iqm"].rank("first", ascending=False)
-    return table.loc[places.sort_values(kind="stable").index]
+def for_reading(results: Results) -> Results:
+    """With the best of each method and task first, if a reader will not see every row."""
+    return results if len(results.arms) <= MOST_ROWS else results.among(selection.in_turn(results))
 
 
 def best(runs: Sources) -> pd.DataFrame:
-    """The best setting of each sweep, chosen on some seeds and scored on the others.
+    """The best setting of each method on each task, chosen on some seeds and scored on the others.
 
-    The column `experiment` has it ready to train. It is None where that needs code of your own
-    which was not given, and for a folder that was passed through `collect`.
+    The settings may come from a sweep or from several folders. The highest IQM wins; then the
+    fewest diverged runs, then the highest mean. If all settings tie, none is best.
+
+    Args:
+        runs: as for `collect`.
+
+    Returns:
+        A row per method and task that has a best, with the `iqm`, `low` and `high` of the `seeds`
+        that did not choose. If `tied` is above 1, the `setting` lists the values that share the
+        first place, and the rest is of one of them. `experiment` is ready to train, and exports
+        leave it out. It is None for a folder that needs your own code or went through `collect`;
+        give `espjax.load(DIR)` in its place.
     """
     results = collect(runs)
-    swept = {arm for group in selection.sweeps(results) if len(group) > 1 for arm in group}
-    rows = []
-    for arm, _, _, scores, among in selection.entries(results):
-        if arm in swept:
-            counts = among, len(results.scores(arm, chooses=True)), len(scores)
-            rows.append([arm, *counts, *statistics.iqm_interval(scores), np.isinf(scores).sum()])
-    columns = ["arm", "best_of", "choosing_seeds", "seeds", *_IQM, "diverged"]
-    experiments = [_experiment(results, row[0], load=runs is not results) for row in rows]
-    table = _named(results, pd.DataFrame(rows, columns=columns))
-    return table.assign(experiment=pd.Series(experiments, dtype=object))
+    table = winners(results)
+    found = [_experiment(results, arm, load=runs is not results) for arm in table.index]
+    return table.reset_index(drop=True).assign(experiment=pd.Series(found, dtype=object))
+
+
+def winners(results: Results) -> pd.DataFrame:
+    """`best` by arm, without the experiments, which take JAX to make."""
+    chosen = [entry for entry in selection.entries(results) if entry.stands_out]
+    rows = [
+        [
+            *(entry.among, len(entry.tied), len(results.scores(entry.arm, chooses=True))),
+            *(len(entry.scores), *statistics.iqm_interval(entry.scores)),
+            np.isinf(entry.scores).sum(),
+        ]
+        for entry in chosen
+    ]
+    columns = ["best_of", "tied", "choosing_seeds", "seeds", *_IQM, "diverged"]
+    table = pd.DataFrame(rows, [entry.arm for entry in chosen], columns)
+    names = [shared_label(results.arms[arm] for arm in entry.tied) for entry in chosen]
+    return named(results, table).assign(setting=pd.Series(names, dtype=str)).set_axis(table.index)
+
+
+def comparison(runs: Sources) -> pd.DataFrame:
+    """Methods by environments, for a paper.
+
+    `to_latex` and `to_markdown` give it a row per method and a column per task, with the best in
+    bold. Another budget or other parameters make another task, and so another column.
+
+    Args:
+        runs: as for `collect`. A method with several settings enters as in `best`.
+
+    Returns:
+        A row per `method` and `task`, with its `seeds`, `iqm`, `low` and `high`. `best` marks the
+        highest IQM of a task, unless it has no rival or reads the same as the next when printed.
+    """
+    rows = [
+        [entry.method, entry.task, len(entry.scores), *statistics.iqm_interval(entry.scores)]
+        for entry in selection.entries(collect(runs))
+    ]
+    table = pd.DataFrame(rows, columns=["method", "task", "seeds", *_IQM]).assign(best=False)
+    for _, own in table.groupby("task")["iqm"]:
+        if len(set(map(export.number, own.nlargest(2)))) == 2:
+            table.loc[own.idxmax(), "best"] = True
+    return table
 
 
 def improvement(runs: Sources) -> pd.DataFrame:
     """The probability that a run of one method beats a run of another on the same task.
 
-    A task is an environment with its parameters and a budget. Methods that meet on several
-    environments, once on each, also get a row for their average.
+    A task is an environment with its parameters and a budget. A method with several settings
+    enters as in `best`. If it has just two, from separate experiments, they also meet each other.
+
+    Args:
+        runs: as for `collect`.
+
+    Returns:
+        A row per `task`, `method` and the method that it is `over`, with the `probability`, `low`
+        and `high`. Methods that meet on several environments, once on each, also get their mean.
     """
     results = collect(runs)
     tasks = collections.defaultdict(list)
     for entry in selection.entries(results):
         tasks[entry.task].append(entry)
     meetings = collections.defaultdict(list)
-    for group in tasks.values():
+    for group in [*tasks.values(), *selection.duels(results)]:
         for first, second in itertools.combinations(sorted(group, key=lambda e: e.method), 2):
             meetings[first.method, second.method].append((first, second))
     rows = []
@@ -90,63 +149,117 @@ def improvement(runs: Sources) -> pd.DataFrame:
 def aggregate(
     runs: Sources, ranges: Mapping[str, tuple[float, float]] | None = None
 ) -> pd.DataFrame:
-    """A row per method: the IQM of normalised scores over the environments that all have."""
+    """The IQM of normalised scores over the environments that all methods have.
+
+    Args:
+        runs: as for `collect`. A method with several settings enters as in `best`.
+        ranges: by environment, the returns that count as 0 and 1. By default they are the lowest
+            and highest at any evaluation, and so depend on the runs given.
+
+    Returns:
+        A row per `method`, with its `envs`, `runs`, `iqm`, `low` and `high`.
+    """
     rows = []
     for method, scores in selection.normalized(collect(runs), ranges).items():
         seeds, estimate = sum(map(len, scores.values())), statistics.iqm_interval(*scores.values())
-        rows.append([method, ", ".join(map(labels.text, scores)), seeds, *estimate])
+        rows.append([method, ", ".join(scores), seeds, *estimate])
     return pd.DataFrame(rows, columns=["method", "envs", "runs", *_IQM])
 
 
-def curve(results: Results, arm: int) -> pd.DataFrame:
-    """An arm's IQM at up to 50 of its evaluations, over the seeds that have reached each."""
+def seed_curves(results: Results, arm: int) -> pd.DataFrame:
+    """An arm's metric by step and seed."""
     rows = results.curves[results.curves["arm"] == arm]
-    returns = rows.pivot(index="step", columns="seed", values="eval_return")
-    returns = returns.iloc[::-1].iloc[:: max(1, -(-len(returns) // _MOST_POINTS))]
-    table = pd.DataFrame(np.nan, returns.index, _IQM).assign(seeds=returns.count(axis=1))
-    for seeds, part in returns.groupby(table["seeds"]):
+    return rows.pivot(index="step", columns="seed", values=results.metric).dropna(how="all")
+
+
+def curve(results: Results, arm: int) -> pd.DataFrame:
+    """An arm's IQM at about 50 of its evaluations at most, over the seeds that have each."""
+    values = seed_curves(results, arm)
+    if len(values) > _MOST_POINTS:  # spread over evaluations, so early ones stay denser
+        values = values.iloc[np.linspace(0, len(values) - 1, _MOST_POINTS).round().astype(int)]
+    table = pd.DataFrame(np.nan, values.index, _IQM).assign(seeds=values.count(axis=1))
+    for seeds, part in values.groupby(table["seeds"]):
         scores = np.sort(part.to_numpy())[:, :seeds]  # NaN, for a step not reached, sorts last
         table.loc[part.index, _IQM] = np.transpose(statistics.iqm_interval(scores))
-    return table.sort_index().reset_index()
+    return table.reset_index()
 
 
 def diverged(runs: Sources) -> pd.DataFrame:
-    """A row per run that turned non-finite, with the first evaluation that showed it."""
+    """The runs that blew up.
+
+    Args:
+        runs: as for `collect`.
+
+    Returns:
+        A row per run, with its `seed`, `source`, `run` and the first `step` that showed it.
+    """
     results = collect(runs)
-    rows = results.runs.dropna(subset="diverged_at")
-    return _named(results, _traced(results, rows).assign(step=rows["diverged_at"].astype(int)))
+    return _listed(results, results.runs.dropna(subset="diverged_at"), "diverged_at")
 
 
 def unfinished(runs: Sources) -> pd.DataFrame:
-    """A row per run that has no score yet, with its latest evaluation."""
+    """The runs that have no score yet.
+
+    Args:
+        runs: as for `collect`.
+
+    Returns:
+        A row per run, with its `seed`, `source`, `run` and the `step` of its latest evaluation.
+    """
     results = collect(runs)
-    rows = results.runs[results.runs["score"].isna()]
-    return _named(results, _traced(results, rows).assign(step=rows["reached"]))
+    return _listed(results, results.runs[results.runs["score"].isna()], "reached")
 
 
 def settings(runs: Sources) -> pd.DataFrame:
-    """Every setting of each experiment, exactly. A swept one lists its values."""
-    groups = collections.defaultdict(list)
-    for arm in collect(runs).arms.values():
-        groups[arm.sweep].append(arm)
+    """Every setting of each experiment, exactly.
+
+    Args:
+        runs: as for `collect`.
+
+    Returns:
+        A row per `path` and a column per experiment or sweep. A swept setting lists its values.
+    """
+    every = collect(runs).arms
     columns: dict[str, dict[str, str]] = {}
-    for arms in groups.values():
-        name = arms[0].label if len(arms) == 1 else f"{labels.text(arms[0].algorithm)} sweep"
-        name = f"{name} on {labels.text(arms[0].env)}"
+    for group in grouped(every, lambda arm: arm.sweep):
+        arms = [every[number] for number in group]
+        name = arms[0].label if len(arms) == 1 else f"{arms[0].method} sweep"
+        name = f"{name} on {arms[0].env}"
         columns[f"{name} ({len(columns) + 1})" if name in columns else name] = {
-            path: "; ".join(dict.fromkeys(labels.text(arm.settings[path]) for arm in arms))
+            path: "; ".join(dict.fromkeys(labels.exact(arm.settings.get(path)) for arm in arms))
             for path in arms[0].settings
         }
-    return pd.DataFrame(columns).sort_index().fillna("").reset_index(names="path")
+    table = pd.DataFrame(columns).sort_index(key=lambda paths: paths.map(lambda p: ("." in p, p)))
+    return table.fillna("").reset_index(names="path")
 
 
 def versions(runs: Sources) -> pd.DataFrame:
-    """The device and packages that trained each source."""
+    """What trained the runs.
+
+    Args:
+        runs: as for `collect`.
+
+    Returns:
+        A row per `source`, with its `runs`, its `device` and the versions of packages.
+    """
     rows = [
-        {"source": name, "runs": len(plan.runs), "device": plan.device, **plan.versions}
+        {"source": name, "runs": len(plan.ids), "device": plan.device, **plan.versions}
         for name, plan, _ in collect(runs).origins
     ]
     return pd.DataFrame(rows).fillna("")
+
+
+def named(results: Results, table: pd.DataFrame) -> pd.DataFrame:
+    """A table by arms, with each arm's environment and label in place of its number."""
+    arms = [results.arms[arm] for arm in table.index]
+    names = {"env": [arm.env for arm in arms], "setting": [arm.label for arm in arms]}
+    return pd.DataFrame(names, dtype=str).join(table.reset_index(drop=True))
+
+
+def _listed(results: Results, rows: pd.DataFrame, step: str) -> pd.DataFrame:
+    sources = [results.origins[origin].name for origin in rows["origin"]]
+    table = rows[["arm", "seed"]].assign(source=sources, run=rows["run"])
+    return named(results, table.assign(step=rows[step].astype(int)).set_index("arm"))
 
 
 def _experiment(results: Results, arm: int, load: bool) -> "Experiment | None":
@@ -162,18 +275,3 @@ def _experiment(results: Results, arm: int, load: bool) -> "Experiment | None":
         return runs[runs.ids.index(run)].experiment
     except EspjaxError:
         return None
-
-
-def _traced(results: Results, rows: pd.DataFrame) -> pd.DataFrame:
-    sources = [results.origins[origin].name for origin in rows["origin"]]
-    return rows[["arm", "seed"]].assign(source=sources, run=rows["run"])
-
-
-def _named(results: Results, table: pd.DataFrame) -> pd.DataFrame:
-    """The table with each arm's number replaced by its environment and label."""
-    arms = [results.arms[arm] for arm in table["arm"]]
-    names: dict[str, Any] = {
-        "env": [labels.text(arm.env) for arm in arms],
-        "setting": [arm.label for arm in arms],
-    }
-    return pd.DataFrame(names, dtype=str).join(table.drop(columns="arm").reset_index(drop=True))

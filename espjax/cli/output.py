@@ -11,10 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import pandas as pd
+    from pandas.api.typing import DataFrameGroupBy
 
     from espjax.runs import Runs
+    from espjax.store.plan import Plan
 
 MOST_ROWS = 20
+BEST = "Best setting of each method, scored on seeds that did not choose it"
+DIVERGED = "They rank last, so a return that depends on one reads -inf."
 _SECONDS_BETWEEN_COUNTS = 2
 
 
@@ -82,16 +86,40 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     console.print(table)
 
 
+def print_frame(title: str, table: "pd.DataFrame", most: int = MOST_ROWS) -> None:
+    """A table of `espjax.analysis`, unless it is empty."""
+    from espjax.analysis.export import readable
+
+    if len(table):
+        cut = f", {most} of {len(table):,} rows (a report's page has all)" * (len(table) > most)
+        shown = readable(table[:most])
+        print(f"{title}{cut}:")
+        print_table(list(shown), shown.to_numpy())
+        print()
+
+
+def by_setting(plan: "Plan", rows: "pd.DataFrame", diverged: "pd.Series") -> "DataFrameGroupBy":
+    """Rows about runs, grouped into those that differ by seed alone.
+
+    As in a report, a diverged run ranks last, and a lengthened one is apart from unbroken ones.
+    """
+    earlier = [",".join(map(str, plan.lengthened(run))) or None for run in rows["run"]]
+    apart = {"lengthened from": earlier} if any(earlier) else {}
+    rows = rows.assign(eval_return=rows["eval_return"].mask(diverged, -math.inf), **apart)
+    return rows.groupby(["algorithm", "env", *plan.swept, *apart], dropna=False, sort=False)
+
+
 def print_summary(runs: "Runs", out: Path, imports: Sequence[str] = ()) -> None:
     """The final returns of each setting, and what to try next."""
     unfinished = runs.unfinished
     final = runs.final[~runs.final["run"].isin(unfinished)]
+    broken = final["diverged"].astype(bool)
     if len(final):
-        _print_returns(final, ["algorithm", "env", *runs.plan.swept])
-    if len(diverged := final[final["diverged"].astype(bool)]):
+        _print_returns(runs, by_setting(runs.plan, final, broken))
+    if broken.any():
         print(
-            f"{len(diverged):,} of {counted(len(final), 'run')} diverged: {name_runs(diverged)}. "
-            "The returns above are of the others."
+            f"{broken.sum():,} of {counted(len(final), 'run')} diverged: "
+            f"{name_runs(final[broken])}. {DIVERGED}"
         )
     command = ["report", os.fspath(out)]
     if unfinished:
@@ -104,8 +132,8 @@ def print_summary(runs: "Runs", out: Path, imports: Sequence[str] = ()) -> None:
     print(f"\nStored in {out}. Next: espjax {shlex.join(command)}")
 
 
-def _print_returns(final: "pd.DataFrame", keys: list[str]) -> None:
-    table = final.groupby(keys, dropna=False, sort=False).agg(
+def _print_returns(runs: "Runs", groups: "DataFrameGroupBy") -> None:
+    table = groups.agg(
         seeds=("run", "size"),
         steps=("step", "min"),
         **{"median return": ("eval_return", "median")},
@@ -114,7 +142,12 @@ def _print_returns(final: "pd.DataFrame", keys: list[str]) -> None:
         diverged=("diverged", "sum"),
     )
     if len(table) > MOST_ROWS:
-        print(f"The best {MOST_ROWS} of {len(table):,} settings:")
-        table = table.sort_values(["diverged", "median return"], ascending=[True, False])
-    shown = table.head(MOST_ROWS).assign(steps=lambda rows: rows["steps"].map("{:,}".format))
-    print_table([*keys, *table], map(cells, shown.reset_index().itertuples(index=False)))
+        print(f"The first {MOST_ROWS} of {len(table):,} settings:")
+    shown = table.head(MOST_ROWS).reset_index()
+    shown["steps"] = shown["steps"].map("{:,}".format)
+    print_table(list(shown), map(cells, shown.itertuples(index=False)))
+    if len(table) > MOST_ROWS and not runs.unfinished:
+        from espjax.analysis import collect, tables
+
+        print()
+        print_frame(BEST, tables.winners(collect(runs)))

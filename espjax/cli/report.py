@@ -1,15 +1,16 @@
 """`espjax report`."""
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
 from espjax.cli import output
 from espjax.errors import InputError
 
-if TYPE_CHECKING:
-    import pandas as pd
+T = TypeVar("T")
+_FEW_ROWS = 8  # of the lesser tables of a large sweep
 
 
 def report(
@@ -24,10 +25,27 @@ def report(
         ),
     ] = None,
     step: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Score runs here, not at their ends.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="Score the runs at this step, not at their ends."),
+    ] = None,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=TEXT",
+            help="Your name for a folder, an algorithm or an environment. Folders with different "
+            "labels are different methods. Repeatable.",
+        ),
+    ] = None,
+    threshold: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[ENV=]RETURN",
+            help="The return to which learning is timed. By default 90% of the way from the first "
+            "return to the best final one. Repeatable.",
+        ),
     ] = None,
 ) -> None:
-    """Compare runs: interquartile means with intervals, and a page of figures."""
+    """Compare runs: final returns and speed of learning with intervals, and a page of figures."""
     if out is not None and (out.suffix.lower() not in (".html", ".htm") or out.is_dir()):
         raise InputError(
             f"--out {out} is not an HTML file, such as report.html. For other formats, use "
@@ -35,19 +53,31 @@ def report(
         )
     if export is not None and export.is_file():
         raise InputError(f"--export {export} is a file; give a folder.")
+    labels = _once("--label", (_label(text, folders) for text in label or ()))
+    levels = _once("--threshold", map(_threshold, threshold or ()))
     from espjax import analysis, figures
-    from espjax.analysis.tables import best_first
+    from espjax.analysis.tables import MOST_ROWS, for_reading
     from espjax.store import files
 
-    results = analysis.collect(folders, step)
-    _print("Interquartile mean (IQM) of the return", best_first(analysis.summary(results)))
-    _print("Best of each sweep, scored on seeds that did not choose it", analysis.best(results))
-    _print("Probability of improvement", analysis.improvement(results))
+    results = analysis.collect(folders, step, labels=labels)
+    everywhere = dict.fromkeys(results.envs, levels.pop("")) if "" in levels else {}
+    levels = everywhere | {labels.get(env, env): level for env, level in levels.items()}
+    ordered = for_reading(results)
+    speed = analysis.speed(ordered, levels)  # first, as it may refuse a threshold
+    few = MOST_ROWS if ordered is results else _FEW_ROWS
+    for title, table, most in [
+        ("Interquartile mean (IQM) of the return", analysis.summary(ordered), MOST_ROWS),
+        (output.BEST, analysis.best(results), MOST_ROWS),
+        ("Probability of improvement", analysis.improvement(results), MOST_ROWS),
+        ("Median time to a threshold", speed, few),
+        ("Area under the curve, as a mean return", analysis.area(ordered), few),
+    ]:
+        output.print_frame(title, table, most)
     for note in analysis.notes(results):
         print(note)
     if out is None and export is None:
         return
-    whole = figures.Report(results)
+    whole = figures.Report(results, levels)
     if out is not None:
         files.write(out.expanduser(), whole.html())
         print(f"Wrote {out}.")
@@ -55,13 +85,32 @@ def report(
         print(f"Wrote {len(whole.export(export))} files to {export}.")
 
 
-def _print(title: str, table: "pd.DataFrame") -> None:
-    from espjax.analysis.export import readable
-    from espjax.analysis.tables import MOST_ROWS
+def _label(given: str, folders: Sequence[Path]) -> tuple[str, str]:
+    """Both a folder's name and its label may hold `=`, so the folders decide where it splits."""
+    splits = [(given[:at], given[at + 1 :]) for at, sign in enumerate(given) if sign == "="]
+    if not (splits and splits[0][0]):
+        raise InputError(f"--label {given} is not NAME=TEXT, such as {folders[0]}=Baseline.")
+    named = {folder.resolve(): str(folder) for folder in folders}
+    for name, text in reversed(splits):
+        if folder := named.get(Path(name).resolve()):
+            return folder, text
+    return splits[0]
 
-    if len(table):
-        cut = f", {MOST_ROWS} of {len(table):,} rows (--out has all)" * (len(table) > MOST_ROWS)
-        cells = readable(table[:MOST_ROWS])
-        print(f"{title}{cut}:")
-        output.print_table(list(cells), cells.to_numpy())
-        print()
+
+def _threshold(given: str) -> tuple[str, float]:
+    env, _, number = given.rpartition("=")
+    try:
+        return env, float(number)
+    except ValueError:
+        raise InputError(
+            f"--threshold {given} is not a return, such as 475 or CartPole-v1=475."
+        ) from None
+
+
+def _once(option: str, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+    found: dict[str, T] = {}
+    for name, value in pairs:
+        if name in found:
+            raise InputError(f"{option} is given twice{f' for {name}' * bool(name)}; keep one.")
+        found[name] = value
+    return found

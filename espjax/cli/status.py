@@ -49,23 +49,22 @@ def _print_runs(folder: "Folder") -> None:
     from espjax.store.status import STATES, run_states
 
     table = run_states(folder)
-    keys = list(table.columns[: table.columns.get_loc("state")].drop(["run", "seed"]))
-    groups = table.assign(**{state: table["state"] == state for state in STATES}).groupby(
-        keys, dropna=False, sort=False
-    )
-    if groups.ngroups > output.MOST_ROWS:
-        keys = keys[:2]
-        groups = groups.obj.groupby(keys, sort=False)
+    table = table.assign(**{state: table["state"] == state for state in STATES})
+    groups = output.by_setting(folder.plan(), table, table["diverged"])
+    so_far = "" if (table["done"] | table["diverged"]).all() else " so far"
+    medians = [groups["eval_return"].median().rename(f"median return{so_far}")]
+    if groups.ngroups > output.MOST_ROWS:  # a median over different settings would describe none
+        groups, medians = table.groupby(["algorithm", "env"], sort=False), []
     sums = groups[[*STATES, "step", "budget"]].sum()
     # A finished run may fall short of its budget by part of an iteration.
     share = (sums["step"] / sums["budget"]).where(sums["done"] < groups.size(), 1.0)
-    columns = [sums[list(STATES)], share.map("{:.0%}".format), groups["eval_return"].median()]
-    rows = pd.concat(columns, axis=1).reset_index().itertuples(index=False)
-    output.print_table([*keys, *STATES, "steps", "median return"], map(output.cells, rows))
+    columns = [sums[list(STATES)], share.map("{:.0%}".format).rename("steps"), *medians]
+    rows = pd.concat(columns, axis=1).reset_index()
+    output.print_table(list(rows), map(output.cells, rows.itertuples(index=False)))
     counts = table["state"].value_counts()
     parts = ", ".join(f"{counts[state]:,} {state}" for state in STATES if state in counts)
     print(f"\n{output.counted(len(table), 'run')}: {parts}.")
     if "diverged" in counts:
-        print(f"Diverged: {output.name_runs(table[table['state'] == 'diverged'])}.")
+        print(f"Diverged: {output.name_runs(table[table['diverged']])}. {output.DIVERGED}")
     if "interrupted" in counts:
         print("Repeat the training command to resume.")

@@ -1,61 +1,76 @@
 """Returns and losses over the course of training."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-from espjax.analysis import labels, tables
-from espjax.analysis.results import Results, Sources, collect
+from espjax.analysis import tables
+from espjax.analysis.results import RETURN, Results, Sources, collect
 from espjax.analysis.statistics import FEWEST_SEEDS
-from espjax.errors import InputError
+from espjax.errors import InputError, unknown
 from espjax.figures import paper
 
-_NOT_LOSSES = ("arm", "seed", "step", "eval_return", "eval_length")
+_NOT_LOSSES = (RETURN, "eval_length", "seconds")
 _LEGEND_ROW = 0.17  # inches
 _MOST_POINTS = 200
 
 
-@paper.styled()
-def learning_curves(runs: Sources) -> paper.PaperFigure:
-    """The IQM of the greedy return with its 95% interval, for up to eight settings an environment.
+@paper.drawing
+def learning_curves(runs: Sources, metric: str = RETURN, *, ax: paper.Panels = None) -> Figure:
+    """The IQM of the greedy return over training, with a pointwise 95% band.
 
-    A setting with too few seeds for an interval shows each seed as a thin line.
+    A setting with too few seeds for a band shows each seed as a thin line. Of more than eight
+    settings on an environment, four to eight are shown: each method's best, then runners-up.
+
+    Args:
+        runs: as for `analysis.collect`.
+        metric: any column of the curves, in place of the return.
+        ax: your own axes to draw on, one for each environment.
+
+    Returns:
+        The figure. A new one is 6.5 inches wide, and has TrueType fonts in PDF.
     """
-    results = collect(runs)
+    results = collect(runs).measuring(metric)
     drawn = paper.drawn(results)
     names = {env: [results.arms[arm].label for arm in arms] for env, arms in drawn.items()}
-    heights = [2.8 + _LEGEND_ROW * paper.legend_rows(own) for own in names.values()]
-    figure = paper.sheet(sum(heights))
-    parts = figure.subfigures(len(drawn), 1, squeeze=False, height_ratios=heights).flat
-    for part, (env, colors) in zip(parts, drawn.items(), strict=True):
-        ax = part.add_subplot()
-        _draw_returns(ax, results, colors)
-        ax.set(
+    if ax is None:
+        heights = [2.8 + _LEGEND_ROW * paper.legend_rows(own) for own in names.values()]
+        figure: Figure = paper.sheet(sum(heights))
+        parts = figure.subfigures(len(drawn), 1, squeeze=False, height_ratios=heights).flat
+        axes = [part.add_subplot() for part in parts]
+    else:
+        figure, axes = paper.given(ax, len(drawn), "environment")
+    for own, (env, colors) in zip(axes, drawn.items(), strict=True):
+        _draw_iqms(own, results, colors)
+        own.set(
             xlabel="Environment steps",
-            ylabel="Return (IQM)",
+            ylabel=f"{paper.quantity(results)} (IQM)",
             title=_title(results, env, len(colors)),
         )
-        paper.step_axis(ax)
-        paper.legend(part, names[env], list(colors.values()))
+        paper.step_axis(own)
+        paper.legend(own.figure if ax is None else own, names[env], list(colors.values()))
     return figure
 
 
 def _title(results: Results, env: str, shown: int) -> str:
     count = sum(arm.env == env for arm in results.arms.values())
     some = f": {shown} of {count:,} settings" if count > shown else ""
-    return paper.literal(labels.text(env) + some)
+    return paper.literal(env + some)
 
 
-def _draw_returns(ax: Axes, results: Results, colors: dict[int, str]) -> None:
-    curves = {arm: tables.curve(results, arm) for arm in colors}
+def _draw_iqms(ax: Axes, results: Results, colors: dict[int, str]) -> None:
+    curves = {arm: tables.curve(results, arm).set_index("step") for arm in colors}
+    curves = {arm: paper.bounded(curve).reset_index() for arm, curve in curves.items()}
     for arm, curve in curves.items():
         marker = "o" if len(curve) == 1 else None
         ax.plot(curve["step"], curve["iqm"], color=colors[arm], marker=marker)
         for bound in ("low", "high"):
             ax.update_datalim(curve[["step", bound]].to_numpy(float))
         if 1 < curve["seeds"].max() < FEWEST_SEEDS:
-            rows = results.curves[results.curves["arm"] == arm]
-            seeds = rows.pivot(index="step", columns="seed", values="eval_return")
+            seeds = tables.seed_curves(results, arm)
             ax.plot(seeds.index, seeds, color=colors[arm], linewidth=0.5, alpha=0.45)
     ax.autoscale_view()
     limits = ax.set_ylim(ax.get_ylim())
@@ -67,11 +82,27 @@ def _draw_returns(ax: Axes, results: Results, colors: dict[int, str]) -> None:
             ax.plot(lost.iloc[0], 0, "x", color=colors[arm], transform=edge, clip_on=False)
 
 
-@paper.styled()
-def losses(runs: Sources, env: str | None = None) -> paper.PaperFigure:
-    """Losses and other training metrics on one environment: median and quartiles over seeds.
+@paper.drawing
+def losses(
+    runs: Sources,
+    env: str | None = None,
+    metric: str | Sequence[str] | None = None,
+    *,
+    ax: paper.Panels = None,
+) -> Figure:
+    """Losses and other metrics over training: the median and quartiles over seeds.
 
     A run counts until it diverges.
+
+    Args:
+        runs: as for `analysis.collect`.
+        env: which environment, if the runs have several.
+        metric: a column of the curves, or several. By default all that the agent and the
+            environment's `info` report.
+        ax: your own axes to draw on, one for each metric.
+
+    Returns:
+        The figure, with a panel for each metric.
     """
     results = collect(runs)
     if env is None and len(results.envs) > 1:
@@ -80,22 +111,35 @@ def losses(runs: Sources, env: str | None = None) -> paper.PaperFigure:
     results = results.only(env)
     colors = paper.drawn(results)[env]
     curves = results.curves
-    rows = curves[curves["arm"].isin(colors) & np.isfinite(curves["eval_return"])]
+    rows = curves[curves["arm"].isin(colors) & np.isfinite(curves[RETURN])]
     rows = rows.replace([np.inf, -np.inf], np.nan)
-    metrics = [name for name in rows if name not in _NOT_LOSSES and rows[name].notna().any()]
+    metrics = _chosen(metric, [name for name in results.metrics if rows[name].notna().any()])
     if not metrics:
-        raise InputError(f"The runs on {labels.text(env)} have recorded no finite losses.")
-    metrics.sort(key=lambda name: ("loss" not in name, name))
+        raise InputError(f"The runs on {env} have recorded no finite losses.")
     names = [results.arms[arm].label for arm in colors]
-    figure, axes = paper.panels(len(metrics), 2 if len(metrics) == 4 else 3, height=1.7)
-    figure.set_figheight(figure.get_figheight() + 0.2 + _LEGEND_ROW * paper.legend_rows(names))
+    if ax is None:
+        figure: Figure
+        figure, axes = paper.panels(len(metrics), 2 if len(metrics) == 4 else 3, height=1.7)
+        figure.set_figheight(figure.get_figheight() + 0.2 + _LEGEND_ROW * paper.legend_rows(names))
+        figure.suptitle(_title(results, env, len(colors)), fontsize=9)
+    else:
+        figure, axes = paper.given(ax, len(metrics), "metric")
     quartiles = rows.groupby(["arm", "step"])[metrics].quantile(np.array([0.25, 0.5, 0.75]))
-    for ax, metric in zip(axes, metrics, strict=True):
-        _draw_metric(ax, quartiles[metric].unstack().dropna(), colors)
-        ax.set(title=paper.literal(metric, 30), xlabel="Environment steps")
-    figure.suptitle(_title(results, env, len(colors)), fontsize=9)
-    paper.legend(figure, names, list(colors.values()))
+    for own, name in zip(axes, metrics, strict=True):
+        _draw_metric(own, quartiles[name].unstack().dropna(), colors)
+        own.set(title=paper.literal(name, 30), xlabel="Environment steps")
+    paper.legend(figure if ax is None else axes[0], names, list(colors.values()))
     return figure
+
+
+def _chosen(asked: str | Sequence[str] | None, recorded: list[str]) -> list[str]:
+    if asked is None:
+        others = set(recorded).difference(_NOT_LOSSES)
+        return sorted(others, key=lambda name: ("loss" not in name, name))
+    names = [asked] if isinstance(asked, str) else list(dict.fromkeys(asked))
+    for name in set(names).difference(recorded):
+        raise unknown("metric", name, recorded)
+    return names
 
 
 def _draw_metric(ax: Axes, quartiles: pd.DataFrame, colors: dict[int, str]) -> None:

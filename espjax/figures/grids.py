@@ -1,6 +1,5 @@
 """How the final return depends on the swept settings."""
 
-import collections
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,9 +8,11 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
 
-from espjax.analysis import export, labels, statistics
-from espjax.analysis.results import Results, Sources, collect
+from espjax.analysis import export, labels
+from espjax.analysis.arms import grouped
+from espjax.analysis.results import RETURN, Results, Sources, collect
 from espjax.errors import InputError
 from espjax.figures import paper
 
@@ -29,10 +30,10 @@ class Levels(NamedTuple):
 
     @classmethod
     def of(cls, path: str, taken: list[Any]) -> "Levels":
-        values = list({labels.text(value): value for value in taken}.values())
+        values = list({labels.exact(value): value for value in taken}.values())
         values = sorted(values) if _numbers(values) else values
-        places = {labels.text(value): place for place, value in enumerate(values)}
-        return cls(path, values, np.array([places[labels.text(value)] for value in taken]))
+        places = {labels.exact(value): place for place, value in enumerate(values)}
+        return cls(path, values, np.array([places[labels.exact(value)] for value in taken]))
 
     def label(self, axis: Any) -> None:
         places = range(0, len(self.values), -(-len(self.values) // _MOST_TICKS))
@@ -43,43 +44,42 @@ class Levels(NamedTuple):
         axis.set_label_text(paper.literal(self.path, 40))
 
 
-@paper.styled()
-def sensitivity(runs: Sources) -> paper.PaperFigure:
+@paper.drawing
+def sensitivity(runs: Sources, metric: str = RETURN, *, ax: paper.Panels = None) -> Figure:
     """The IQM of every setting of each sweep.
 
     One swept setting gives a line with intervals, and a grid of two a heat map. Anything else
     gives a panel for each, with a dot per combination.
+
+    Args:
+        runs: as for `analysis.collect`.
+        metric: any column of the curves, in place of the return.
+        ax: your own axes to draw on, one for each panel.
+
+    Returns:
+        The figure.
     """
-    results = collect(runs)
-    sweeps = collections.defaultdict(list)
-    for number, arm in results.arms.items():
-        sweeps[arm.sweep].append(number)
-    iqms = {arm: _iqm(results, arm) for arm in results.arms}
-    plots = [(arms[0], draw) for arms in sweeps.values() for draw in _plots(results, arms, iqms)]
+    results = collect(runs).measuring(metric)
+    sweeps = grouped(results.arms, lambda arm: arm.sweep)
+    plots = [(results.arms[arms[0]], draw) for arms in sweeps for draw in _plots(results, arms)]
     if not plots:
         raise InputError("These runs sweep no setting.")
-    figure, axes = paper.panels(len(plots), 2, height=3.2 if len(plots) == 1 else 2.6)
-    for ax, (first, draw) in zip(axes, plots, strict=True):
-        draw(ax)
-        arm = results.arms[first]
-        ax.set_title(paper.literal(f"{labels.text(arm.algorithm)} on {labels.text(arm.env)}", 40))
+    count, height = len(plots), 3.2 if len(plots) == 1 else 2.6
+    figure, axes = paper.panels(count, 2, height) if ax is None else paper.given(ax, count, "panel")
+    for own, (arm, draw) in zip(axes, plots, strict=True):
+        draw(own, f"{paper.quantity(results)} (IQM)")
+        own.set_title(paper.literal(f"{arm.method} on {arm.env}", 40))
     return figure
 
 
-def _iqm(results: Results, arm: int) -> float:
-    scores = results.scores(arm)
-    return statistics.iqm(scores) if len(scores) else np.nan
-
-
-def _plots(
-    results: Results, arms: list[int], every: dict[int, float]
-) -> list[Callable[[Axes], None]]:
-    settings = [results.arms[arm].settings for arm in arms]
+def _plots(results: Results, arms: list[int]) -> list[Callable[[Axes, str], None]]:
+    """Each takes its axes and the name of the quantity."""
+    settings, every = [results.arms[arm].settings for arm in arms], results.estimates["value"]
     swept = [Levels.of(p, [own[p] for own in settings]) for p in labels.differing(settings)]
     if len(swept) == 1 and len(arms) <= _MOST_INTERVALS:
-        estimates = np.array([results.estimate(arm) for arm in arms])
+        estimates = paper.bounded(results.estimates.loc[arms]).to_numpy()
         return [functools.partial(_line, swept[0], estimates)]
-    iqms = np.array([every[arm] for arm in arms])
+    iqms = every[arms].to_numpy()
     sides = [len(levels.values) for levels in swept]
     if len(swept) == 2 and max(sides) <= _MOST_SIDE and np.prod(sides) <= 2 * len(arms):
         # On one environment, a colour means the same return in every map.
@@ -90,8 +90,8 @@ def _plots(
     return [functools.partial(_dots, levels, iqms) for levels in swept]
 
 
-def _line(levels: Levels, estimates: np.ndarray, ax: Axes) -> None:
-    x, (value, low, high) = _places(ax, levels), estimates[np.argsort(levels.of_arm)].T
+def _line(levels: Levels, estimates: np.ndarray, ax: Axes, name: str) -> None:
+    x, (value, low, high) = _places(ax, levels, name), estimates[np.argsort(levels.of_arm)].T
     line = "-" if _numbers(levels.values) else ""
     ax.plot(x, value, f"o{line}", color=paper.COLORS[0], markersize=4)
     ax.update_datalim(np.column_stack([np.tile(x, 2), np.concatenate([low, high])]))
@@ -101,16 +101,16 @@ def _line(levels: Levels, estimates: np.ndarray, ax: Axes) -> None:
     _mark_diverged(ax, x[np.isneginf(value)])
 
 
-def _dots(levels: Levels, iqms: np.ndarray, ax: Axes) -> None:
-    x, many = _places(ax, levels)[levels.of_arm], len(iqms) > 200
+def _dots(levels: Levels, iqms: np.ndarray, ax: Axes, name: str) -> None:
+    x, many = _places(ax, levels, name)[levels.of_arm], len(iqms) > 200
     dots: dict[str, Any] = {"markersize": 3, "markeredgewidth": 0, "alpha": 0.3 if many else 0.7}
     ax.plot(x, iqms, "o", color=paper.COLORS[0], rasterized=many, **dots)
     _mark_diverged(ax, np.unique(x[np.isneginf(iqms)]))
 
 
-def _places(ax: Axes, levels: Levels) -> np.ndarray:
+def _places(ax: Axes, levels: Levels, name: str) -> np.ndarray:
     """Set up the axes, and give each value's place along x."""
-    ax.set_ylabel("Return (IQM)")
+    ax.set_ylabel(name)
     if not _numbers(levels.values) or len(levels.values) <= _MOST_TICKS:
         levels.label(ax.xaxis)
         ax.set_xlim(-0.5, len(levels.values) - 0.5)
@@ -127,12 +127,14 @@ def _mark_diverged(ax: Axes, x: np.ndarray) -> None:
         ax.plot(x, 0 * x, "x", color=paper.COLORS[1], transform=edge, clip_on=False)
 
 
-def _heat_map(across: Levels, up: Levels, iqms: np.ndarray, scale: Normalize, ax: Axes) -> None:
+def _heat_map(
+    across: Levels, up: Levels, iqms: np.ndarray, scale: Normalize, ax: Axes, name: str
+) -> None:
     cells = np.full((len(up.values), len(across.values)), np.nan)
     cells[up.of_arm, across.of_arm] = iqms
     colors = matplotlib.colormaps["viridis"].with_extremes(bad="#eeeeee")
     image = ax.imshow(cells, colors, scale, origin="lower", aspect="auto", interpolation="none")
-    ax.figure.colorbar(image, label="Return (IQM)").outline.set_visible(False)
+    ax.figure.colorbar(image, ax=ax, label=name).outline.set_visible(False)
     rows, columns = np.nonzero(np.isneginf(cells))
     ax.plot(columns, rows, "x", color=paper.COLORS[1], markersize=min(6, 70 / max(cells.shape)))
     if cells.shape[0] <= 10 and cells.shape[1] <= 6:

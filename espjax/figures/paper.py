@@ -1,13 +1,15 @@
 """The look of the report's figures: sized for a paper, and apart from pyplot's global state."""
 
 import contextlib
+import functools
 import io
 import textwrap
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeAlias
 
 import matplotlib
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.layout_engine import ConstrainedLayoutEngine
@@ -15,7 +17,12 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from espjax.analysis import selection
-from espjax.analysis.results import Results
+from espjax.analysis.results import RETURN, Results
+from espjax.errors import InputError
+from espjax.figures import fonts
+
+Panels: TypeAlias = Axes | Sequence[Axes] | np.ndarray | None
+P = ParamSpec("P")
 
 WIDTH = 6.5  # inches, the text of a one-column paper
 # Okabe and Ito's colours, which stay apart for colour-blind readers. Grey stands in for yellow.
@@ -47,7 +54,7 @@ class PaperFigure(Figure):
     """A figure that keeps its style when it is saved, and shows itself in a notebook."""
 
     def savefig(self, *arguments: Any, **options: Any) -> None:
-        with styled():
+        with styled(), fonts.legible(self, options.get("format", "")):
             super().savefig(*arguments, **options)
 
     def to_bytes(self, kind: str) -> bytes:
@@ -65,6 +72,30 @@ def styled() -> Iterator[None]:
     """Also a decorator."""
     with matplotlib.rc_context(_STYLE):
         yield
+
+
+def drawing(draw: Callable[P, Figure]) -> Callable[P, Figure]:
+    """Draw in this style, but in the user's on axes that they give as `ax`."""
+
+    @functools.wraps(draw)
+    def wrapper(*arguments: P.args, **options: P.kwargs) -> Figure:
+        with styled() if options.get("ax") is None else contextlib.nullcontext():
+            return draw(*arguments, **options)
+
+    return wrapper
+
+
+def given(ax: Panels, count: int, each: str) -> tuple[Figure, list[Axes]]:
+    """The user's axes and their figure. There must be one for each of `count` things."""
+    axes = list(np.ravel(np.asarray(ax, object)))
+    if len(axes) != count or not all(isinstance(own, Axes) for own in axes):
+        raise InputError(f"ax needs matplotlib axes, one for each {each}: here {count}.")
+    return axes[0].get_figure(root=True), axes
+
+
+def quantity(results: Results) -> str:
+    """What an axis calls the metric."""
+    return "Return" if results.metric == RETURN else literal(results.metric, 40)
 
 
 def sheet(height: float) -> PaperFigure:
@@ -100,11 +131,11 @@ def legend_rows(names: Sequence[str]) -> int:
     return -(-len(names) // _legend_columns(names))
 
 
-def legend(figure: FigureBase, names: Sequence[str], colors: Sequence[str]) -> None:
-    """A key below the axes, where it hides no data."""
+def legend(place: FigureBase | Axes, names: Sequence[str], colors: Sequence[str]) -> None:
+    """A key at the foot of a figure, where it hides no data, or within the user's axes."""
     lines = [Line2D([], [], color=color, linewidth=2) for color in colors]
-    columns = _legend_columns(names)
-    figure.legend(lines, list(map(literal, names)), loc="outside lower center", ncols=columns)
+    below: Any = {"loc": "outside lower center", "ncols": _legend_columns(names)}
+    place.legend(lines, list(map(literal, names)), **{} if isinstance(place, Axes) else below)
 
 
 def _legend_columns(names: Sequence[str]) -> int:
@@ -115,6 +146,12 @@ def step_axis(ax: Axes) -> None:
     ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 2.5, 5, 10], integer=True))
     ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     ax.set_xlim(left=0)
+
+
+def bounded(table: pd.DataFrame) -> pd.DataFrame:
+    """Estimates, the value first, without the unbounded intervals of seeds that all agree."""
+    value, agree = table.iloc[:, 0], np.isposinf(table["high"])
+    return table.assign(**{end: table[end].mask(agree, value) for end in ("low", "high")})
 
 
 def floored(values: Any, limits: tuple[float, float]) -> np.ndarray:

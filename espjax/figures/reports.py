@@ -2,6 +2,8 @@
 
 import base64
 import functools
+import hashlib
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -10,9 +12,11 @@ from typing import NamedTuple
 
 import jinja2
 import pandas as pd
+from matplotlib.figure import Figure
 
 from espjax import analysis
-from espjax.analysis import export, labels, selection, tables
+from espjax.analysis import export, selection, tables
+from espjax.analysis.learning import Threshold
 from espjax.analysis.results import Results, Sources, collect
 from espjax.errors import InputError
 from espjax.figures import curves, grids, scores
@@ -20,30 +24,45 @@ from espjax.figures.paper import PaperFigure
 from espjax.store import files
 
 _FIGURE_FORMATS = ("pdf", "svg", "png")
+_RECORD = ".espjax-export.json"
+_EXPORTED = re.compile(
+    r"(best|improvement|aggregate|diverged|unfinished)\.(csv|md|tex)"
+    r"|(profiles|(curves|spread|sensitivity|losses)-[\w-]+)\.(pdf|svg|png)"
+)
 
 
 class Item(NamedTuple):
     kind: str  # the page has a heading and a caption for each
     env: str | None
-    content: pd.DataFrame | PaperFigure | str  # text says why there is nothing to show
+    content: pd.DataFrame | Figure | str  # text says why there is nothing to show
 
 
 class Report:
-    """Everything that `espjax report` shows, made once."""
+    """Everything that `espjax report` shows, made once.
 
-    def __init__(self, runs: Sources) -> None:
-        self.results = collect(runs)
+    Args:
+        runs: as for `analysis.collect`.
+        threshold: as for `analysis.speed`.
+    """
+
+    def __init__(self, runs: Sources, threshold: Threshold = None) -> None:
+        self.results, self.threshold = collect(runs), threshold
 
     @functools.cached_property
     def items(self) -> list[Item]:
+        """The tables and figures, in the order of the page."""
         return [
             item
-            for item in _items(self.results)
+            for item in _items(self.results, self.threshold)
             if not (isinstance(item.content, pd.DataFrame) and item.content.empty)
         ]
 
     def html(self) -> str:
-        """One page that needs no other file, no network and no script."""
+        """One page that needs no other file, no network and no script.
+
+        Returns:
+            The page's text.
+        """
         templates = jinja2.Environment(
             loader=jinja2.PackageLoader("espjax.figures"),
             autoescape=True,
@@ -52,38 +71,78 @@ class Report:
             lstrip_blocks=True,
         )
         templates.filters.update(
-            readable=export.readable, numeric=export.numeric, text=labels.text, svg=_svg, zip=zip
+            readable=export.readable, numeric=export.numeric, svg=_svg, zip=zip
         )
+        templates.tests["bold"] = lambda cell: isinstance(cell, export.Bold)
         templates.tests["figure"] = lambda content: isinstance(content, PaperFigure)
         return templates.get_template("report.html").render(
             results=self.results, items=self.items, notes=analysis.notes(self.results)
         )
 
     def export(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Write each figure as PDF, SVG and PNG, and each table as CSV, Markdown and LaTeX."""
+        """Write each figure as PDF, SVG and PNG, and each table as CSV, Markdown and LaTeX.
+
+        Args:
+            folder: it is made if need be. Files of an earlier export that this one does not have
+                are removed, unless you have edited them. Your own files stay.
+
+        Returns:
+            The files written.
+        """
         stems = {env: re.sub(r"[^\w-]+", "-", env)[:60] for env in self.results.envs}
         if len({stem.lower() for stem in stems.values()}) < len(stems):
             stems = {env: f"{stem}-{n}" for n, (env, stem) in enumerate(stems.items(), 1)}
-        contents: dict[str, str | bytes] = {}
+        contents: dict[str, bytes] = {}
         for kind, env, content in self.items:
             stem = kind if env is None else f"{kind}-{stems[env]}"
             if isinstance(content, PaperFigure):
                 contents |= {f"{stem}.{end}": content.to_bytes(end) for end in _FIGURE_FORMATS}
-            elif not isinstance(content, str):
-                contents |= {stem + end: write(content) for end, write in export.FORMATS.items()}
-        paths = [Path(folder).expanduser() / name for name in contents]
-        for path, data in zip(paths, contents.values(), strict=True):
-            files.write(path, data)
-        return paths
+            elif isinstance(content, pd.DataFrame):
+                contents |= {stem + end: to(content).encode() for end, to in export.FORMATS.items()}
+        return _replace_export(Path(folder).expanduser(), contents)
 
 
-def _items(results: Results) -> Iterator[Item]:
-    yield Item("best", None, analysis.best(results))
-    yield Item("summary", None, tables.best_first(analysis.summary(results)))
+def _replace_export(folder: Path, contents: dict[str, bytes]) -> list[Path]:
+    """A record of digests tells the files of the last export from the user's."""
+    record, others = folder / _RECORD, [p for p in folder.glob("*") if p.name not in contents]
+    if record.exists():
+        earlier = files.read(record, lambda text: dict(json.loads(text)))
+    elif (folder / "versions.tex").exists():  # an export from before there were records
+        earlier = {}
+        if stale := sorted(path.name for path in others if _EXPORTED.fullmatch(path.name)):
+            raise InputError(
+                f"{folder} holds files of an earlier report, which this one would not replace: "
+                f"{', '.join(stale)}. Remove them, or choose another folder."
+            )
+    else:
+        earlier = {}
+    with files.writing(folder):
+        for path in others:
+            if path.name in earlier and earlier[path.name] == _digest(path.read_bytes()):
+                path.unlink()
+    files.write(record, json.dumps({name: _digest(data) for name, data in contents.items()}))
+    for name, data in contents.items():
+        files.write(folder / name, data)
+    return [folder / name for name in contents]
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _items(results: Results, threshold: Threshold) -> Iterator[Item]:
+    ordered = tables.for_reading(results)
+    several = len(selection.rivals(results)) > 1
+    if several:
+        yield Item("comparison", None, analysis.comparison(results))
+    yield Item("best", None, tables.winners(results))
+    yield Item("summary", None, analysis.summary(ordered))
     yield Item("improvement", None, analysis.improvement(results))
+    yield Item("speed", None, analysis.speed(ordered, threshold))
+    yield Item("area", None, analysis.area(ordered))
     if len(results.envs) > 1:
         yield _attempt("aggregate", None, analysis.aggregate, results)
-    if len(selection.sweeps(results)) > 1:
+    if several:
         yield _attempt("profiles", None, scores.profiles, results)
     for env in results.envs:
         own = results.only(env)
@@ -99,7 +158,7 @@ def _items(results: Results) -> Iterator[Item]:
 def _attempt(
     kind: str,
     env: str | None,
-    make: Callable[[Results], pd.DataFrame | PaperFigure],
+    make: Callable[[Results], pd.DataFrame | Figure],
     results: Results,
 ) -> Item:
     try:

@@ -4,27 +4,40 @@ from collections.abc import Mapping
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-from espjax.analysis import labels, selection, statistics
-from espjax.analysis.results import Results, Sources, collect
+from espjax.analysis import selection, statistics
+from espjax.analysis.results import RETURN, Results, Sources, collect
 from espjax.figures import paper
 
 _THRESHOLDS = 300
 _MOST_SHAPES = 200  # more dots than this are embedded as one image, to keep vector files small
 
 
-@paper.styled()
-def spread(runs: Sources) -> paper.PaperFigure:
-    """Every seed's final return, with the IQM and its interval, for the settings in the curves."""
-    results = collect(runs)
+@paper.drawing
+def spread(runs: Sources, metric: str = RETURN, *, ax: paper.Panels = None) -> Figure:
+    """Every seed's final return, with the IQM and its interval, for the settings in the curves.
+
+    Args:
+        runs: as for `analysis.collect`.
+        metric: any column of the curves, in place of the return.
+        ax: your own axes to draw on, one for each environment.
+
+    Returns:
+        The figure.
+    """
+    results = collect(runs).measuring(metric)
     drawn = paper.drawn(results)
-    heights = [0.75 + 0.36 * len(colors) for colors in drawn.values()]
-    figure = paper.sheet(sum(heights))
-    axes = figure.subplots(len(drawn), 1, squeeze=False, height_ratios=heights).flat
-    for ax, (env, colors) in zip(axes, drawn.items(), strict=True):
-        _draw_seeds(ax, results, colors)
-        when = "Final return" if results.step is None else f"Return at step {results.step:,}"
-        ax.set(title=paper.literal(labels.text(env), 50), xlabel=when)
+    if ax is None:
+        heights = [0.75 + 0.36 * len(colors) for colors in drawn.values()]
+        figure: Figure = paper.sheet(sum(heights))
+        axes = list(figure.subplots(len(drawn), 1, squeeze=False, height_ratios=heights).flat)
+    else:
+        figure, axes = paper.given(ax, len(drawn), "environment")
+    when = "the end" if results.step is None else f"step {results.step:,}"
+    for own, (env, colors) in zip(axes, drawn.items(), strict=True):
+        _draw_seeds(own, results, colors)
+        own.set(title=paper.literal(env, 50), xlabel=f"{paper.quantity(results)} at {when}")
     return figure
 
 
@@ -38,9 +51,9 @@ def _draw_seeds(ax: Axes, results: Results, colors: dict[int, str]) -> None:
         dots = {"markersize": 1.5 if many else 4, "markeredgewidth": 0, "rasterized": many}
         ax.plot(finite, row - 0.1 + offsets, "o", color=color, alpha=0.6, **dots)  # type: ignore[arg-type]
     limits = ax.set_xlim(ax.get_xlim())
-    names = []
+    names, estimates = [], paper.bounded(results.estimates)
     for row, arm in enumerate(colors):
-        value, *interval = paper.floored(results.estimate(arm), limits)
+        value, *interval = paper.floored(estimates.loc[arm], limits)
         ax.plot(interval, [row + 0.28] * 2, color="black", linewidth=1.2)
         ax.plot(value, row + 0.28, "D", color="black", markersize=3)
         names.append(paper.literal(results.arms[arm].label, 44) + _missing(results, arm))
@@ -57,37 +70,49 @@ def _missing(results: Results, arm: int) -> str:
     return f"\n({words} of {len(scores):,})" if words else ""
 
 
-@paper.styled()
+@paper.drawing
 def profiles(
-    runs: Sources, ranges: Mapping[str, tuple[float, float]] | None = None
-) -> paper.PaperFigure:
+    runs: Sources,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    metric: str = RETURN,
+    *,
+    ax: Axes | None = None,
+) -> Figure:
     """The fraction of each method's runs above every score, with a pointwise 95% band.
 
-    Scores on several environments are normalised, by `ranges` or by the returns that were seen.
+    Args:
+        runs: as for `analysis.collect`. A method with several settings enters as in `best`.
+        ranges: as for `analysis.aggregate`. Scores on several environments are always normalised.
+        metric: any column of the curves, in place of the return.
+        ax: your own axes to draw on.
+
+    Returns:
+        The figure.
     """
-    results = collect(runs)
+    results = collect(runs).measuring(metric)
     scores = selection.shared(results)
     envs = list(next(iter(scores.values())))
     plain = len(envs) == 1 and ranges is None
     scores = scores if plain else selection.normalized(results, ranges)
-    pooled = np.concatenate([values for own in scores.values() for values in own.values()])
+    pooled = np.concatenate([values for each in scores.values() for values in each.values()])
     finite = pooled[np.isfinite(pooled)] if np.isfinite(pooled).any() else np.zeros(1)
     margin = 0.02 * (np.ptp(finite) or 1.0)
     thresholds = np.linspace(finite.min() - margin, finite.max() + margin, _THRESHOLDS)
-    order = sorted(scores, key=lambda name: statistics.iqm(*scores[name].values()), reverse=True)
+    order = sorted(scores, key=lambda name: (-statistics.iqm(*scores[name].values()), name))
     shown = [name for name in scores if name in order[: len(paper.COLORS)]]
-    figure, (ax,) = paper.panels(1, 1, height=2.8 + 0.17 * paper.legend_rows(shown))
+    height = 2.8 + 0.17 * paper.legend_rows(shown)
+    figure, (own,) = paper.panels(1, 1, height) if ax is None else paper.given(ax, 1, "profile")
     for method, color in zip(shown, paper.COLORS, strict=False):
         value, low, high = statistics.performance_profile([*scores[method].values()], thresholds)
-        ax.step(thresholds, value, where="post", color=color)
-        ax.fill_between(thresholds, low, high, step="post", color=color, **paper.BAND)
+        own.step(thresholds, value, where="post", color=color)
+        own.fill_between(thresholds, low, high, step="post", color=color, **paper.BAND)
     some = f": {len(shown)} of {len(scores)} methods" if len(shown) < len(scores) else ""
-    ax.set(
-        title=paper.literal(", ".join(map(labels.text, envs)) + some),
-        xlabel="Return τ" if plain else "Normalised score τ",
+    own.set(
+        title=paper.literal(", ".join(envs) + some),
+        xlabel=f"{paper.quantity(results)} τ" if plain else "Normalised score τ",
         ylabel="Fraction of runs above τ",
         xlim=(thresholds[0], thresholds[-1]),
         ylim=(-0.02, 1.02),
     )
-    paper.legend(figure, shown, paper.COLORS[: len(shown)])
+    paper.legend(figure if ax is None else own, shown, paper.COLORS[: len(shown)])
     return figure
