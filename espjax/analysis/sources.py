@@ -45,9 +45,9 @@ def read_all(sources: Any, labels: Labels) -> Reading:
     folders = {Path(source) for source, _ in given if isinstance(source, str | os.PathLike)}
     of_folder = {Path(name): label for name, label in labels.items() if Path(name) in folders}
     names = {os.fspath(n): label for n, label in labels.items() if Path(n) not in folders}
-    for label in [*labels.values(), *(label for _, label in given if label is not None)]:
-        if not (isinstance(label, str) and label.strip()):
-            raise InputError(f"The label {label!r} is not a name; give some text.")
+    for own in [*labels.values(), *(label for _, label in given if label is not None)]:
+        if not (isinstance(own, str) and own.strip()):
+            raise InputError(f"The label {own!r} is not a name; give some text.")
     known: dict[str, tuple[int, Arm]] = {}
     origins, listed, tables = [], [], []
     for number, (source, label) in enumerate(given):

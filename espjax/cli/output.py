@@ -109,7 +109,7 @@ def by_setting(plan: "Plan", rows: "pd.DataFrame", diverged: "pd.Series") -> "Da
     return rows.groupby(["algorithm", "env", *plan.swept, *apart], dropna=False, sort=False)
 
 
-def print_summary(runs: "Runs", out: Path, imports: Sequence[str] = ()) -> None:
+def print_summary(runs: "Runs", out: Path | None, imports: Sequence[str] = ()) -> None:
     """The final returns of each setting, and what to try next."""
     unfinished = runs.unfinished
     final = runs.final[~runs.final["run"].isin(unfinished)]
@@ -121,6 +121,9 @@ def print_summary(runs: "Runs", out: Path, imports: Sequence[str] = ()) -> None:
             f"{broken.sum():,} of {counted(len(final), 'run')} diverged: "
             f"{name_runs(final[broken])}. {DIVERGED}"
         )
+    if out is None:
+        print("\nNothing was stored. Add --out DIR to keep the runs.")
+        return
     command = ["report", os.fspath(out)]
     if unfinished:
         print(f"{len(unfinished):,} of {counted(len(runs), 'run')} are left to other shards.")

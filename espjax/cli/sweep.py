@@ -30,6 +30,7 @@ def sweep(
     checkpoint_seconds: common.CheckpointSeconds = 60.0,
     keep_buffer: common.KeepBuffer = False,
     tensorboard: common.TensorBoard = False,
+    wandb: common.WandB = None,
 ) -> None:
     """Train every combination of algorithm, environment, setting and seed in a TOML file."""
     if out is None and not dry_run:
@@ -56,7 +57,8 @@ def sweep(
             _print_preview(preview(request, folder, share))
             return
         cache.use_compilation_cache()
-        options = common.training_options(out, checkpoint_seconds, keep_buffer, tensorboard)
+        training = common.Training(out, checkpoint_seconds, keep_buffer, tensorboard, wandb)
+        options = stack.enter_context(training.options())
         runs = api.run_request(request, out, shard=shard, **options)
     output.print_summary(runs, out, imports or ())
 
