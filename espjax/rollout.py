@@ -20,8 +20,9 @@ _STEPS_BETWEEN_CHECKS = 8  # for the end of all episodes; on a GPU the host wait
 class Policy(NamedTuple):
     """A way to choose actions that may remember the episode so far."""
 
-    # key, carry, observations -> carry, actions
-    step: Callable[[jax.Array, PyTree, jax.Array], tuple[PyTree, jax.Array]]
+    # key, carry, observations -> carry, actions. Where the environment gives masks, they follow
+    # the observations.
+    step: Callable[..., tuple[PyTree, jax.Array]]
     initial_carry: PyTree = None  # of one environment, at the start of an episode
 
 
@@ -46,8 +47,8 @@ def overruled(
     """`policy` watches and proposes, but `choose(key, observations, proposed)` acts."""
     propose, initial_carry = _as_policy(policy)
 
-    def choice(key: jax.Array, carry: PyTree, observations: jax.Array) -> tuple:
-        carry, proposed = propose(jax.random.fold_in(key, 2**31 - 1), carry, observations)
+    def choice(key: jax.Array, carry: PyTree, observations: jax.Array, *mask: Any) -> tuple:
+        carry, proposed = propose(jax.random.fold_in(key, 2**31 - 1), carry, observations, *mask)
         return carry, choose(key_for(choose, key), observations, proposed)
 
     return Policy(choice, initial_carry)
@@ -66,7 +67,7 @@ def step(
     """One step of every environment. Where an episode ends, the carry starts afresh too."""
     choose, initial = _as_policy(policy)
     act_key, env_key = jax.random.split(key)
-    carry, actions = choose(act_key, envs.carry, envs.observation)
+    carry, actions = choose(act_key, envs.carry, *envs.seen)
     moved, transition = env.step(env_key, envs, actions)
     restart = functools.partial(jax.vmap(jnp.where, (0, None, 0)), transition.done)
     carry = jax.tree.map(restart, initial, carry)
@@ -154,7 +155,7 @@ class EpisodeStats(flax.struct.PyTreeNode):
 def _as_policy(policy: AnyPolicy) -> Policy:
     if isinstance(policy, Policy):
         return policy
-    return Policy(lambda key, _, observations: (None, policy(key_for(policy, key), observations)))
+    return Policy(lambda key, _, seen, *__: (None, policy(key_for(policy, key), seen)))
 
 
 def _scores(transition: Transition) -> jax.Array:

@@ -12,6 +12,7 @@ import pandas as pd
 from espjax import repeatable
 from espjax.agents import Explainable, HasQValues
 from espjax.agents.base import over_batch
+from espjax.envs import Env
 from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
 from espjax.keys import Stream, key_for, stream_key
@@ -33,8 +34,19 @@ class Run:
     state: Any = dataclasses.field(repr=False)  # the agent's
 
     def act(self, observation: Any, mask: Any = None) -> jax.Array:
-        """The greedy action."""
-        return self._call("greedy", observation, mask)
+        """The greedy action.
+
+        Args:
+            observation: as the environment gives it, or as one array [..., *observation_shape].
+            mask: [..., actions], true where legal. It is needed where the environment's
+                `action_mask` reads the state.
+
+        Returns:
+            [...] for discrete actions, else [..., dimensions].
+        """
+        env = self.experiment.env
+        env.require_mask(mask)
+        return _applied(env, self._call("greedy", *env.read(observation, mask)))
 
     def act_and_remember(
         self, observation: Any, memory: Any = None, mask: Any = None
@@ -43,24 +55,34 @@ class Run:
 
         Pass none at the start of an episode. For an agent without memory it stays None.
         """
-        mask = None if mask is None else jnp.asarray(mask)
-        return _step(self.experiment.agent, self.state, memory, jnp.asarray(observation), mask)
+        env = self.experiment.env
+        env.require_mask(mask)
+        seen = _arrays(*env.read(observation, mask))
+        action, memory = _step(self.experiment.agent, self.state, memory, *seen)
+        return _applied(env, action), memory
 
     def q_values(self, observation: Any, mask: Any = None) -> jax.Array:
         """[..., actions], -inf for an illegal one."""
         if not isinstance(self.experiment.agent, HasQValues):
             raise InputError(f"A {self.experiment.name} agent has no q_values; dqn has.")
-        return self._call("q_values", observation, mask)
+        return self._call("q_values", *self.experiment.env.read(observation, mask))
 
     def gvfs(self, observation: Any, action: Any = None) -> jax.Array:
         """[..., actions, features], or [..., features] for the given actions."""
         if not isinstance(self.experiment.agent, Explainable):
             raise InputError(f"A {self.experiment.name} agent has no gvfs; esp_dqn has.")
-        return self._call("gvfs", observation, action)
+        return self._call("gvfs", self.experiment.env.read(observation)[0], action)
 
     def _call(self, method: str, *arrays: Any) -> jax.Array:
-        given = (None if array is None else jnp.asarray(array) for array in arrays)
-        return _call(method, self.experiment.agent, self.state, *given)
+        return _call(method, self.experiment.agent, self.state, *_arrays(*arrays))
+
+
+def _arrays(*given: Any) -> list[jax.Array | None]:
+    return [None if each is None else jnp.asarray(each) for each in given]
+
+
+def _applied(env: Env, action: jax.Array) -> jax.Array:
+    return action if env.spec.discrete else env.applied(action)
 
 
 @functools.partial(repeatable.jit, static_argnums=0)
@@ -102,7 +124,7 @@ class Runs(Sequence[Run]):
         ids: Iterable[int] | None = None,
     ) -> None:
         self.plan, self.waves = plan, waves
-        self.ids = list(range(len(plan.runs)) if ids is None else ids)
+        self.ids = list(plan.ids if ids is None else ids)
         self._experiment = experiment
         self._places = {run: (wave, row) for wave in waves for row, run in enumerate(wave.runs)}
         self._agents = functools.lru_cache(maxsize=2)(_agents)

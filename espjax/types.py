@@ -31,6 +31,7 @@ class Transition(flax.struct.PyTreeNode):
     carry: PyTree = None  # a recurrent agent's memory, as it was when it chose the action
     returns: jax.Array | None = None  # [], the target of Q, where it was worked out beforehand
     gvf_returns: jax.Array | None = None  # [features], the same for the GVFs
+    info: Info | None = None  # the scalars of the environment's `info`, in evaluations alone
 
     @property
     def done(self) -> jax.Array:

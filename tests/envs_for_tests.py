@@ -1,8 +1,24 @@
 """Small environments whose right answers are known in closed form."""
 
 import flax.struct
+import jax
 import jax.numpy as jnp
+import numpy as np
 from gymnax.environments import environment, spaces
+
+from espjax import keys, rollout
+
+KEY = keys.stream_key(0, keys.Stream.INIT)
+
+
+def play(env, length, action=0):
+    """The transitions [length] of one environment that always takes this action."""
+
+    def steps(env):
+        policy = lambda *_: np.array([action])  # noqa: E731
+        return rollout.unroll(env, policy, KEY, env.reset(KEY, 1), length)[1]
+
+    return jax.tree.map(lambda x: np.asarray(x)[:, 0], jax.jit(steps)(env))
 
 
 @flax.struct.dataclass

@@ -2,26 +2,16 @@ import gymnax
 import jax
 import numpy as np
 import pytest
-from envs_for_tests import Clock, OldClock, Params
+from envs_for_tests import Clock, OldClock, Params, play
 from gymnax import wrappers
 
 import espjax
-from espjax import keys, rollout
 from espjax.envs import Env, features
 from espjax.errors import InputError
 from espjax.training import programs
 
-KEY = keys.stream_key(0, keys.Stream.INIT)
 NAMES = [name for name in espjax.envs.names() if name != "MNISTBandit-bsuite"]
 TIMES = [features.delta("time", lambda state: state.time), features.terminal("fell")]
-
-
-def play(env, length, action=0):
-    def steps(env):
-        policy = lambda *_: np.array([action])  # noqa: E731
-        return rollout.unroll(env, policy, KEY, env.reset(KEY, 1), length)[1]
-
-    return jax.tree.map(lambda x: np.asarray(x)[:, 0], jax.jit(steps)(env))
 
 
 @pytest.mark.parametrize(

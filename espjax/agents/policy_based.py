@@ -106,9 +106,11 @@ class PolicyBased(NeuralAgent):
         if spec.num_actions:
             return ops.Categorical(outputs)
         # The network works in [-1, 1] whatever the bounds, or unscaled where there are none.
+        # Where they meet, any spread will do, as the environment gets the action clipped.
         bounds = np.array([spec.action_low, spec.action_high], np.float32)
         low, high = np.where(np.abs(bounds).max(axis=0) < 1e30, bounds, [[-1.0], [1.0]])
         centre, reach = np.float32((high + low) / 2), np.float32((high - low) / 2)
+        reach += reach == 0
         log_std = jnp.broadcast_to(params["log_std"] + np.log(reach), outputs.shape)
         return ops.Gaussian(centre + reach * outputs, log_std)
 

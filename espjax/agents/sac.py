@@ -77,7 +77,7 @@ class SAC(NeuralAgent):
         actor_loss = jnp.mean(temperature * log_prob - value)
 
         entropy = -jax.lax.stop_gradient(log_prob.mean())
-        excess = entropy - self.target_entropy * len(spec.action_low)
+        excess = entropy - self.target_entropy * int(policy.free.sum())
         temperature_loss = params["log_temperature"] * excess
         return critic_loss + actor_loss + temperature_loss, {
             "loss": critic_loss,
@@ -125,7 +125,8 @@ class SAC(NeuralAgent):
         """The lesser critic's Q of the greedy action. It counts later entropy bonuses too."""
 
         def estimate(batch: jax.Array, _: jax.Array | None) -> jax.Array:
-            action = jnp.tanh(self.distribution(state.params, state.spec, batch).gaussian.mean)
+            policy = self.distribution(state.params, state.spec, batch)
+            action = jnp.tanh(policy.gaussian.mean) * policy.free
             return self.critics(state.params, state.spec, batch, action).min(axis=1)
 
         return over_batch(estimate, state.spec, observation)
@@ -155,7 +156,7 @@ class SAC(NeuralAgent):
                 "discrete; use dqn, pqn or ppo."
             )
         low, high = np.array([spec.action_low, spec.action_high])
-        if not ((low > -1e30) & (low < high) & (high < 1e30)).all():
+        if not ((low > -1e30) & (high < 1e30)).all():
             raise InputError(
                 f"{type(self).__name__} squashes each action into a finite range, but these run "
                 f"from {spec.action_low} to {spec.action_high}; bound them, or use ppo."

@@ -9,19 +9,23 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnax.environments import spaces
-from jax.flatten_util import ravel_pytree
 
 from espjax import settings
 from espjax.envs import features as toolkit
-from espjax.envs import registry, stepping, sticky
+from espjax.envs import inspection, registry, stepping, sticky, time_limits, wrapping
 from espjax.envs.features import Feature
 from espjax.envs.generic_features import generic_features
+from espjax.envs.observations import Layout
 from espjax.envs.traits import Traits, traits_of
 from espjax.errors import InputError, match_name
 from espjax.keys import standard_key
-from espjax.types import PyTree, Spec, Transition
+from espjax.types import Info, PyTree, Spec, Transition
 
+# What gymnax, its wrappers and ours put in `info`. The curves have all that in other columns.
+_BOOKKEEPING = {
+    *("discount", "terminated", "truncated", "final_observation", "final_state", "true_reward"),
+    *(f"returned_episode{end}" for end in ("", "_returns", "_lengths", "_valid")),
+}
 _CHANCE = settings.Rule(float, low=0, high=1)
 
 
@@ -31,6 +35,12 @@ class EnvBatch(NamedTuple):
     observation: jax.Array
     state: PyTree
     carry: PyTree = None  # what a recurrent policy remembers of each episode
+    mask: jax.Array | None = None  # [envs, actions], legal ones, if the observation does not tell
+
+    @property
+    def seen(self) -> tuple[jax.Array, ...]:
+        """What a policy is given: the observations, and then the masks if there are any."""
+        return (self.observation,) if self.mask is None else (self.observation, self.mask)
 
 
 class Env(flax.struct.PyTreeNode):
@@ -43,27 +53,44 @@ class Env(flax.struct.PyTreeNode):
     gymnax: Any = flax.struct.field(pytree_node=False)
     name: str = flax.struct.field(pytree_node=False)
     spec: Spec = flax.struct.field(pytree_node=False)
+    form: inspection.Form = flax.struct.field(pytree_node=False, repr=False)
     features: tuple[Feature, ...] = flax.struct.field(pytree_node=False, default=())
     feature_set: str | None = flax.struct.field(pytree_node=False, default="none")  # None: a list
     # For image observations, the fewest steps between two truncations. It sizes their buffer.
     truncation_gap: int = flax.struct.field(pytree_node=False, default=1)
     # Give the reward from before any shaping. Evaluation does.
     unshaped: bool = flax.struct.field(pytree_node=False, default=False)
+    # Give the scalars of the environment's `info` with each transition. Evaluation does.
+    reporting: bool = flax.struct.field(pytree_node=False, default=False)
 
     @classmethod
     def create(cls, env: Any, params: PyTree = None, name: str | None = None) -> "Env":
         """From a registered name, or from the user's own gymnax environment."""
         if isinstance(env, str):
             name, env = registry.canonical(env), registry.make(env)[0]
-        elif not all(hasattr(env, part) for part in ("reset", "step", "action_space")):
-            raise InputError(f"{env!r} is neither a name nor a gymnax environment.")
+        inspection.check_interface(env)
         params = env.default_params if params is None else params
-        blank = cls(params, env, name or _own_name(env), Spec(()))
+        blank = cls(params, env, name or _own_name(env), Spec(()), None)  # type: ignore[arg-type]
         return blank._with_params(params)
 
     @property
     def traits(self) -> Traits:
         return traits_of(self.gymnax)
+
+    @property
+    def layout(self) -> Layout:
+        """How its observations become the one array that agents read."""
+        return self.form.layout
+
+    @property
+    def time_limit(self) -> Any:
+        """`max_steps_in_episode`, or the largest integer if the parameters declare none."""
+        return time_limits.declared(self.params)
+
+    @property
+    def gives_masks(self) -> bool:
+        """Whether its batches and transitions carry masks, as the agents' array cannot tell."""
+        return bool(self.traits.action_mask or (self.traits.legal_actions and self.layout.rounds))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -97,60 +124,145 @@ class Env(flax.struct.PyTreeNode):
 
     def inner_state(self, state: PyTree) -> PyTree:
         """The state that features and drawings read: the one inside any wrappers."""
-        return stepping.innermost_state(self.gymnax, state)
+        return wrapping.innermost_state(self.gymnax, state)
+
+    def read(self, observation: Any, mask: Any = None) -> tuple[Any, Any]:
+        """A user's observation and mask, as agents take them.
+
+        Args:
+            observation: one, or a batch with any leading axes. It may be as the environment gives
+                it, or already the agents' array.
+            mask: [..., actions], true where legal, or None.
+
+        Returns:
+            The array [..., *observation_shape], in the type that training saw, and the mask.
+        """
+        array = self.layout.typed(self.layout.joined(observation))
+        if mask is None and self.gives_masks and not self.traits.action_mask:
+            # From the observation as it was given, which the array has rounded.
+            masks: Any = jax.vmap(self.mask_of)(self.layout.rows(observation), None)
+            mask = masks.reshape(*array.shape[: array.ndim - len(self.layout.shape)], -1)
+        return array, mask
+
+    def require_mask(self, mask: Any, advice: str = "") -> None:
+        """Raise `InputError` if there is no mask, and only the state could give one."""
+        if mask is None and self.traits.action_mask:
+            raise InputError(
+                f"The legal actions of {self.name} depend on its state, so an observation is not "
+                f"enough; give mask=env.action_mask(state, params) too{advice}."
+            )
+
+    def applied(self, action: jax.Array) -> jax.Array:
+        """Actions as the environment gets them: within bounds, and whole for a Box of integers."""
+        return inspection.applied(self.gymnax.action_space(self.params), self.spec.clip(action))
+
+    def mask_of(self, observation: PyTree, inner_state: PyTree) -> jax.Array | None:
+        """The legal actions [actions] in one state, if it `gives_masks`.
+
+        Where there is none, as in many final states, all count as legal.
+        """
+        if not self.gives_masks:
+            return None
+        traits, mask = self.traits, jnp.ones(self.spec.num_actions, bool)
+        if traits.action_mask:
+            mask &= jnp.asarray(traits.action_mask(inner_state, self.params), bool)
+        if traits.legal_actions:
+            mask &= jnp.asarray(traits.legal_actions(observation), bool)
+        return mask | ~mask.any()
 
     @functools.partial(jax.jit, static_argnames="count")
     def reset(self, key: jax.Array, count: int) -> EnvBatch:
+        """Start `count` episodes."""
+
         def one(key: jax.Array) -> EnvBatch:
             observation, state = self.gymnax.reset(self._key(key), self.params)
-            return EnvBatch(_encode(self.traits, observation), state)
+            leaves, structure = jax.tree.flatten(state)
+            leaves = [leaf.astype(leaf.dtype) for leaf in map(jnp.asarray, leaves)]  # not weak
+            for index, dtype in enumerate(self.form.state_dtypes):
+                if not is_key(leaves[index]):
+                    leaves[index] = leaves[index].astype(dtype)
+            return self._batch(observation, jax.tree.unflatten(structure, leaves))
 
-        return _strong(jax.vmap(one)(jax.random.split(key, count)))
+        return jax.vmap(one)(jax.random.split(key, count))
 
     @jax.jit
     def step(
         self, key: jax.Array, position: EnvBatch, action: jax.Array
     ) -> tuple[EnvBatch, Transition]:
-        """Step every environment, and reset those whose episode ended."""
+        """Step every environment, and reset those whose episode ended.
+
+        Args:
+            key: for all of them.
+            position: from `reset`, or from the last step.
+            action: [envs], or [envs, dimensions] if continuous.
+
+        Returns:
+            Where they then stand, and the transitions [envs].
+        """
         keys = jax.random.split(key, len(action))
         return jax.vmap(self._step_one)(keys, position, action)
 
     def _step_one(
         self, key: jax.Array, position: EnvBatch, action: jax.Array
     ) -> tuple[EnvBatch, Transition]:
-        applied = self.spec.clip(action).reshape(self.gymnax.action_space(self.params).shape)
-        observation, state, reward, terminated, truncated, info = stepping.keeping_final_state(
+        applied = self.applied(action).reshape(self.gymnax.action_space(self.params).shape)
+        observation, state, reward, terminated, truncated, info = stepping.stepper(
             self.gymnax
         ).step(self._key(key), position.state, applied, self.params)
-        terminated, truncated = (jnp.asarray(x, bool).reshape(()) for x in (terminated, truncated))
         if self.traits.finite_horizon:
             terminated |= truncated
         if self.unshaped:
             reward = info.get("true_reward", reward)
-        step = toolkit.Step(
-            observation=position.observation,
-            state=self.inner_state(position.state),
-            action=action,
-            reward=jnp.asarray(reward, jnp.float32).reshape(()),
-            next_observation=_encode(self.traits, info["final_observation"]),
-            next_state=info.get("final_state"),
-            terminated=terminated,
-            params=self.params,
-        )
+        final, final_state = info["final_observation"], info.get("final_state")
         transition = Transition(
-            step.observation,
+            position.observation,
             action,
-            step.reward,
-            step.next_observation,
+            jnp.asarray(reward, jnp.float32).reshape(()),
+            self.layout.encode(final),
             terminated,
             truncated & ~terminated,
-            *(toolkit.read(self.features, step) if self.features else ()),
+            mask=position.mask,
+            next_mask=self.mask_of(final, info.get("final_state", self.inner_state(state))),
+            info=self._scalars(info) if self.reporting else None,
         )
-        moved = EnvBatch(_encode(self.traits, observation), state, position.carry)
-        return jax.tree.map(lambda new, old: new.astype(old.dtype), moved, position), transition
+        if self.features:
+            plain = self.layout.is_array
+            step = toolkit.Step(
+                position.observation if plain else self.layout.decode(position.observation),
+                self.inner_state(position.state),
+                action,
+                transition.reward,
+                transition.next_observation if plain else final,
+                final_state,
+                terminated,
+                self.params,
+            )
+            features, discounts = toolkit.read(self.features, step)
+            transition = transition.replace(features=features, feature_discounts=discounts)
+        moved = self._batch(observation, stepping.cast(state, position.state))
+        return moved._replace(carry=position.carry), transition
+
+    def _batch(self, observation: PyTree, state: PyTree) -> EnvBatch:
+        mask = self.mask_of(observation, self.inner_state(state))
+        return EnvBatch(self.layout.encode(observation), state, mask=mask)
+
+    def _scalars(self, info: Mapping[str, Any]) -> Info:
+        """The numbers in `info` that are the user's own. Nested names are joined by `_`."""
+        if all(
+            type(layer).__module__.startswith("gymnax.") for layer in wrapping.layers(self.gymnax)
+        ):
+            return {}
+        own = {str(name): value for name, value in info.items() if name not in _BOOKKEEPING}
+        return {
+            jax.tree_util.keystr(path, simple=True, separator="_"): jnp.float32(value).reshape(())
+            for path, value in jax.tree.leaves_with_path(own)
+            if isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
+            and np.size(value) == 1
+            and not is_key(value)
+        }
 
     def _key(self, key: jax.Array) -> jax.Array:
-        home = type(stepping.innermost(self.gymnax)).__module__
+        home = type(wrapping.innermost(self.gymnax)).__module__
         return key if home.startswith(("gymnax.", "espjax.")) else standard_key(key)
 
     def _derived(self, params: PyTree) -> dict[str, Any]:
@@ -164,9 +276,9 @@ class Env(flax.struct.PyTreeNode):
         )
         if self.traits.check_params:
             self.traits.check_params(params)
-        spec = _describe(self.gymnax, params)
-        regular = len(spec.observation_shape) > 1 and stepping.keeps_time_limit(self.gymnax)
-        return self.replace(params=params, spec=spec, truncation_gap=limit if regular else 1)
+        spec, form = inspection.describe(self.gymnax, params)
+        gap = limit if len(spec.observation_shape) > 1 and form.regular else 1
+        return self.replace(params=params, spec=spec, form=form, truncation_gap=gap)
 
     def _with_features(self, chosen: str | Sequence[Feature]) -> "Env":
         name = None
@@ -184,55 +296,15 @@ class Env(flax.struct.PyTreeNode):
 
 def _own_name(env: Any) -> str:
     """A name that no registered environment has, so that loading cannot mistake it for one."""
-    core = stepping.innermost(env)
-    if env is core and env.name in registry.names():
-        plain = registry.make(env.name)[0]
-        same = type(plain) is type(env) and repr(vars(plain)) == repr(vars(env))
-        return env.name if same else f"{type(env).__name__}({env.name})"
-    if env is core:
-        return env.name
-    return f"{type(env).__name__}({_own_name(env._env)})"
+    kind = type(env).__name__
+    if env is not wrapping.innermost(env):
+        return f"{kind}({_own_name(env._env)})"
+    if (name := getattr(env, "name", kind)) not in registry.names():
+        return name
+    plain = registry.make(name)[0]
+    same = type(plain) is type(env) and repr(vars(plain)) == repr(vars(env))
+    return name if same else f"{kind}({name})"
 
 
-def _strong(tree: PyTree) -> PyTree:
-    """Without weak types, which would change, and so recompile, after the first step."""
-    return jax.tree.map(lambda array: array.astype(array.dtype), tree)
-
-
-def _encode(traits: Traits, observation: PyTree) -> jax.Array:
-    if isinstance(observation, Mapping | tuple | list) or dataclasses.is_dataclass(observation):
-        observation = ravel_pytree(observation)[0]
-    return jnp.asarray(observation, bool if traits.binary_observations else None)
-
-
-def _describe(env: Any, params: PyTree) -> Spec:
-    traits, actions = traits_of(env), env.action_space(params)
-    leaves, structure = jax.tree.flatten(params)
-    kinds = tuple((np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
-    shape = _observation_shape(env, structure, kinds)
-    spec = Spec(shape, legal_actions=traits.legal_actions, afterstate=traits.afterstate)
-    if traits.num_states and traits.state_index:
-        count, index = traits.num_states(params), traits.state_index(params)
-        spec = dataclasses.replace(spec, num_states=int(count), state_index=index)
-    elif shape == () and isinstance(space := env.observation_space(params), spaces.Discrete):
-        spec = dataclasses.replace(spec, num_states=int(space.n), state_index=jnp.int32)
-    if isinstance(actions, spaces.Discrete):
-        return dataclasses.replace(spec, num_actions=int(actions.n))
-    if not isinstance(actions, spaces.Box):
-        raise InputError(f"Actions must be Discrete or a Box, not {type(actions).__name__}.")
-    low, high = (
-        tuple(np.broadcast_to(np.float32(bound), actions.shape).ravel().tolist())
-        for bound in (actions.low, actions.high)
-    )
-    return dataclasses.replace(spec, action_low=low, action_high=high)
-
-
-@functools.lru_cache(maxsize=256)
-def _observation_shape(env: Any, structure: Any, kinds: tuple) -> tuple[int, ...]:
-    """Traced from `reset`, because the declared space is not always what it returns."""
-
-    def first(leaves: list[jax.Array]) -> jax.Array:
-        params = jax.tree.unflatten(structure, leaves)
-        return _encode(traits_of(env), env.reset(jax.random.key(0), params)[0])
-
-    return jax.eval_shape(first, [jax.ShapeDtypeStruct(*kind) for kind in kinds]).shape
+def is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)

@@ -23,13 +23,17 @@ _DISCOUNT = Rule(float, low=0, high=1, optional=True)
 
 
 class Step(NamedTuple):
-    """Everything that a feature may read. "Next" means before any reset."""
+    """Everything that a feature may read. "Next" means before any reset.
 
-    observation: jax.Array
+    Observations with several parts have the form that the environment gave them. States are those
+    inside any wrappers.
+    """
+
+    observation: PyTree
     state: PyTree
     action: jax.Array
     reward: jax.Array
-    next_observation: jax.Array
+    next_observation: PyTree
     next_state: PyTree
     terminated: jax.Array
     params: PyTree

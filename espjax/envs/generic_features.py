@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from espjax.envs.features import Feature, Step, reward
+from espjax.envs.observations import flattened
 
 _MOST_PARTS = 16
 Summary = Callable[[jax.Array], jax.Array]
@@ -62,6 +63,6 @@ def _total(observation: jax.Array, part: slice, size: int) -> jax.Array:
 
 def _change(name: str, summary: Summary) -> Feature:
     def read(step: Step) -> jax.Array:
-        return summary(step.next_observation) - summary(step.observation)
+        return summary(flattened(step.next_observation)) - summary(flattened(step.observation))
 
     return Feature(f"change in {name}", read)

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from gymnax.environments import spaces
 
-from espjax.envs.adapter import Env, EnvBatch
+from espjax.envs.adapter import Env, EnvBatch, is_key
 from espjax.envs.features import Feature, Step
+from espjax.envs.observations import part_at
+from espjax.envs.time_limits import varies
 from espjax.types import PyTree
 
 # These always draw random numbers, and a parameter can take away their effect.
@@ -18,10 +20,6 @@ _NOISE: dict[str, Callable[[Any], Any]] = {
     "gymnax.environments.classic_control.acrobot.Acrobot": lambda params: params.torque_noise_max,
     "espjax.envs.grid_world.GridWorld": lambda params: params.slip,
 }
-
-
-def is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
 
 
 def is_deterministic(env: Env) -> bool:
@@ -45,26 +43,21 @@ def is_deterministic(env: Env) -> bool:
         inner = set(map(id, jax.tree.leaves(env.inner_state(moved.state))))
         return step, [leaf for leaf in jax.tree.leaves(moved.state) if id(leaf) not in inner]
 
-    def for_two_keys(envs: EnvBatch) -> PyTree:
-        keys = jax.random.split(jax.random.key(0))
-        return jax.vmap(outcome, (0, None), out_axes=None)(keys, envs)
-
-    envs = jax.eval_shape(lambda: env.reset(jax.random.key(0), 1))
+    key = jax.eval_shape(jax.random.key, 0)
+    envs = jax.eval_shape(lambda key: env.reset(key, 1), key)
     if any(map(is_key, jax.tree.leaves(envs))):
         return False
-    try:
-        jax.eval_shape(for_two_keys, envs)
-    except ValueError:  # `vmap` refuses `out_axes=None` for what depends on the key
-        return False
-    return True
+    return not varies(lambda key: outcome(key, jax.tree.map(jnp.zeros_like, envs)), key)
 
 
 def observation_bounds(env: Env) -> np.ndarray:
     """The declared lowest and highest value of each entry: [2, entries]. Infinite if unknown."""
     size = math.prod(env.spec.observation_shape)
     try:
-        bounds = _bounds(env.gymnax.observation_space(env.params))
-    except NotImplementedError:
+        space = env.gymnax.observation_space(env.params)
+        paths = (path for path, _ in jax.tree.leaves_with_path(env.layout.like))
+        bounds = np.hstack([_bounds(part_at(space, path, lambda s: s.spaces)) for path in paths])
+    except (NotImplementedError, AttributeError, LookupError, TypeError):  # declared otherwise
         bounds = np.zeros((2, 0))
     return bounds if bounds.shape == (2, size) else np.repeat([[-np.inf], [np.inf]], size, axis=1)
 
@@ -76,6 +69,4 @@ def _bounds(space: Any) -> np.ndarray:
         return np.array(
             [np.broadcast_to(end, space.shape).ravel() for end in (space.low, space.high)], float
         )
-    if isinstance(space, spaces.Dict | spaces.Tuple):  # in the order in which they are flattened
-        return np.hstack([_bounds(part) for part in jax.tree.leaves(space.spaces)])
     raise NotImplementedError

@@ -1,92 +1,261 @@
-"""One step of a gymnax environment, keeping the final state that gymnax's own reset discards."""
+"""One step of a gymnax environment, with all that gymnax's own reset discards.
 
-import copy
-import dataclasses
+Learning needs the last observation of an episode as the outermost wrapper would show it, and needs
+to tell a time limit from a real end. Many wrappers report neither: they leave
+`info["final_observation"]` as it was, or have the five values of gymnax 0.0.9. So a user's wrapper
+is also asked what it would have returned had the episode gone on. The compiler merges what those
+calls share.
+"""
+
+import enum
 import functools
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from gymnax.environments.environment import Environment
 
+from espjax.envs import time_limits
+from espjax.envs.wrapping import defines, inner_name, innermost_state, is_built_in, rebuilt
+from espjax.errors import InputError
 from espjax.ops.batches import across_runs
-from espjax.settings import LARGEST_INT
 from espjax.types import PyTree
 
 
-def innermost(env: Any) -> Any:
-    """The environment inside any gymnax wrappers."""
-    return innermost(env._env) if "_env" in vars(env) else env
+class Ending(enum.Enum):
+    """What a wrapper is shown where an episode ends."""
+
+    RESET = enum.auto()  # the truth: both flags, and the start of the next episode
+    HIDDEN = enum.auto()  # no flag, and the last observation and state
+    NATURAL = enum.auto()  # the same, but a termination is flagged
 
 
-def innermost_state(env: Any, state: PyTree) -> PyTree:
-    """Its state. A wrapper that has a state of its own keeps the inner one as `env_state`."""
-    while "_env" in vars(env):
-        env, state = env._env, getattr(state, "env_state", state)
-    return state
+class Stepped(NamedTuple):
+    """What gymnax's `step` returns. `info` also has the innermost `final_state`, where known."""
+
+    observation: PyTree
+    state: PyTree
+    reward: Any
+    terminated: jax.Array
+    truncated: jax.Array
+    info: dict[str, Any]
+
+    @property
+    def done(self) -> jax.Array:
+        return self.terminated | self.truncated
+
+    def flagged(self, terminated: Any, truncated: Any) -> "Stepped":
+        flags = {"terminated": _flag(terminated), "truncated": _flag(truncated)}
+        return self._replace(**flags, info=self.info | flags)
+
+    def shown(self, ending: Ending) -> "Stepped":
+        return self.flagged(self.terminated if ending is Ending.NATURAL else False, False)
 
 
 @functools.lru_cache(maxsize=64)
-def keeping_final_state(env: Any) -> Any:
-    """`env` with its wrappers as they were, but whose `step` adds `info["final_state"]`."""
-    if "_env" not in vars(env):
-        return _Core(env)
-    wrapper = object.__new__(type(env))  # `copy` would trip over a wrapper's `__getattr__`
-    vars(wrapper).update(vars(env), _env=keeping_final_state(env._env))
-    return wrapper
+def stepper(env: Any) -> "Core | Layer":
+    """What steps `env`, with its wrappers as they are."""
+    if isinstance(env, Environment) and not defines(env, "step"):
+        return Core(env)
+    if name := inner_name(env):
+        return Layer(env, stepper(vars(env)[name]), lambda view: rebuilt(env, **{name: view}))
+    if not (isinstance(env, Environment) and defines(env, "step_env")):
+        return Layer(env, None, lambda _: env)
+    # A subclass that overrides `step` is a wrapper around `super().step`.
+    core, kind = Core(env), type(type(env).__name__, (type(env), _Inherited), {})
+    return Layer(env, core, lambda view: rebuilt(core.env, kind, _inherited=view), inherits=True)
 
 
-class _Core:
+class Core:
+    """Steps by `step_env` and `reset_env`."""
+
     def __init__(self, env: Any) -> None:
-        defines = functools.partial(_defines, env)
-        self.own_step = defines("step")
-        # Before gymnax 1, `is_terminal` and the flag of `step_env` included the time limit.
-        self.old_style = defines("is_terminal") and not defines("is_terminated")
-        self.env = copy.copy(env) if self.old_style else env
-        if self.old_style:
-            self.env.is_terminated = self.env.is_terminal
-        self.fresh = jax.jit(lambda key, params: list(self.env.reset_env(key, params)))
+        self.env = time_limits.modernized(env)
+        self.fresh = jax.jit(lambda key, params: tuple(self.env.reset_env(key, params)))
+
+    def step(
+        self,
+        key: jax.Array,
+        state: PyTree,
+        action: Any,
+        params: PyTree,
+        ending: Ending = Ending.RESET,
+    ) -> Stepped:
+        step_key, reset_key = jax.random.split(key)
+        values = self.env.step_env(step_key, state, action, params)
+        if len(values) != 5:
+            raise InputError(
+                f"{type(self.env).__name__}.step_env returns {len(values)} values; return "
+                "observation, state, reward, terminated and info."
+            )
+        final, (reward, flag, info) = jax.tree.map(jnp.asarray, tuple(values[:2])), values[2:]
+        flags = time_limits.flags(self.env, _flag(flag), final[1], action, params)
+        kept = {"final_observation": final[0], "final_state": innermost_state(self.env, final[1])}
+        last = Stepped(final[0], final[1], reward, *flags, {**(info or {}), **kept}).flagged(*flags)
+        if ending is not Ending.RESET:
+            return last.shown(ending)
+
+        def restarted(fresh: PyTree) -> PyTree:
+            return cast(where(last.done, fresh, final), kinds)
+
+        def if_needed() -> PyTree:
+            """Most steps end no episode in the whole batch, and then a CPU resets nothing."""
+            needed = across_runs(jnp.any, last.done)
+            return jax.lax.cond(needed, lambda: restarted(draw()), lambda: cast(final, kinds))
+
+        draw = functools.partial(self.fresh, reset_key, params)
+        drawn = draw()  # out here, where it can be hoisted
+        kinds = common_kinds(self.env, drawn, final)
+        observation, state = jax.lax.platform_dependent(
+            cpu=if_needed, default=lambda: restarted(drawn)
+        )
+        return last._replace(observation=observation, state=state)
+
+
+class Layer:
+    """Steps by a `step` of its own, around an `inner` one unless that cannot be reached."""
+
+    def __init__(
+        self,
+        env: Any,
+        inner: "Core | Layer | None",
+        around: Callable[[Any], Any],  # a copy of `env` that holds the given environment
+        inherits: bool = False,  # it has the state and actions of `inner`
+    ) -> None:
+        self.env, self.inner, self.around, self.inherits = env, inner, around, inherits
+        self._copy = functools.cache(lambda *how: around(View(inner, *how)))
+        self.takes_five = self.gives_five = False  # found out by the first step
+
+    def step(
+        self,
+        key: jax.Array,
+        state: PyTree,
+        action: Any,
+        params: PyTree,
+        ending: Ending = Ending.RESET,
+    ) -> Stepped:
+        asked = functools.partial(self.as_written, key, state, action, params)
+        real = asked(ending)
+        if ending is not Ending.RESET:
+            final = _where_told(real.done, real, real)
+            info = real.info | {"final_observation": final}
+            return real._replace(observation=final, info=info).shown(ending)
+        if self.gives_five:
+            said = [real.info.get(name, False) for name in ("truncated", "terminated")]
+            cut = ~asked(Ending.NATURAL).done | (_flag(said[0]) & ~_flag(said[1]))
+            real = real.flagged(real.done & ~cut, real.done & cut)
+        if is_built_in(self.env):
+            return real
+        # What it reports counts if it ended the episode itself, or if it keeps the report in step.
+        later = asked(Ending.HIDDEN)
+        trusted = later.done | equal(later.info.get("final_observation"), later.observation)
+        final = where(real.done, _where_told(trusted, real, later), real.observation)
+        last = {"final_state": innermost_state(self.env, later.state)} if self.inner else {}
+        return real._replace(info=last | real.info | {"final_observation": final})
+
+    def as_written(
+        self, key: jax.Array, state: PyTree, action: Any, params: PyTree, ending: Ending
+    ) -> Stepped:
+        """Its own `step`. Of five values, the one flag stands as `terminated`."""
+        values = self._values(ending, key, state, action, params)
+        if len(values) not in (5, 6) or not isinstance(values[-1], Mapping):
+            raise InputError(
+                f"{type(self.env).__name__}.step must return observation, state, reward, "
+                "terminated, truncated and a dictionary, or one flag in place of the two."
+            )
+        self.gives_five, info = len(values) == 5, dict(values[-1])
+        if self.inner and self.inherits and "final_state" not in info:
+            info = self.inner.step(key, state, action, params, ending).info | info
+        flags = _flag(values[3]), _flag(False if self.gives_five else values[4])
+        return Stepped(values[0], values[1], values[2], *flags, info)
+
+    def _values(self, ending: Ending, *arguments: Any) -> tuple:
+        """Only calling it shows how many values it expects of the environment inside."""
+        if not self.takes_five:
+            try:
+                values = self._copy(ending, False).step(*arguments)
+                if isinstance(values[-1], Mapping):
+                    return values
+            except ValueError as error:
+                if "too many values to unpack" not in str(error):
+                    raise
+        values, self.takes_five = self._copy(ending, True).step(*arguments), True
+        return values
+
+
+class View:
+    """What a wrapper holds in place of its environment."""
+
+    def __init__(self, inner: Any, ending: Ending, five: bool) -> None:
+        self._inner, self._ending, self._five = inner, ending, five
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.env, name)
+        return getattr(self._inner.env, name)
 
-    def step(self, key: jax.Array, state: PyTree, action: jax.Array, params: PyTree) -> tuple:
-        step_key, reset_key = jax.random.split(key)
-        if self.own_step:
-            *result, info = self.env.step(key, state, action, params)
-            if _defines(self.env, "step_env"):  # with the key that gymnax's `step` would give it
-                info = info | {"final_state": self.env.step_env(step_key, state, action, params)[1]}
-            return *result, info
-
-        *final, reward, terminated, info = self.env.step_env(step_key, state, action, params)
-        terminated = jnp.asarray(terminated, bool)
-        truncated = self.env.is_truncated(final[1], params)
-        if self.old_style:
-            unlimited = dataclasses.replace(params, max_steps_in_episode=LARGEST_INT)
-            terminated &= ~truncated | self.env.is_terminal(final[1], unlimited)
-        done = terminated | truncated
-
-        def restarted(fresh: list[PyTree]) -> list[PyTree]:
-            return jax.tree.map(lambda a, b: jnp.where(done, a, b).astype(b.dtype), fresh, final)
-
-        def if_needed() -> list[PyTree]:
-            """Most steps end no episode in the whole batch, and then a CPU resets nothing."""
-            needed = across_runs(jnp.any, done)
-            return jax.lax.cond(needed, lambda: restarted(draw()), lambda: final)
-
-        final, draw = jax.tree.map(jnp.asarray, final), lambda: self.fresh(reset_key, params)
-        always = functools.partial(restarted, draw())  # drawn out here, where it can be hoisted
-        observation, state = jax.lax.platform_dependent(cpu=if_needed, default=always)
-        info = info | {"final_observation": final[0], "final_state": final[1]}
-        return observation, state, reward, terminated, truncated, info
+    def step(self, key: jax.Array, state: PyTree, action: Any, params: PyTree = None) -> tuple:
+        params = self.default_params if params is None else params
+        step = self._inner.step(key, state, action, params, self._ending)
+        return (*step[:3], step.done, step.info) if self._five else tuple(step)
 
 
-def _defines(env: Any, method: str) -> bool:
-    return getattr(type(env), method, None) not in (None, getattr(Environment, method))
+class _Inherited(Environment):
+    _inherited: View
+
+    def step(self, *arguments: Any, **named: Any) -> Any:
+        return self._inherited.step(*arguments, **named)
 
 
-def keeps_time_limit(env: Any) -> bool:
-    """Whether episodes are truncated at `max_steps_in_episode` and at no other time."""
-    return isinstance(env, Environment) and not (
-        _defines(env, "is_truncated") or _defines(env, "step")
-    )
+def common_kinds(env: Any, first: PyTree, later: PyTree) -> PyTree:
+    """The shapes of an observation and a state, with types that hold a reset's and a step's."""
+    name = type(env).__name__
+    structure: Any = jax.tree.structure(first)
+    if structure != jax.tree.structure(later):
+        raise InputError(
+            f"{name} resets to the observation and state {structure}, but steps to "
+            f"{jax.tree.structure(later)}; give both the same parts."
+        )
+
+    def common(path: Any, one: Any, other: Any) -> jax.ShapeDtypeStruct:
+        if one.shape != other.shape:
+            part = ("observation", "state")[path[0].idx] + jax.tree_util.keystr(path[1:])
+            raise InputError(
+                f"{name}'s {part} has shape {one.shape} after a reset, but {other.shape} after a "
+                "step; give both the same."
+            )
+        same = one.dtype == other.dtype
+        return jax.ShapeDtypeStruct(one.shape, one.dtype if same else jnp.result_type(one, other))
+
+    return jax.tree.map_with_path(common, first, later)
+
+
+def cast(tree: PyTree, like: PyTree) -> PyTree:
+    """With the types of `like`, none of them weak: those would change, and so recompile."""
+    return jax.tree.map(lambda array, model: jnp.asarray(array).astype(model.dtype), tree, like)
+
+
+def where(condition: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    return jax.tree.map(functools.partial(jnp.where, condition), chosen, otherwise)
+
+
+def equal(one: PyTree, other: PyTree) -> jax.Array:
+    if not _alike(one, other):
+        return _flag(False)
+    return jnp.array(jax.tree.leaves(jax.tree.map(jnp.array_equal, one, other))).all()
+
+
+def _alike(one: PyTree, other: PyTree) -> bool:
+    def form(tree: PyTree) -> tuple:
+        return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+    return form(one) == form(other)
+
+
+def _where_told(trusted: jax.Array, telling: Stepped, showing: Stepped) -> PyTree:
+    """The final observation that one step reports if `trusted`, else what the other shows."""
+    told, shown = telling.info.get("final_observation"), jax.tree.map(jnp.asarray, showing[0])
+    return cast(where(trusted, told, shown), shown) if _alike(told, shown) else shown
+
+
+def _flag(value: Any) -> jax.Array:
+    return jnp.asarray(value, bool).reshape(())

@@ -14,18 +14,23 @@ from gymnax.wrappers.purerl import GymnaxWrapper
 
 from espjax.envs import classic_control, minatar
 from espjax.envs.features import FeatureSets
-from espjax.envs.stepping import innermost
+from espjax.envs.wrapping import innermost
 
 
 @dataclasses.dataclass(frozen=True)
 class Traits:
+    """The optional attributes of an environment. Functions get observations as it gives them."""
+
     feature_sets: FeatureSets = dataclasses.field(default_factory=dict)
     action_names: Sequence[str] = ()
     observation_names: Sequence[str] = ()  # of its entries, or of an image's channels
     finite_horizon: bool = False  # the time limit is part of the task, so it terminates
     binary_observations: bool = False  # all 0 or 1, so they are stored as booleans
-    legal_actions: Callable[[jax.Array], jax.Array] | None = None  # see `Spec`
-    afterstate: Callable[[jax.Array, jax.Array], jax.Array] | None = None
+    legal_actions: Callable[[Any], jax.Array] | None = None  # observation -> [actions]
+    # (state, params) -> [actions], for a mask that the observation does not show. As for
+    # features, the state is the one inside any wrappers.
+    action_mask: Callable[[Any, Any], jax.Array] | None = None
+    afterstate: Callable[[Any, jax.Array], Any] | None = None  # observation, action -> input of Q
     # Functions of the parameters.
     num_states: Callable[[Any], int] | None = None
     state_index: Callable[[Any], Callable[[jax.Array], jax.Array]] | None = None
@@ -67,7 +72,7 @@ def _of_gymnax(env: Any) -> dict[str, Any]:
 def traits_of(env: Any) -> Traits:
     core = innermost(env)
     known = _of_gymnax(core) if _from_gymnax(core) else {}
-    if env is not core:  # a wrapper may have changed the observations
+    if env is not core or _observes_anew(core):  # the observations may have changed
         known = {name: known[name] for name in known.keys() - _READ_OBSERVATIONS}
     names = (field.name for field in dataclasses.fields(Traits))
     return Traits(**known | {name: getattr(env, name) for name in names if hasattr(env, name)})
@@ -84,6 +89,12 @@ class KeepsTraits(GymnaxWrapper):
 
 
 _READ_OBSERVATIONS = {"binary_observations", "num_states", "state_index", "observation_names"}
+
+
+def _observes_anew(env: Any) -> bool:
+    """Whether a subclass has overridden how gymnax's environment is observed."""
+    hooks = (getattr(type(env), name, None) for name in ("get_obs", "observe"))
+    return any(hook and not hook.__module__.startswith("gymnax.") for hook in hooks)
 
 
 def _from_gymnax(env: Any) -> bool:

@@ -42,7 +42,7 @@ def believed(
     subject: Subject,
     observations: ArrayLike,  # [count, ...]
     asked: np.ndarray,  # [count, 2], preferred and other
-    mask: np.ndarray | None = None,  # [count, actions]
+    mask: ArrayLike | None = None,  # [count, actions]
     leading: tuple[int, ...] | None = None,  # the batch's shape, for messages
 ) -> Explanation:
     """An ESP agent's own explanation, unchecked: [count]."""
@@ -69,7 +69,7 @@ class Comparison:
         if subject.post_hoc:
             self._chosen = preferences.own_scores(subject, envs).argmax(axis=-1)
         else:
-            self._beliefs = believed(subject, envs.observation, actions)
+            self._beliefs = believed(subject, envs.observation, actions, envs.mask)
 
     def settle(
         self, lots: np.ndarray, rollouts: int, alone: bool, progress: Progress = silent

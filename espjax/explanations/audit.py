@@ -261,7 +261,7 @@ def _worst(case: Case, surprise: np.ndarray, envs: EnvBatch) -> tuple[WorstState
     _, firsts = np.unique(first_alike(envs)[order], return_index=True)
 
     def describe(row: int) -> WorstState:
-        why, (observation, state, carry) = case.why[row], take(envs, row)
+        why, (observation, state, carry, _) = case.why[row], take(envs, row)
         actions = int(why.preferred), int(why.other)
         return WorstState(observation, state, carry, *actions, float(doubt[row]), why.sentence)
 
@@ -281,9 +281,8 @@ def _checked(env: Env, envs: EnvBatch, given: ArrayLike) -> np.ndarray:
             f"actions is {actions.dtype} of shape {actions.shape}; give integers [{states}, k]."
         )
     legal = (actions >= 0) & (actions < spec.num_actions)
-    if legal.all() and spec.legal_actions:
-        masks = np.asarray(jax.jit(jax.vmap(spec.legal_actions))(envs.observation))
-        legal = np.take_along_axis(masks, actions, axis=1)
+    if legal.all() and (masks := jax.jit(spec.legal)(envs.observation, envs.mask)) is not None:
+        legal = np.take_along_axis(np.asarray(masks), actions, axis=1)
     for state, column in np.argwhere(~legal):
         raise InputError(f"Action {actions[state, column]} is not legal in state {state}.")
     return actions.astype(np.int32)

@@ -7,7 +7,7 @@ import numpy as np
 
 from espjax.envs import EnvBatch
 from espjax.errors import InputError
-from espjax.explanations import answers, preferences, requests
+from espjax.explanations import answers, lanes, preferences, requests
 from espjax.explanations.episode import EPSILON, batch_like, play
 from espjax.explanations.explanation import Explanation
 from espjax.explanations.review import Review
@@ -52,21 +52,22 @@ def explain(
         return review.answers(questions.take(questions.widest(1))).why[0]
 
     env = subject.env
-    rows, leading = requests.read_observations(env.spec, requests.flattened(env, observation))
+    rows, leading = requests.read_observations(env, observation)
     roles = {"preferred": preferred, "other": other}
     asked = np.stack([requests.read_actions(env, *role, leading) for role in roles.items()], -1)
     requests.refuse_repeats(env, asked)
-    mask = requests.read_mask(env.spec, mask, leading)
+    mask = requests.read_mask(env.spec, env.read(observation, mask)[1], leading)
     if state is None:
         answers.check_alone(subject, rows)
+        env.require_mask(mask, ", or state=")
         return answers.believed(subject, rows, asked, mask, leading).reshaped(leading)
 
     like = batch_like(subject)
-    envs = EnvBatch(
-        rows.astype(like.observation.dtype),  # type: ignore[arg-type]
-        requests.read_tree("state", state, like.state, leading),
-        requests.read_tree("carry", carry, like.carry, leading),
-    )
+    states = requests.read_tree("state", state, like.state, leading)
+    if env.gives_masks and mask is None:
+        mask = np.asarray(lanes.masks(env, rows, states))
+    carries = requests.read_tree("carry", carry, like.carry, leading)
+    envs = EnvBatch(rows, states, carries, mask if env.gives_masks else None)  # type: ignore[arg-type]
     actions, allowed = jax.device_get(
         preferences.pair(preferences.scores(subject, envs, mask), asked)
     )

@@ -51,9 +51,10 @@ class Episode:
         with contextlib.suppress(ValueError):  # `read_observations` says what is wrong
             if np.ndim(observation) == 1:
                 observation = np.reshape(observation, env.spec.observation_shape)
-        rows, leading = read_observations(env.spec, observation)
+        rows, leading = read_observations(env, observation)
         if leading:
             raise InputError(f"This is a batch of {len(rows)} observations; give one.")
+        env.require_mask(None, ", in Python; or explain a step of an episode")
         return cls(EnvBatch(rows, None))  # type: ignore[arg-type]
 
     def __len__(self) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 
 from espjax import repeatable, rollout
 from espjax.envs import Env, EnvBatch
-from espjax.envs.probes import is_key
+from espjax.envs.adapter import is_key
 from espjax.keys import Stream, stream_key
 from espjax.settings import LARGEST_INT
 from espjax.types import PyTree
@@ -125,10 +125,10 @@ def advance(
 
     def one(envs: EnvBatch, offset: jax.Array) -> tuple[EnvBatch, Steps]:
         keys = jax.vmap(lambda key: jax.random.split(jax.random.fold_in(key, time + offset)))(lucky)
-        carry, proposed = policy.step(keys[0, 0], envs.carry, envs.observation)
+        carry, proposed = policy.step(keys[0, 0], envs.carry, *envs.seen)
         action = proposed
         if env.spec.discrete:
-            legal = env.spec.legal(envs.observation, None)
+            legal = env.spec.legal(envs.observation, envs.mask)
             explore = jax.vmap(_explore, (0, 0, 0, 0, None))
             action = explore(keys[:, 0], proposed, lanes.epsilon, legal, env.spec.num_actions)
             action = jnp.where((offset == 0) & (lanes.forced != FREE), lanes.forced, action)
@@ -141,9 +141,19 @@ def advance(
         seen = without_keys(envs), action, proposed, signals, factors, step.done, step.terminated
         return moved._replace(carry=carry), Steps(*seen)
 
-    envs = map_keys(lambda key: jax.random.wrap_key_data(key.data, impl=key.impl), lanes.envs)
-    envs, steps = jax.lax.scan(one, envs, jnp.arange(length))
+    envs, steps = jax.lax.scan(one, _with_keys(lanes.envs), jnp.arange(length))
     return without_keys(envs), steps, _sums(steps.signals, steps.factors)
+
+
+@jax.jit
+def masks(env: Env, observations: jax.Array, states: PyTree) -> jax.Array | None:
+    """The legal actions [lanes, actions] of an environment that gives masks."""
+    inner = env.inner_state(_with_keys(states))
+    return jax.vmap(env.mask_of)(jax.vmap(env.layout.decode)(observations), inner)
+
+
+def _with_keys(tree: PyTree) -> PyTree:
+    return map_keys(lambda key: jax.random.wrap_key_data(key.data, impl=key.impl), tree)
 
 
 def _key(luck: jax.Array) -> jax.Array:

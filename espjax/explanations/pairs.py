@@ -32,7 +32,7 @@ def propose(
     agent, feedback, env = experiment.agent, experiment.loop.goals.feedback, experiment.env
     reset_key, play_key, draw_key, fit_key = jax.random.split(stream_key(seed, Stream.INSPECT), 4)
 
-    chance = functools.partial(_random_actions, env)
+    chance = rollout.Policy(lambda key, _, *seen: (None, _random_actions(env, key, *seen)))
     policy = chance if state is None else rollout.acting(agent, state)
 
     def one(position: EnvBatch, key: jax.Array) -> tuple[EnvBatch, tuple]:
@@ -52,10 +52,12 @@ def propose(
     return jax.tree.map(lambda x: x[chosen], drawn), jax.tree.map(lambda x: x[places], positions)
 
 
-def _random_actions(env: Env, key: jax.Array, observation: jax.Array) -> jax.Array:
+def _random_actions(
+    env: Env, key: jax.Array, observation: jax.Array, mask: jax.Array | None = None
+) -> jax.Array:
     spec, count = env.spec, len(observation)
     if not spec.discrete:
         low, high = jnp.clip(jnp.array([spec.action_low, spec.action_high]), -1e3, 1e3)
         return jax.random.uniform(key, (count, len(low)), minval=low, maxval=high)
-    legal = jax.vmap(spec.legal_actions)(observation) if spec.legal_actions else True
+    legal = True if (mask := spec.legal(observation, mask)) is None else mask
     return jax.random.categorical(key, jnp.where(legal, jnp.zeros((count, spec.num_actions)), -1e9))

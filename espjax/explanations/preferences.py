@@ -32,6 +32,7 @@ def kind(agent: Any, carry: PyTree) -> str:
 def own_scores(subject: Subject, envs: EnvBatch, mask: np.ndarray | None = None) -> np.ndarray:
     """Q-values, logits, or 1 for the choice: [states, actions], -inf for an illegal action."""
     shared = subject.agent, subject.state, subject.env
+    mask = envs.mask if mask is None else mask  # type: ignore[assignment]
     scores = in_blocks(_scores, subject.env.spec, shared, envs.observation, envs.carry, mask)
     if not np.isfinite(scores.max(axis=-1, initial=0)).all():
         raise InputError(f"Seed {subject.seed} diverged: its values are not finite.")

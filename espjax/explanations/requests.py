@@ -1,13 +1,13 @@
 """Checks on what a user asks to have explained. They run on the host, before anything compiles."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from espjax.envs import Env
+from espjax.envs.observations import numbers
 from espjax.envs.probes import observation_bounds
 from espjax.errors import InputError, unknown
 from espjax.explanations.lanes import without_keys
@@ -17,28 +17,10 @@ DEFAULT = -1  # in place of an action: let the agent's values choose
 _SLACK = 1e-5  # of a bound's size, for rounding
 
 
-def flattened(env: Env, observation: Any) -> Any:
-    """Observations with named parts, in the one array that agents read. Others stay as they are."""
-    if not (isinstance(observation, Mapping) or dataclasses.is_dataclass(observation)):
-        return observation
-    first = jax.eval_shape(env.gymnax.reset, jax.random.key(0), env.params)[0]
-    leaves, models = jax.tree.leaves(observation), jax.tree.leaves(first)
-    leading = np.shape(leaves[0])[: np.ndim(leaves[0]) - models[0].ndim] if leaves else ()
-    like = jax.tree.map(lambda part: np.zeros((1, *part.shape)), first)
-    parts = jax.tree.leaves(read_tree("observation", observation, like, leading))
-    return np.concatenate([part.reshape(*leading, -1) for part in parts], axis=-1)
-
-
-def read_observations(spec: Spec, observation: Any) -> tuple[np.ndarray, tuple[int, ...]]:
+def read_observations(env: Env, observation: Any) -> tuple[np.ndarray, tuple[int, ...]]:
     """The observations as rows [count, *observation_shape], and the batch's shape."""
-    array, shape = _numbers("The observation", observation), tuple(spec.observation_shape)
-    axes = array.ndim - len(shape)
-    if axes < 0 or array.shape[axes:] != shape:
-        raise InputError(
-            f"The observation has shape {array.shape}, but this agent reads {shape}, "
-            "or a batch of those."
-        )
-    leading = array.shape[:axes]
+    array, shape = env.layout.joined(observation), env.layout.shape
+    leading = array.shape[: array.ndim - len(shape)]
     # The extremes show any NaN or overflow, without a copy of the batch.
     limit = float(np.finfo(np.float32).max)
     if not -limit <= float(array.min(initial=0)) <= float(array.max(initial=0)) <= limit:
@@ -47,7 +29,7 @@ def read_observations(spec: Spec, observation: Any) -> tuple[np.ndarray, tuple[i
             f"The observation holds {array[tuple(place)]} at index {place}; "
             "give finite float32 numbers, without NaN or infinity."
         )
-    return array.reshape(-1, *shape), leading
+    return env.layout.typed(array).reshape(-1, *shape), leading
 
 
 def check_bounds(env: Env, rows: np.ndarray, extremes: Callable[[], np.ndarray]) -> None:
@@ -112,7 +94,7 @@ def read_mask(spec: Spec, mask: Any, leading: tuple[int, ...]) -> np.ndarray | N
     """Which actions are legal for each observation: [count, actions]."""
     if mask is None:
         return None
-    array = _numbers("mask", mask)
+    array = numbers("mask", mask)
     binary = array.dtype == bool or np.isin(array, (0, 1)).all()
     if array.shape[-1:] != (spec.num_actions,) or not binary:
         raise InputError(
@@ -157,16 +139,6 @@ def place(faults: np.ndarray, leading: tuple[int, ...]) -> str:
 
 def _described(env: Env, action: int) -> str:
     return f"{action} ({env.action_name(action)})" if env.traits.action_names else str(action)
-
-
-def _numbers(what: str, value: Any) -> np.ndarray:
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{what} is not an array of numbers: {error}") from error
-    if not np.can_cast(array.dtype, np.float64):
-        raise InputError(f"{what} holds {array.dtype} values; give an array of numbers.")
-    return array
 
 
 def _spread(role: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

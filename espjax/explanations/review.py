@@ -140,7 +140,8 @@ class Review:
     def answers(self, questions: Questions) -> Comparisons:
         (times, actions, _), envs = questions, self.episode.at(questions.times)
         if envs.state is None or not self.rollouts:
-            return Comparisons(times, answers.believed(self.subject, envs.observation, actions))
+            why = answers.believed(self.subject, envs.observation, actions, envs.mask)
+            return Comparisons(times, why)
         comparison = answers.Comparison(self.subject, envs, actions)
         table = comparison.evidence.table
         keys = list(zip(times.tolist(), *actions.T.tolist(), strict=True))

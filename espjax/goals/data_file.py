@@ -51,6 +51,10 @@ class DataFile:
 
 @dataclasses.dataclass(frozen=True)
 class _FileRule(Rule):
+    @property
+    def wanted(self) -> str:
+        return "a path, or none"
+
     def read(self, path: str, value: Any) -> Any:
         if value is None or isinstance(value, self.kind):
             return value

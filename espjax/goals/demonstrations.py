@@ -18,9 +18,12 @@ from espjax.settings import Rule
 from espjax.types import LaterStep, Spec, Transition
 
 FLAGS = ("terminated", "truncated")
+# By their fields of `Transition`. Many data sets have a plain "mask" that means something else.
+_MASKS = {"mask": "action_mask", "next_mask": "next_action_mask"}
+MASKS = tuple(_MASKS.values())
 CLONED: tuple[str, ...] = ("observation", "action")
 _REPLAYED = (*CLONED, "reward", "next_observation", "terminated")
-FIELDS = (*_REPLAYED, "truncated", "features", "feature_discounts")
+FIELDS = (*_REPLAYED, "truncated", "features", "feature_discounts", *MASKS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Demonstrations(DataFile):
             if len(rows) != steps:
                 raise InputError(f"{name}: {field} has {len(rows)} steps, but action has {steps}.")
             made._require(field, np.isfinite(rows), "a finite 32-bit number")
-            if field in FLAGS:
+            if field in (*FLAGS, *MASKS):
                 made._require(field, np.isin(rows, (0, 1)), "true or false, or 1 or 0")
         return made
 
@@ -64,7 +67,8 @@ class Demonstrations(DataFile):
             return rollout.unroll(env, policy, play_key, first, steps)[1]
 
         played = vars(jax.device_get(play(env, Rule(int, low=0).read("seed", seed))))
-        return cls.of({field: played[field] for field in FIELDS if played[field] is not None})
+        named = {_MASKS.get(field, field): array for field, array in played.items()}
+        return cls.of({field: named[field] for field in FIELDS if named[field] is not None})
 
     def check(self, env: Env, replayed: bool) -> None:
         """Raise `InputError` unless these steps could have come from `env`."""
@@ -74,12 +78,14 @@ class Demonstrations(DataFile):
         if replayed and env.features:
             decays = any(feature.decay for feature in env.features)
             wanted += ("features", "feature_discounts") if decays else ("features",)
+        if replayed and env.gives_masks:
+            wanted += ("next_action_mask",)
         if missing := [field for field in wanted if field not in self.arrays]:
             fix = "or only clone, with loop.demonstration_ratio=0 and loop.cloning_updates=1000"
-            fix = "as Demonstrations.record does" if env.features else fix
+            fix = "as Demonstrations.record does" if env.features or env.gives_masks else fix
             lacks = ", ".join(missing)
             raise InputError(f"{self.name} has no {lacks}, which replay needs; add that, {fix}.")
-        for field in (*wanted, *self.arrays.keys() & {"truncated"}):
+        for field in (*wanted, *self.arrays.keys() & {"truncated", *MASKS}):
             if (found := self.arrays[field].shape[1]) != (size := math.prod(_shape(spec, field))):
                 raise InputError(
                     f"{self.name}: {field} has {found} numbers a step, but {env.name} has {size}."
@@ -106,9 +112,9 @@ class Demonstrations(DataFile):
         chosen = jax.random.randint(key, (count,), 0, len(arrays["action"]))
 
         def column(field: str, model: jax.Array) -> jax.Array:
-            shape = count, *model.shape[1:]
+            field, shape = _MASKS.get(field, field), (count, *model.shape[1:])
             if field not in arrays:
-                return jnp.full(shape, field == "weight", model.dtype)
+                return jnp.full(shape, field in ("weight", *MASKS), model.dtype)
             return jnp.asarray(arrays[field])[chosen].reshape(shape).astype(model.dtype)
 
         step = like.replace(ahead=None)
@@ -141,6 +147,8 @@ def _rows(name: str, field: str, value: Any) -> np.ndarray:
 def _shape(spec: Spec, field: str) -> tuple[int, ...]:
     if field.endswith("observation"):
         return spec.observation_shape
+    if field in MASKS:
+        return (spec.num_actions,)
     if field.startswith("feature"):
         return (len(spec.features),)
     return (len(spec.action_low),) if field == "action" and not spec.discrete else ()

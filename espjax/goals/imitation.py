@@ -12,7 +12,7 @@ from espjax.agents import Agent, HasPolicy, HasQValues
 from espjax.envs import Env
 from espjax.errors import InputError
 from espjax.goals.data_file import file_setting
-from espjax.goals.demonstrations import CLONED, FIELDS, Demonstrations
+from espjax.goals.demonstrations import CLONED, Demonstrations
 from espjax.settings import Holder, setting
 from espjax.types import PyTree, Transition
 
@@ -47,12 +47,14 @@ class Imitation(Holder):
         if not (self.demonstrations and self.cloning_updates):
             return state
         sample, optimizer = self.demonstrations.sample, optax.flatten(optax.adam(self.cloning_rate))
-        like = like.replace(**{field: None for field in FIELDS if field not in CLONED})
+        like = like.replace(
+            **{field: None for field in vars(like) if field not in (*CLONED, "mask")}
+        )
         # Statistics come first, or the first update would move the inputs from under the clone.
         state = agent.observe(state, sample(key, 32 * _CLONING_BATCH, like).observation)
 
         def loss(params: PyTree, batch: Transition) -> jax.Array:
-            policy = _policy(agent, state.replace(params=params), batch.observation)
+            policy = _policy(agent, state.replace(params=params), batch)
             return -policy.log_prob(batch.action).mean()
 
         def update(number: jax.Array, carry: tuple) -> tuple:
@@ -91,12 +93,13 @@ class ReplayedImitation(Imitation):
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), batch, shown)
 
 
-def _policy(agent: Agent, state: Any, observation: jax.Array) -> Any:
+def _policy(agent: Agent, state: Any, batch: Transition) -> Any:
     """An agent without a policy of its own is read as the softmax of its Q-values."""
+    seen = (batch.observation,) if batch.mask is None else (batch.observation, batch.mask)
     if isinstance(agent, HasPolicy):
-        return agent.policy(state, observation)
+        return agent.policy(state, *seen)
     if isinstance(agent, HasQValues):
-        values = agent.q_values(state, observation)
+        values = agent.q_values(state, *seen)
         return ops.Categorical.masked(values, values > -jnp.inf)
     raise InputError(
         f"{type(agent).__name__} has neither a policy nor Q-values to clone into; set "

@@ -34,7 +34,7 @@ class Episodic(OnPolicy):
         _, batch = rollout.unroll(env, policy, play_key, envs, self.rollout_length, hoist)
         # Many environments declare a limit far beyond their episodes; at most half is held back.
         half = self.rollout_length // 2
-        reserve = jnp.minimum(getattr(env.params, "max_steps_in_episode", half), half)
+        reserve = jnp.minimum(env.time_limit, half)
         early = ops.episode_starts(batch.done) <= self.rollout_length - reserve
         return batch.replace(weight=early.astype(jnp.float32))
 

@@ -5,6 +5,7 @@ import math
 import flax.struct
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 _ILLEGAL = -1e9  # finite, so that 0 * log 0 is 0 and so is its gradient
 _INSIDE = 1 - 1e-4
@@ -82,8 +83,8 @@ class Squashed:
         """A differentiable sample in the unit range, and its log density there."""
         noise, log_std = jax.random.normal(key, self.gaussian.mean.shape), self.gaussian.log_std
         raw = self.gaussian.mean + jnp.exp(log_std) * noise
-        log_prob = -jnp.sum(0.5 * (noise**2 + _LOG_TAU) + log_std, axis=-1)
-        return jnp.tanh(raw), log_prob - _log_slope(raw)
+        log_prob = -jnp.sum(self._if_free(0.5 * (noise**2 + _LOG_TAU) + log_std), axis=-1)
+        return self._if_free(jnp.tanh(raw)), log_prob - self._log_slope(raw)
 
     def sample(self, key: jax.Array) -> jax.Array:
         return self.from_unit(self.draw(key)[0])
@@ -95,22 +96,36 @@ class Squashed:
     def log_prob(self, action: jax.Array) -> jax.Array:
         """In the actions' own units. One at a bound counts as just inside it."""
         raw = jnp.arctanh(jnp.clip(self.to_unit(action), -_INSIDE, _INSIDE))
-        return self.gaussian.log_prob(raw) - _log_slope(raw) - jnp.log(self._reach).sum()
+        log_std = self.gaussian.log_std
+        score = (raw - self.gaussian.mean) * jnp.exp(-log_std)
+        each = 0.5 * (score**2 + _LOG_TAU) + log_std + jnp.log(self._reach)
+        return -self._if_free(each).sum(axis=-1) - self._log_slope(raw)
 
     def to_unit(self, action: jax.Array) -> jax.Array:
-        return jnp.clip((action - jnp.array(self.low)) / self._reach - 1, -1, 1)
+        return self._if_free(jnp.clip((action - np.array(self.low, "f")) / self._reach - 1, -1, 1))
 
     def from_unit(self, unit: jax.Array) -> jax.Array:
-        return jnp.minimum(jnp.array(self.low) + self._reach * (unit + 1), jnp.array(self.high))
+        return jnp.minimum(
+            np.array(self.low, "f") + self._reach * (unit + 1), np.array(self.high, "f")
+        )
 
     @property
-    def _reach(self) -> jax.Array:
-        return (jnp.array(self.high) - jnp.array(self.low)) / 2
+    def free(self) -> np.ndarray:
+        """[dimensions], false where the bounds meet. Such a one is 0 in the unit range."""
+        return np.less(self.low, self.high)
 
+    @property
+    def _reach(self) -> np.ndarray:
+        return np.where(
+            self.free, (np.array(self.high, "f") - np.array(self.low, "f")) / 2, np.float32(1)
+        )
 
-def _log_slope(raw: jax.Array) -> jax.Array:
-    """Σ log(1 - tanh²), in a form that stays finite where tanh rounds to 1."""
-    return 2 * jnp.sum(math.log(2) - raw - jax.nn.softplus(-2 * raw), axis=-1)
+    def _if_free(self, values: jax.Array) -> jax.Array:
+        return values if self.free.all() else jnp.where(self.free, values, 0)
+
+    def _log_slope(self, raw: jax.Array) -> jax.Array:
+        """Σ log(1 - tanh²), in a form that stays finite where tanh rounds to 1."""
+        return 2 * jnp.sum(self._if_free(math.log(2) - raw - jax.nn.softplus(-2 * raw)), axis=-1)
 
 
 Distribution = Categorical | Gaussian

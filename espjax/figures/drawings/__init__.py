@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from espjax.envs import Env, EnvBatch
-from espjax.envs.stepping import innermost
+from espjax.envs.wrapping import innermost
 from espjax.figures.drawings import classic_control, grid_world, lunar_lander, tug_of_war
 from espjax.figures.drawings.observations import draw_observation
 

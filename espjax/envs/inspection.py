@@ -1,0 +1,258 @@
+"""What an environment really gives, found before training. Its declared spaces may say otherwise.
+
+What cannot be trained on rightly is refused here, by name.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnax.environments import spaces
+
+from espjax.envs import stepping, time_limits
+from espjax.envs.observations import Layout
+from espjax.envs.stepping import Ending, Layer
+from espjax.envs.traits import traits_of
+from espjax.envs.wrapping import defines, innermost_state, is_built_in, is_gymnax_like, layers
+from espjax.errors import InputError
+from espjax.types import PyTree, Spec
+
+_HOOKS = ("step_env", "reset_env", "get_obs", "observe", "is_terminated", "is_truncated")
+_READERS = ("legal_actions", "afterstate", "state_index")  # of the observation
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """The shapes and types of an environment's observations and states."""
+
+    layout: Layout
+    state_dtypes: tuple[Any, ...]  # of each leaf, if a reset's are too narrow for a step's
+    regular: bool  # see `time_limits.is_regular`
+    indexed: bool = True  # whether `state_index`, if any, gets the observations it was written for
+
+
+def check_interface(env: Any) -> None:
+    """Raise `InputError` unless this is a gymnax environment, whose wrappers all take effect."""
+    if any(kind.__module__.partition(".")[0] in ("gym", "gymnasium") for kind in type(env).__mro__):
+        raise InputError(
+            f"{env} is a Gymnasium environment. It runs in Python, and espjax compiles the "
+            "environment together with the agent, so it needs one written in JAX for gymnax; "
+            "`espjax list` names those at hand. To train on this one, call the agent's `act` and "
+            "`update` from a loop of your own, as scripts/examples/gymnasium_loop.py does."
+        )
+    if isinstance(env, type) or not is_gymnax_like(env) or not callable(env.action_space):
+        hint = f"; did you mean {env.__name__}()?" if isinstance(env, type) else "."
+        raise InputError(f"{env!r} is neither a name nor a gymnax environment{hint}")
+    for wrapper in layers(env)[:-1]:
+        idle = [hook for hook in _HOOKS if defines(wrapper, hook)]
+        if idle and not any(name in dir(wrapper) for name in ("step", "reset")):
+            raise InputError(
+                f"The wrapper {type(wrapper).__name__} overrides {idle[0]}, which gymnax never "
+                "calls on a wrapper; override step and reset, or subclass the environment."
+            )
+
+
+def describe(env: Any, params: PyTree) -> tuple[Spec, Form]:
+    """What agents are told of the task, and what the adapter needs to know of it."""
+    traits, spec = traits_of(env), _actions(env, params)
+    form = _form(env, _Sample(params, env.action_space(params)), jax.enable_x64.value)
+    layout, count, index = form.layout, 0, None
+    if traits.num_states and traits.state_index and form.indexed:
+        count, index = traits.num_states(params), layout.reading(traits.state_index(params))
+    elif layout.shape == () and isinstance(space := env.observation_space(params), spaces.Discrete):
+        count, index = space.n, jnp.int32
+    return dataclasses.replace(
+        spec,
+        observation_shape=layout.shape,
+        num_states=int(count),
+        state_index=index,
+        legal_actions=layout.reading(traits.legal_actions),
+        afterstate=layout.reading(traits.afterstate, gives_observation=True),
+    ), form
+
+
+def applied(space: Any, action: jax.Array) -> jax.Array:
+    """An action [*dimensions] within its bounds, in the type of its space: integers are rounded."""
+    dtype = jax.dtypes.canonicalize_dtype(space.dtype)
+    if isinstance(space, spaces.Box) and not jnp.issubdtype(dtype, jnp.floating):
+        return jnp.round(action).astype(dtype)
+    return action
+
+
+def _actions(env: Any, params: PyTree) -> Spec:
+    space = env.action_space(params)
+    if isinstance(space, spaces.Discrete):
+        return Spec((), num_actions=int(space.n))
+    if not isinstance(space, spaces.Box):
+        raise InputError(f"Actions must be gymnax's Discrete or Box, not {type(space).__name__}.")
+    low, high = (
+        tuple(np.broadcast_to(np.float32(bound), space.shape).ravel().tolist())
+        for bound in (space.low, space.high)
+    )
+    if not np.less_equal(low, high).all():
+        raise InputError(f"The actions' low bounds {low} are not all within the high ones {high}.")
+    return Spec((), action_low=low, action_high=high)
+
+
+class _Sample:
+    """Parameters and an action to try. Those of the same shapes and types compare equal."""
+
+    def __init__(self, params: PyTree, space: Any) -> None:
+        discrete = isinstance(space, spaces.Discrete)
+        self.params, self.count = params, int(space.n) if discrete else 0
+        self.space, (leaves, structure) = space, jax.tree.flatten(params)
+        kinds = tuple((np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
+        self._identity = structure, kinds, tuple(space.shape), self.count
+
+    def action(self) -> jax.Array:
+        return applied(self.space, jnp.zeros(self.space.shape, "i" if self.count else "f"))
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: Any) -> bool:
+        return self._identity == other._identity
+
+
+@functools.lru_cache(maxsize=256)
+def _form(env: Any, sample: _Sample, x64: bool) -> Form:
+    traits, params = traits_of(env), sample.params
+    kinds = jax.eval_shape(lambda params: tuple(env.reset(jax.random.key(0), params)), params)
+    binary, indexed, reset = traits.binary_observations, True, _dtypes(kinds[1])
+    if not all(map(is_built_in, layers(env))):
+        kinds = _settled(env, sample, kinds)
+        _check_mask(env, sample, kinds[1])
+        _check_final_observations(env, sample)
+        binary, indexed = binary and _looks_binary(env, sample), _check_readers(env, sample)
+    dtypes = () if _dtypes(kinds[1]) == reset else _dtypes(kinds[1])
+    return Form(Layout.of(kinds[0], binary), dtypes, time_limits.is_regular(env, kinds[1]), indexed)
+
+
+def _dtypes(tree: PyTree) -> tuple[Any, ...]:
+    return tuple(leaf.dtype for leaf in jax.tree.leaves(tree))
+
+
+def _settled(env: Any, sample: _Sample, kinds: PyTree) -> PyTree:
+    """A field that starts as the integer 0 may become a float, and then make another one."""
+
+    def step(state: PyTree, params: PyTree) -> PyTree:
+        return stepping.stepper(env).step(jax.random.key(0), state, sample.action(), params)[:2]
+
+    strong = functools.partial(jax.tree.map, lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype))
+    kinds = strong(kinds)
+    later = strong(jax.eval_shape(step, kinds[1], sample.params))
+    wider = stepping.common_kinds(env, kinds, later)
+    return kinds if wider == kinds else _settled(env, sample, wider)
+
+
+def _check_mask(env: Any, sample: _Sample, state: PyTree) -> None:
+    if mask := traits_of(env).action_mask:
+        given = innermost_state(env, state), sample.params
+        shape = jax.eval_shape(lambda *given: jnp.asarray(mask(*given)), *given).shape
+        if shape != (sample.count,):
+            raise InputError(
+                f"{type(env).__name__}.action_mask has shape {shape}; give one flag for each of "
+                f"its {sample.count} discrete actions."
+            )
+
+
+def _first_step(layer: Any, sample: _Sample, step: Any) -> Any:
+    """What `step(key, state, action, params)` gives after a reset of this layer."""
+
+    def first(params: PyTree) -> Any:
+        key = jax.random.key(0)
+        return step(key, layer.reset(key, params)[1], sample.action(), params)
+
+    return jax.jit(first)(sample.params)
+
+
+def _looks_binary(env: Any, sample: _Sample) -> bool:
+    """A wrapper or a subclass inherits the claim, whatever it makes of the observations."""
+    seen = _first_step(env, sample, lambda *given: stepping.stepper(env).step(*given)[0])
+    return all(np.isin(part, (0, 1)).all() for part in jax.tree.leaves(seen))
+
+
+def _own_layers(env: Any, sample: _Sample) -> list[tuple[Layer, _Sample]]:
+    """Each `step` that is not gymnax's base class's, with an action that it takes."""
+    found, layer = [], stepping.stepper(env)
+    while isinstance(layer, Layer):
+        found.append((layer, _Sample(sample.params, layer.env.action_space(sample.params))))
+        layer = layer.inner  # type: ignore[assignment]
+    return found
+
+
+def _check_final_observations(env: Any, sample: _Sample) -> None:
+    """A `step` that cuts episodes short by itself is the only one to know how they ended."""
+
+    def check(layer: Layer, sample: _Sample) -> None:
+        def hidden(*given: Any) -> stepping.Stepped:
+            return functools.partial(layer.as_written, ending=Ending.HIDDEN)(*given)
+
+        def in_step(*given: Any) -> jax.Array:
+            step = hidden(*given)
+            told = step.info.get("final_observation")
+            return (told is not None) & (step.done | stepping.equal(told, step.observation))
+
+        key = jax.eval_shape(jax.random.key, 0)
+        state = jax.eval_shape(layer.env.reset, key, sample.params)[1]
+        cuts = time_limits.varies(
+            lambda key, state: hidden(key, state, sample.action(), sample.params).truncated,
+            key,
+            state,
+        )
+        if cuts and not _first_step(layer.env, sample, in_step):
+            raise InputError(
+                f"{type(layer.env).__name__}.step truncates episodes, but its "
+                'info["final_observation"] is not the observation that it gives; set that to the '
+                "observation before any reset, as values are bootstrapped from it."
+            )
+
+    for layer, own in _own_layers(env, sample):
+        if not is_built_in(layer.env):
+            check(layer, own)
+
+
+def _check_readers(env: Any, sample: _Sample) -> bool:
+    """Refuse a wrapper that changes what an inner function reads. A table's index is only lost."""
+    indexed = True
+    for layer, own in _own_layers(env, sample):
+        if layer.inner is None or layer.inherits:
+            continue
+        outer, inner = traits_of(layer.env), traits_of(layer.inner.env)
+        read = [n for n in _READERS if (fn := getattr(inner, n)) and fn == getattr(outer, n)]
+        if read and not _keeps_observations(layer, own):
+            indexed = False
+            if read[0] != "state_index":
+                raise InputError(
+                    f"The wrapper {type(layer.env).__name__} changes the observations that "
+                    f"{read[0]} of the environment inside it reads; give the wrapper its own "
+                    f"{read[0]}. A mask can also come from action_mask(state, params)."
+                )
+    return indexed
+
+
+def _keeps_observations(layer: Layer, sample: _Sample) -> bool:
+    """Whether a marked observation comes out as it went in."""
+
+    def marked(observation: PyTree) -> PyTree:
+        def mark(part: jax.Array) -> jax.Array:
+            odd = jnp.arange(1, part.size + 1).reshape(part.shape) % 2
+            return (1.75 * odd).astype(part.dtype)
+
+        return jax.tree.map(mark, observation)
+
+    class Marking(stepping.View):
+        def step(self, *given: Any, **named: Any) -> tuple:
+            observation, *rest = super().step(*given, **named)
+            return marked(observation), *rest
+
+    def kept(key: jax.Array, state: PyTree, action: jax.Array, params: PyTree) -> jax.Array:
+        assert layer.inner
+        wrapper = layer.around(Marking(layer.inner, Ending.HIDDEN, layer.takes_five))
+        given = marked(layer.inner.env.reset(key, params)[0])
+        return stepping.equal(wrapper.step(key, state, action, params)[0], given)
+
+    return bool(_first_step(layer.env, sample, kept))

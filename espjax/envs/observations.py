@@ -1,0 +1,195 @@
+"""Between an observation as the environment gives it and the one array that agents read."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from espjax.errors import InputError
+from espjax.types import PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """An array keeps its shape. The parts of anything else are flattened and joined.
+
+    They come in JAX's order, in which a dictionary's keys are sorted.
+    """
+
+    structure: Any
+    parts: tuple[jax.ShapeDtypeStruct, ...]
+    dtype: np.dtype  # of the agents' array
+
+    @classmethod
+    def of(cls, like: PyTree, binary: bool = False) -> "Layout":
+        leaves, structure = jax.tree.flatten(like)
+        parts = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+        dtype = jnp.result_type(*(part.dtype for part in parts))
+        if dtype.itemsize > 4 or not all(np.can_cast(part.dtype, dtype) for part in parts):
+            dtype = np.dtype(np.float32)
+        return cls(structure, parts, np.dtype(bool) if binary else dtype)
+
+    @property
+    def like(self) -> PyTree:
+        """The shapes and types of one observation, as the environment gives it."""
+        return jax.tree.unflatten(self.structure, self.parts)
+
+    @property
+    def is_array(self) -> bool:
+        return jax.tree_util.treedef_is_leaf(self.structure)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the agents' array."""
+        return self.parts[0].shape if self.is_array else (sum(part.size for part in self.parts),)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the agents' array may hold less than the observation did."""
+        exact = (np.can_cast(part.dtype, self.dtype) for part in self.parts)
+        return self.dtype != bool and not all(exact)
+
+    def encode(self, observation: PyTree) -> jax.Array:
+        """The agents' array, for one observation."""
+        parts = [jnp.asarray(part).astype(self.dtype) for part in jax.tree.leaves(observation)]
+        return parts[0] if self.is_array else jnp.concatenate([part.ravel() for part in parts])
+
+    def decode(self, array: Any) -> PyTree:
+        """The inverse of `encode`."""
+        ends, flat = np.cumsum([part.size for part in self.parts]), array.ravel()
+        leaves = (
+            flat[end - part.size : end].reshape(part.shape).astype(part.dtype)
+            for part, end in zip(self.parts, ends, strict=True)
+        )
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def reading(self, fn: Callable | None, gives_observation: bool = False) -> Callable | None:
+        """A function of the environment's observation, as one of the agents' array."""
+        if fn is None or (self.is_array and self.parts[0].dtype == self.dtype):
+            return fn
+        return _Reading(fn, self, gives_observation)
+
+    def joined(self, given: Any) -> Any:
+        """A user's observation or batch, in either form, as [..., *shape]. It is not rounded."""
+        arrays = self._arrays(given)
+        if len(arrays) == 1:
+            return arrays[0]
+        if _is_traced(arrays):
+            return jnp.concatenate(arrays, axis=-1, dtype=self.dtype)
+        return np.concatenate(arrays, axis=-1)
+
+    def rows(self, given: Any) -> PyTree:
+        """The same in the environment's own form, with one batch axis."""
+        arrays = self._arrays(given)
+        if len(arrays) < len(self.parts):
+            arrays = jnp.split(arrays[0], np.cumsum([part.size for part in self.parts])[:-1], -1)
+        typed = zip(arrays, self.parts, strict=True)
+        leaves = (array.reshape(-1, *part.shape).astype(part.dtype) for array, part in typed)
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def typed(self, array: Any) -> Any:
+        """In the type that training saw, which matters: networks divide uint8 by 255."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            typed = array.astype(self.dtype, copy=False)
+        if self.dtype.kind in "biu" and not _is_traced(array) and (typed != array).any():
+            raise InputError(
+                f"The observation holds {array[typed != array][0]}, but this environment's are "
+                f"{self.dtype.name}; give it as the environment does, unscaled."
+            )
+        return typed
+
+    def _arrays(self, given: Any) -> list[Any]:
+        """The agents' array alone, or each part flattened. A list may be either."""
+        xp = jnp if _is_traced(given) else np
+        if self.is_array or hasattr(given, "dtype"):
+            return self._as_array(xp, given)
+        forms = [self._from_parts, self._as_array]
+        for form in forms if type(given) is type(self.like) else reversed(forms):
+            with contextlib.suppress(InputError):
+                return form(xp, given)
+        return self._from_parts(xp, given)  # for its error
+
+    def _as_array(self, xp: Any, given: Any) -> list[Any]:
+        array = numbers("The observation", given, xp)
+        _leading("The observation", array, self.shape)
+        return [array]
+
+    def _from_parts(self, xp: Any, given: Any) -> list[Any]:
+        paths = [path for path, _ in jax.tree.leaves_with_path(self.like)]
+        try:
+            same = jax.tree.structure(given) == self.structure
+            leaves = jax.tree.leaves(given) if same else [part_at(given, path) for path in paths]
+            if isinstance(self.like, list | tuple) and len(given) != len(self.like):
+                raise IndexError
+        except (LookupError, AttributeError, TypeError):
+            raise InputError(
+                f"The observation lacks the parts {self.structure} that this environment's have; "
+                f"give one like that, or the {self.shape[0]} numbers as an array."
+            ) from None
+        rows, batches = [], set()
+        for path, leaf, part in zip(paths, leaves, self.parts, strict=True):
+            name = f"observation{jax.tree_util.keystr(path)}"
+            array = numbers(name, leaf, xp)
+            batches.add(leading := _leading(name, array, part.shape))
+            rows.append(array.reshape(*leading, math.prod(part.shape)))
+        if len(batches) > 1:
+            raise InputError(f"The observation's parts are batches of shapes {sorted(batches)}.")
+        return rows
+
+
+def part_at(tree: Any, path: tuple, inside: Callable[[Any], Any] = lambda node: node) -> Any:
+    """The part at a pytree's path, whether a name is a key or an attribute there."""
+    for entry in path:
+        name = next(getattr(entry, kind) for kind in ("key", "name", "idx") if hasattr(entry, kind))
+        tree = inside(tree)
+        tree = (
+            tree[name]
+            if isinstance(tree, Mapping) or hasattr(entry, "idx")
+            else getattr(tree, name)
+        )
+    return tree
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reading:
+    fn: Callable
+    layout: Layout
+    gives_observation: bool
+
+    def __call__(self, observation: jax.Array, *more: jax.Array) -> jax.Array:
+        result = self.fn(self.layout.decode(observation), *more)
+        return flattened(result) if self.gives_observation else result
+
+
+def flattened(observation: PyTree) -> jax.Array:
+    """An array as it is, and anything else as one vector."""
+    return Layout.of(observation).encode(observation)
+
+
+def _is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def numbers(what: str, value: Any, xp: Any = np) -> Any:
+    """`value` as an array, if it is one of real numbers."""
+    try:
+        array = xp.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{what} is not an array of numbers: {error}") from error
+    if not np.can_cast(array.dtype, np.float64):
+        raise InputError(f"{what} holds {array.dtype} values; give an array of numbers.")
+    return array
+
+
+def _leading(what: str, array: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    axes = array.ndim - len(shape)
+    if axes < 0 or array.shape[axes:] != shape:
+        raise InputError(
+            f"{what} has shape {array.shape}, but this agent reads {shape}, or a batch of those."
+        )
+    return array.shape[:axes]
