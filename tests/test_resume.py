@@ -26,8 +26,9 @@ def never():
     print("stuck", flush=True)
     yield sys.stdin.read()
 
-def stick(path, arrays):
-    save(path, arrays | {"last": checkpoints.Rows(1, never())} if next(count) == 4 else arrays)
+def stick(path, arrays, label):
+    last = {"last": checkpoints.Rows(1, never())} if next(count) == 4 else {}
+    save(path, arrays | last, label)
 
 checkpoints.save = stick
 main()

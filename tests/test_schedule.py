@@ -6,6 +6,7 @@ import signal
 import types
 
 import jax
+import pandas as pd
 import pytest
 from sweeping import assert_same_bits, interrupt
 
@@ -105,7 +106,9 @@ def test_a_resume_keeps_the_waves_that_have_not_begun(request_for, tmp_path):
     request, folder = request_for(10, groups=3), Folder(tmp_path)
     waves = planned(request, cards(2), folder)
     for wave in waves[:2]:
-        folder.new_wave(wave.runs).finish(folder.plan())
+        record = folder.new_wave(wave.runs)
+        record.save_curves(pd.DataFrame({"run": wave.runs, "step": 0, "diverged": False}))
+        record.finish(folder.plan())
     assert planned(request, cards(2), folder) == waves[2:]
 
 

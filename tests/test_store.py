@@ -86,9 +86,10 @@ def test_a_damaged_checkpoint_is_set_aside(tiny, stopped, finished, caplog, dama
 
 def test_a_damaged_policy_is_refused_with_a_way_out(tiny, finished, originals, tmp_path):
     flip_a_bit(finished / "waves/000000/policy-400.npz")
-    with pytest.raises(StoreError, match=r"fails its checksum. Move .*000000 away"):
+    with pytest.raises(StoreError, match=r"fails its checksum. Restore .* move .*000000 and"):
         espjax.load(finished)[0]
 
+    (finished / "curves.csv").unlink()
     (finished / "waves/000000").rename(tmp_path / "away")
     espjax.train(tiny(), 8, out=finished)
     assert_same_bits(finished, originals / "finished")
@@ -215,14 +216,15 @@ def test_a_setting_newer_than_the_folder_had_its_default(tiny, stopped, finished
     assert_same_bits(stopped, finished)
 
 
-def test_a_folder_never_imports_the_code_that_it_names(cli, finished, tmp_path, monkeypatch):
+def test_a_folder_never_imports_the_code_that_it_names(cli, tmp_path, monkeypatch):
+    finished = shutil.copytree(FIXTURES / "format-2", tmp_path / "old")  # it has no digests
     (tmp_path / "named_by_folder.py").write_text("from espjax.envs import make\n")
     monkeypatch.syspath_prepend(tmp_path)
     edit_plan(finished, lambda plan: plan["experiments"][0].update(env="named_by_folder:make"))
 
     runs = espjax.load(finished)
 
-    assert len(runs.curves) == 32 and cli("status", finished).code == 0
+    assert len(runs.curves) == 4 and cli("status", finished).code == 0
     with pytest.raises(EspjaxError, match="--import named_by_folder"):
         runs[0]
     assert "named_by_folder" not in sys.modules

@@ -1,5 +1,6 @@
 """Tuning. Its runs are `tiny` ones, in groups of eight or more, so that they share one program."""
 
+import contextlib
 import json
 import os
 import signal
@@ -152,8 +153,8 @@ def test_a_shard_waits_for_a_live_one_and_takes_over_when_it_dies(whole, tmp_pat
     rung = Folder(tmp_path / "out/rung-0")
     own = study(tmp_path)
     own.store(TuningFolder(tmp_path / "out"))
-    with rung.exclusive():
-        held, waiting = rung.claim(Shard(1, 2)), Event()
+    held, waiting = contextlib.ExitStack(), Event()
+    held.enter_context(rung.claim(Shard(1, 2)))
     monkeypatch.setattr(sharing.time, "sleep", lambda _: waiting.set())
 
     with ThreadPoolExecutor(1) as pool:
@@ -163,7 +164,7 @@ def test_a_shard_waits_for_a_live_one_and_takes_over_when_it_dies(whole, tmp_pat
             with pytest.raises(StoreError, match="Shard 0/2 is training"):
                 run_study(study(tmp_path), tmp_path / "out")
         finally:
-            held.release()
+            held.close()
         tuned.result()
 
     assert_same_tuning(tmp_path / "out", whole)

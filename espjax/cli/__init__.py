@@ -10,7 +10,9 @@ import typer
 from espjax.cli import (
     ask,
     audit,
+    evaluate,
     explain,
+    export,
     listing,
     report,
     slurm,
@@ -36,6 +38,8 @@ app.command("tune")(tune.tune)
 app.command("slurm")(slurm.slurm)
 app.command("status")(status.status)
 app.command("report")(report.report)
+app.command("evaluate")(evaluate.evaluate)
+app.command("export")(export.export)
 app.command("explain")(explain.explain)
 app.command("audit")(audit.audit)
 app.command("watch")(watch.watch)

@@ -4,7 +4,7 @@ import functools
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -44,6 +44,7 @@ def slurm(
     checkpoint_seconds: common.CheckpointSeconds = 60.0,
     keep_buffer: common.KeepBuffer = False,
     tensorboard: common.TensorBoard = False,
+    wandb: common.WandB = None,
 ) -> None:
     """Submit a sweep or a tuning as a Slurm array that survives time limits and pre-emption."""
     import jax
@@ -60,8 +61,9 @@ def slurm(
     api.import_modules(imports or ())
     folder = Folder(Folder(out).path.absolute())
     parsed = _checked(file, folder.path)
-    options = common.training_options(folder.path, checkpoint_seconds, keep_buffer, tensorboard)
-    train = functools.partial(_train_shard, parsed, folder.path, imports or (), bool(gpus), options)
+    how = common.Training(folder.path, checkpoint_seconds, keep_buffer, tensorboard, wandb)
+    how.trackers()  # a missing library or login is refused before the queue
+    train = functools.partial(_train_shard, parsed, folder.path, imports or (), bool(gpus), how)
     jobs = submit(train, shards, folder.path / LOGS, resources, local)
     if not local:
         print(
@@ -108,7 +110,7 @@ def _train_shard(
     out: Path,
     imports: Sequence[str],
     on_gpu: bool,
-    options: dict[str, Any],
+    how: common.Training,
     shard: str,
 ) -> None:
     from espjax import api
@@ -119,7 +121,8 @@ def _train_shard(
     Machine.local().check_allocation(gpus_asked=on_gpu)
     cache.use_compilation_cache()
     api.import_modules(imports)
-    if isinstance(parsed, TuningFile):
-        run_study(parsed.study(), out, shard=shard, **options)
-    else:
-        api.run_request(parsed.request(), out, shard=shard, **options)
+    with how.options() as options:
+        if isinstance(parsed, TuningFile):
+            run_study(parsed.study(), out, shard=shard, **options)
+        else:
+            api.run_request(parsed.request(), out, shard=shard, **options)

@@ -1,9 +1,10 @@
 """Named arrays in a NumPy `.npz` file. It appears whole or not at all, and zip checks its CRCs."""
 
+import contextlib
 import itertools
 import json
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -26,26 +27,37 @@ class Rows(NamedTuple):
         return np.concatenate(list(self.pieces))
 
 
-def save(path: Path, arrays: Mapping[str, Rows]) -> None:
+def save(path: Path, arrays: Mapping[str, Rows], label: str = "") -> None:
+    """`label` becomes the zip file's comment, and says whose arrays these are."""
     with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        dtypes = {}
+        archive.comment, dtypes = label.encode(), {}
         for name, rows in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 dtypes[name] = _write(member, rows).name
         archive.writestr(zipfile.ZipInfo(_DTYPES), json.dumps(dtypes))
 
 
-def load(path: Path) -> Arrays:
+def load(path: Path, label: str = "") -> Arrays:
     """The arrays, exactly as saved."""
+    with opened(path, label) as archive:
+        dtypes = json.loads(archive.read(_DTYPES))
+        return {name: _read(archive, name).view(dtype) for name, dtype in dtypes.items()}
+
+
+@contextlib.contextmanager
+def opened(path: Path, label: str) -> Iterator[zipfile.ZipFile]:
+    """Opening reads no array, yet refuses a file that is cut short or has another label."""
     try:
         with zipfile.ZipFile(path) as archive:
-            dtypes = json.loads(archive.read(_DTYPES))
-            return {name: _read(archive, name).view(dtype) for name, dtype in dtypes.items()}
+            if archive.comment == label.encode():
+                yield archive
+                return
     except MemoryError:
         raise
     except Exception as error:  # damage to a zip file or an array's header takes many forms
         reason = "fails its checksum" if "CRC" in str(error) else "cannot be read"
         raise StoreError(f"{path} is damaged: it {reason}.") from error
+    raise StoreError(f"{path} is damaged: it is cut short, or is a copy of another file.")
 
 
 def _write(member: IO[bytes], rows: Rows) -> np.dtype:

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, TypeVar
 import pandas as pd
 
 from espjax.errors import StoreError
+from espjax.store import ownership
 
 T = TypeVar("T")
 PARTIAL = ".partial"
@@ -19,10 +20,12 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn a failure of the file system into a message."""
+    """Stop a job that has lost its folder, and turn a failure of the file system into a message."""
+    ownership.check()
     try:
         yield
     except OSError as error:
+        ownership.check()
         raise StoreError(
             f"Cannot write {path}: {error.strerror or error}. What was stored before is "
             "unchanged; repeat the command once this is fixed."
@@ -40,9 +43,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            ownership.check()  # again, as a checkpoint may take minutes
             partial.replace(path)
-        finally:
+        except BaseException:
+            ownership.check()  # or a file of this name would be another job's
             partial.unlink(missing_ok=True)
+            raise
 
 
 def write(path: Path, content: str | bytes) -> None:

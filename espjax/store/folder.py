@@ -12,9 +12,9 @@ import filelock
 import pandas as pd
 
 from espjax.errors import InputError, StoreError
-from espjax.store import files
+from espjax.store import damage, files, ownership
 from espjax.store.plan import Plan, Wave
-from espjax.store.waves import WaveFolder, WaveRecord
+from espjax.store.waves import WaveFolder, WaveRecord, damaged
 
 LOGS = "slurm"
 TUNING = "tuning.json"
@@ -53,7 +53,8 @@ class Folder:
         self.path = Path(path).expanduser()
 
     def plan(self) -> Plan:
-        if "plan.json" not in self._names():
+        if "plan.json" not in (names := self._names()):
+            self._check_first_file(names)
             reason = "has no plan.json" if self.path.exists() else "does not exist"
             raise StoreError(f"{self.path} is not a run folder: it {reason}.")
         return files.read(self.path / "plan.json", Plan.from_json)
@@ -69,6 +70,7 @@ class Folder:
             return True
         for other in names & _KINDS.keys():
             raise StoreError(f"{self.path} holds {_KINDS[other]}. Choose a new or empty folder.")
+        self._check_first_file(names)
         if foreign := sorted(names - _BEFORE_THE_PLAN - {first_file + files.PARTIAL}):
             raise StoreError(
                 f"{self.path} holds files that are not espjax's, such as {foreign[0]}. "
@@ -80,33 +82,37 @@ class Folder:
         files.write(self.path / "plan.json", plan.to_json())
 
     def waves(self) -> list[WaveFolder]:
-        return WaveFolder.all_in(self.path / "waves")
+        """Those that have begun. A `StoreError` names any damage, and the ways to repair it."""
+        # In the reverse order of their writing, as a job may be at work.
+        merged, text = self.path / "curves.csv", b""
+        with contextlib.suppress(OSError):
+            text = merged.read_bytes()
+        paths = sorted(path for path in self.path.glob("waves/*") if path.name.isdecimal())
+        return damage.sound_waves(paths, self.plan_so_far(), merged, text)
 
-    def new_wave(self, runs: list[int]) -> WaveFolder:
-        return WaveFolder.create(self.path / "waves", runs)
+    def new_wave(self, runs: list[int], plan: Plan | None = None) -> WaveFolder:
+        """`plan` saves reading the stored one."""
+        return WaveFolder.create(self.path, runs, plan or self.plan())
 
-    def merge_curves(self) -> None:
-        """Rebuild curves.csv from every shard's waves."""
+    def merge_curves(self) -> list[WaveFolder]:
+        """Rebuild curves.csv from every shard's waves, and give those."""
         with self.exclusive():
-            files.write(self.path / "curves.csv", files.to_csv(curves(self.plan(), self.waves())))
+            waves = self.waves()
+            files.write(self.path / "curves.csv", files.to_csv(curves(self.plan(), waves)))
+        return waves
+
+    def exclusive(self) -> contextlib.AbstractContextManager[None]:
+        """A short turn at the files that all shards write."""
+        return self._holding(self._lock("folder"))
 
     @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """A short turn at the files that all shards write."""
-        lock = self._lock("folder")
-        with files.writing(self.path):
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
+    def claim(self, shard: Shard) -> Iterator[None]:
+        """Hold a shard. Enter it in an exclusive turn.
 
-    def claim(self, shard: Shard) -> filelock.BaseFileLock:
-        """Hold a shard until `release`. Call it in an exclusive turn.
-
-        The operating system frees the lock when its process dies, however that happens.
+        The operating system frees the lock when its process dies, however that happens. Once the
+        folder is removed, renamed or replaced, every write of this thread raises `StoreError`.
         """
-        for other in self._held_shards():
+        for other in self.held_shards():
             if other == shard or other.total != shard.total:
                 who = "Another process" if other.total == 1 else f"Shard {other}"
                 raise Busy(
@@ -114,26 +120,18 @@ class Folder:
                     "shards that run together must differ in I and agree in N."
                 )
         lock = self._lock(f"shard-{shard.number}-of-{shard.total}")
-        with files.writing(self.path):
-            lock.acquire()
-        return lock
+        with self._holding(lock), ownership.owning(self.path, Path(lock.lock_file)):
+            yield
 
     def running_shards(self) -> list[Shard]:
         if not os.access(self.path / "locks", os.W_OK):
             return []
         # In a turn, or a shard that starts now could take this probe for a rival.
         with self.exclusive():
-            return self._held_shards()
+            return self.held_shards()
 
-    def _names(self) -> set[str]:
-        try:
-            return {entry.name for entry in self.path.iterdir()}
-        except FileNotFoundError:
-            return set()
-        except OSError as error:
-            raise StoreError(f"Cannot use {self.path} as a folder: {error.strerror}.") from error
-
-    def _held_shards(self) -> list[Shard]:
+    def held_shards(self) -> list[Shard]:
+        """The same, from within an exclusive turn."""
         held = []
         for path in sorted(self.path.glob("locks/shard-*-of-*.lock")):
             with files.writing(path):
@@ -144,6 +142,31 @@ class Folder:
                     held.append(Shard.parse(path.stem.removeprefix("shard-").replace("-of-", "/")))
         return held
 
+    def _names(self) -> set[str]:
+        try:
+            return {entry.name for entry in self.path.iterdir()}
+        except FileNotFoundError:
+            return set()
+        except OSError as error:
+            raise StoreError(f"Cannot use {self.path} as a folder: {error.strerror}.") from error
+
+    def _check_first_file(self, names: set[str]) -> None:
+        for name, within in (("plan.json", "waves/*/runs.json"), (TUNING, "rung-0/plan.json")):
+            if name not in names and any(self.path.glob(within)) and name not in self._names():
+                raise StoreError(
+                    f"{self.path} is damaged: {name} is missing. Restore it from a copy, or train "
+                    "into another folder."
+                )
+
+    @contextlib.contextmanager
+    def _holding(self, lock: filelock.BaseFileLock) -> Iterator[None]:
+        with files.writing(self.path):
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
     def _lock(self, name: str) -> filelock.BaseFileLock:
         # A marker file, which is the fallback, could outlive a killed job on another host.
         return filelock.FileLock(self.path / "locks" / f"{name}.lock", fallback_to_soft=False)
@@ -153,8 +176,8 @@ def begun(plan: Plan, records: Iterable[WaveFolder]) -> list[Wave]:
     """The plan's wave for each of these."""
     waves = []
     for record in records:
-        if record.runs[0] not in plan.wave_from or max(record.runs) >= len(plan.runs):
-            raise StoreError(f"{record.path} is damaged: its runs are not those of plan.json.")
+        if record.runs[0] not in plan.wave_from:
+            raise damaged(record.path, f"{record.path} holds other runs or settings than plan.json")
         # The plan of format 1 had each vmap apart, so only the record knows all of the runs.
         waves.append(plan.wave_from[record.runs[0]]._replace(runs=record.runs))
     return waves
@@ -170,10 +193,11 @@ def curves(plan: Plan, waves: Iterable[WaveRecord], seconds: bool = False) -> pd
     known = (wave for wave in waves if max(wave.runs) < len(plan.runs))
     parts = [part for wave in known if len(part := wave.curves())]
     if not parts:
-        parts = [pd.DataFrame({"run": [], "step": [], "eval_return": [], "diverged": []})]
+        parts = [pd.DataFrame({"run": [0], "step": 0, "eval_return": 0.0, "diverged": False})[:0]]
     rows = pd.concat(parts).sort_values(["run", "step"])
+    rows = rows[~rows["run"].isin(plan.withdrawn)]
     rows = rows.assign(seconds=rows.get("seconds", math.nan))
     rows = rows if seconds else rows.drop(columns="seconds")
-    table = plan.describe(rows["run"].unique()).merge(rows, on="run")
+    table = plan.describe(rows["run"].unique()).astype({"run": int}).merge(rows, on="run")
     first = ["run", "algorithm", "env", "seed", "step", "eval_return", *plan.swept]
     return table[first + sorted(set(table) - set(first))]

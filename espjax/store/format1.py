@@ -20,23 +20,28 @@ def upgraded_plan(data: dict[str, Any]) -> dict[str, Any]:
     return data | {"waves": [{"runs": runs, "width": size, **made} for size, runs in data["packs"]]}
 
 
+def check(path: Path) -> None:
+    """Refuse a folder of arrays with a file that is missing or fails its checksum."""
+    sums = files.read(path / "manifest.json", lambda text: dict(json.loads(text)["sha256"]))
+    for name, expected in sums.items():
+        if not (path / name).is_file() or _checksum(path / name) != expected:
+            raise StoreError(f"{path} is damaged: {name} fails its checksum.")
+
+
 def load(path: Path) -> Arrays:
     """A folder with a manifest, and the arrays in an Orbax checkpoint or in `arrays.npz`."""
+    check(path)
     manifest = files.read(path / "manifest.json", json.loads)
     try:
-        sums = manifest["sha256"]
-        unsound = [name for name in sums if _checksum(path / name) != sums[name]]
-        if not unsound:
-            stored = _arrays(path / "arrays")
-            return {  # Orbax held no empty arrays
-                name: stored[name].view(dtype) if math.prod(shape) else np.empty(shape, dtype)
-                for name, (dtype, shape) in manifest["arrays"].items()
-            }
+        stored = _arrays(path / "arrays")
+        return {  # Orbax held no empty arrays
+            name: stored[name].view(dtype) if math.prod(shape) else np.empty(shape, dtype)
+            for name, (dtype, shape) in manifest["arrays"].items()
+        }
     except MemoryError:
         raise
     except Exception as error:  # Orbax raises bare ones
         raise StoreError(f"{path} is damaged: it cannot be read.") from error
-    raise StoreError(f"{path} is damaged: {unsound[0]} fails its checksum.")
 
 
 def _arrays(path: Path) -> Arrays:

@@ -24,4 +24,4 @@ def run_states(folder: Folder) -> pd.DataFrame:
             table.loc[last["run"], "eval_return"] = last["eval_return"].to_numpy()
             table.loc[last.loc[last["diverged"], "run"], "state"] = "diverged"
         table.loc[wave.runs, "step"] = step
-    return table
+    return table.loc[plan.ids]

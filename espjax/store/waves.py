@@ -1,19 +1,22 @@
 """What is kept of a wave: its curves, policies and checkpoints."""
 
+import contextlib
+import hashlib
 import itertools
 import json
 import logging
 import re
 import shutil
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from espjax.errors import StoreError
-from espjax.store import checkpoints, files, format1
+from espjax.store import checkpoints, files, format1, ownership
 from espjax.store.checkpoints import Arrays, Rows
 from espjax.store.plan import Plan
 
@@ -41,6 +44,10 @@ class WaveRecord:
 
     def save_curves(self, curves: pd.DataFrame) -> None:
         self._curves = curves
+
+    def last_step(self) -> int:
+        """That of its latest evaluation, or -1."""
+        return int(curves["step"].iloc[-1]) if len(curves := self.curves()) else -1
 
     def policy_steps(self) -> list[int]:
         """The steps at which the agents were kept. The last is the end, if it has come."""
@@ -77,64 +84,97 @@ class WaveRecord:
 
 
 class WaveFolder(WaveRecord):
-    """The same on disk, with checkpoints."""
+    """The same on disk, with checkpoints.
 
-    def __init__(self, path: Path, runs: list[int]) -> None:
-        self.path, self.runs = path, runs
+    Its files say whose they are. `runs.json` has a digest of the runs' settings and seeds, and
+    the CRC-32 of that file is the wave's mark: the column `wave` of its curves, and the start of
+    the zip comment of its policies and checkpoints. Waves begun in formats 1 and 2 have no mark.
+    """
+
+    def __init__(self, path: Path, listing: dict[str, Any]) -> None:
+        self.path, self.runs, self._listing = path, listing["runs"], listing
+        self._mark = zlib.crc32(json.dumps(listing).encode()) if "digest" in listing else None
+        self._parsed = "", pd.DataFrame()
+
+    @staticmethod
+    def place(folder: Path, first_run: int) -> Path:
+        return folder / "waves" / f"{first_run:06d}"
 
     @classmethod
-    def create(cls, parent: Path, runs: list[int]) -> "WaveFolder":
-        path = parent / f"{runs[0]:06d}"
-        files.write(path / "runs.json", json.dumps(runs))
-        return cls(path, runs)
+    def create(cls, folder: Path, runs: list[int], plan: Plan) -> "WaveFolder":
+        # The paths are listed, so that a setting that espjax gains later changes no digest.
+        paths = sorted(plan.identity(plan.runs[runs[0]][0]).keys() - {"loop.steps"})
+        origin = {"steps": plan.budget(runs[0]), "digest": _digest(plan, runs, paths)}
+        wave = cls(cls.place(folder, runs[0]), {"runs": runs, **origin, "of": paths})
+        files.write(wave.path / "runs.json", json.dumps(wave._listing))
+        return wave
 
     @classmethod
-    def all_in(cls, parent: Path) -> list["WaveFolder"]:
-        listings = sorted(parent.glob("*/runs.json"))
-        own = (path for path in listings if path.parent.name.isdecimal())
-        return [cls(path.parent, files.read(path, _run_ids)) for path in own]
+    def open(cls, path: Path) -> "WaveFolder | None":
+        """None if the wave has not begun, though a kill may have left its folder."""
+        if all(
+            entry.name.startswith(".") or entry.suffix == files.PARTIAL for entry in path.glob("*")
+        ):
+            return None
+        with _advising(path):
+            return cls(path, files.read(_present(path / "runs.json"), _listing))
+
+    def check(self, plan: Plan) -> None:
+        """Refuse a wave of another plan, and one that has lost any of its curves or policies."""
+        paths, digest = self._listing.get("of"), self._listing.get("digest")
+        if (
+            self.path.name != f"{self.runs[0]:06d}"
+            or max(self.runs) >= len(plan.runs)
+            or (digest and digest != _digest(plan, self.runs, paths or ()))
+        ):
+            raise damaged(self.path, f"{self.path} holds other runs or settings than plan.json")
+        end, curves = self._end(), self.curves()  # in the reverse order of their writing
+        if max(end["steps"], self.last_step()) > plan.budget(self.runs[0]):
+            raise damaged(self.path, f"{self.path} has had more steps than plan.json says")
+        with _advising(self.path):
+            for step in self.policy_steps():
+                self._check_arrays("policy", step)
+            if end["steps"]:
+                self._check_end(end, curves)
 
     def curves(self) -> pd.DataFrame:
         path = self.path / "curves.csv"
-        return files.read(path, self._whole_curves) if path.exists() else pd.DataFrame()
+        with _advising(self.path):
+            return files.read(path, self._whole_curves) if path.exists() else pd.DataFrame()
 
     def save_curves(self, curves: pd.DataFrame) -> None:
-        files.write(self.path / "curves.csv", files.to_csv(curves))
+        marked = curves if self._mark is None else curves.assign(wave=self._mark)
+        files.write(self._new("curves.csv"), files.to_csv(marked))
 
     def policy_steps(self) -> list[int]:
         return self._steps("policy")
 
     def policy(self, step: int) -> Arrays:
-        try:
-            return _load(self._file("policy", step))
-        except StoreError as error:
-            raise StoreError(
-                f"{error} Move {self.path} away and repeat the training command to make it again."
-            ) from error
+        with _advising(self.path):
+            return self._load("policy", step)
 
     def save_policy(self, step: int, agents: Mapping[str, Rows]) -> None:
-        checkpoints.save(self.path / f"policy-{step}.npz", agents)
+        self._save("policy", step, agents)
 
     def checkpoint_steps(self) -> list[int]:
         return self._steps("checkpoint")
 
     def checkpoint(self, step: int) -> Arrays:
-        return _load(self._file("checkpoint", step))
+        return self._load("checkpoint", step)
 
     def save_checkpoint(
         self, step: int, seconds: float, carry: Mapping[str, Rows], curves: pd.DataFrame
     ) -> None:
         text = np.frombuffer(files.to_csv(curves).encode(), np.uint8)
-        arrays = {
-            **carry,
-            "curves": Rows(len(text), [text]),
-            "seconds": Rows(1, [np.array([seconds])]),
-        }
-        checkpoints.save(self.path / f"checkpoint-{step}.npz", arrays)
-        self._drop(self.checkpoint_steps()[:-2])  # the older of two is for when the newer fails
+        own = {"curves": Rows(len(text), [text]), "seconds": Rows(1, [np.array([seconds])])}
+        self._save("checkpoint", step, {**carry, **own})
+        # The older of two is for when the newer fails, and that of an earlier end for going back.
+        had = self.had()
+        self._drop([step for step in self.checkpoint_steps() if step > had][:-2])
 
     def resume(self) -> Checkpoint | None:
         self._drop([])  # what a kill left of a write may be as large as a checkpoint
+        had = self.had()
         for step in reversed(self.checkpoint_steps()):
             try:
                 carry = self.checkpoint(step)
@@ -145,27 +185,83 @@ class WaveFolder(WaveRecord):
             text = carry.pop("curves").tobytes().decode()
             curves = files.from_csv(text) if text.strip() else pd.DataFrame()
             return Checkpoint(step, float(carry.pop("seconds", [np.nan])[0]), carry, curves)
+        if had:  # a new start would be another run, in place of the one that finished
+            raise StoreError(
+                f"{self.path} has lost the checkpoint with which it finished, so it cannot be made "
+                f"longer. Restore that from a copy, or go back to {had} steps."
+            )
         return None
 
     def finish(self, plan: Plan) -> None:
-        files.write(self.path / "finished.json", json.dumps({"steps": plan.budget(self.runs[0])}))
+        held = {"rows": len(self.curves()), "policies": self.policy_steps()}
+        end = {"steps": plan.budget(self.runs[0]), **held}
+        files.write(self._new("finished.json"), json.dumps(end))
+
+    def had(self) -> int:
+        """The budget with which it last finished, or 0."""
+        return self._end()["steps"]
 
     def finished(self, plan: Plan) -> bool:
-        path = self.path / "finished.json"
-        steps = path.exists() and files.read(path, lambda text: json.loads(text)["steps"])
-        return steps == plan.budget(self.runs[0])
+        return self.had() == plan.budget(self.runs[0])
 
     def has_final_state(self) -> bool:
-        return any(step in self.checkpoint_steps() for step in self.policy_steps()[-1:])
+        """Whether it kept the checkpoint of its end. One that is damaged is refused."""
+        kept = [step for step in self.policy_steps()[-1:] if step in self.checkpoint_steps()]
+        for step in kept:
+            with _advising(self.path):
+                self._check_arrays("checkpoint", step)
+        return bool(kept)
 
     def tidy(self) -> None:
         end = max(self.policy_steps(), default=0)
         self._drop([step for step in self.checkpoint_steps() if step < end])
 
+    def _end(self) -> dict[str, Any]:
+        path = self.path / "finished.json"
+        with _advising(self.path):
+            return files.read(path, _end) if path.exists() else {"steps": 0}
+
+    def _check_end(self, end: dict[str, Any], curves: pd.DataFrame) -> None:
+        """What it had when it finished is still there, though it may have been made longer."""
+        path = _present(self.path / "curves.csv")
+        steps = [step for step in curves["step"].tolist() if step <= end["steps"]]
+        kept = [step for step in self.policy_steps() if step <= end["steps"]]
+        # Formats 1 and 2 listed nothing, but the last evaluation and policy came together.
+        if len(steps) != end.get("rows", len(steps)) or steps[-1:] < kept[-1:]:
+            raise StoreError(f"{path} is damaged: it is cut short.")
+        for step in end.get("policies", steps[-1:]):
+            _present(self._file("policy", step))
+
+    def _new(self, name: str) -> Path:
+        """The path of a file to write, unless the wave's folder has gone meanwhile."""
+        ownership.check()
+        if not (self.path / "runs.json").exists():
+            raise ownership.lost(self.path)
+        return self.path / name
+
     def _file(self, kind: str, step: int) -> Path:
         """Format 1 had a folder where there is now a file, and one wave may hold both."""
         old, new = self.path / f"{kind}-{step}", self.path / f"{kind}-{step}.npz"
         return old if old.exists() and not new.exists() else new
+
+    def _label(self, kind: str, step: int) -> str:
+        return "" if self._mark is None else f"{self._mark} {kind}-{step}"
+
+    def _save(self, kind: str, step: int, arrays: Mapping[str, Rows]) -> None:
+        checkpoints.save(self._new(f"{kind}-{step}.npz"), arrays, self._label(kind, step))
+
+    def _load(self, kind: str, step: int) -> Arrays:
+        path = self._file(kind, step)
+        return (
+            format1.load(path) if path.is_dir() else checkpoints.load(path, self._label(kind, step))
+        )
+
+    def _check_arrays(self, kind: str, step: int) -> None:
+        path = self._file(kind, step)
+        if path.is_dir():
+            return format1.check(path)
+        with checkpoints.opened(path, self._label(kind, step)):
+            return None
 
     def _drop(self, steps: list[int]) -> None:
         """Delete these checkpoints, and whatever is half written or half deleted."""
@@ -182,13 +278,18 @@ class WaveFolder(WaveRecord):
             return self._file("checkpoint", step).rename(aside).name
 
     def _whole_curves(self, text: str) -> pd.DataFrame:
-        """Refuse a file that is cut short, or a merge would put it in place of the full curves."""
+        if text and text == self._parsed[0]:
+            return self._parsed[1]
         table = files.from_csv(text)
         runs = table["run"].tolist()
-        if not (runs and text.endswith("\n") and runs[-len(self.runs) :] == self.runs):
-            raise ValueError(f"it is cut short; move {self.path} away to train its runs again")
-        if list(table.select_dtypes(exclude="number").dtypes.items()) != [("diverged", bool)]:
-            raise ValueError(f"a cell is not a number; move {self.path} away to train it again")
+        if not (runs and text.endswith("\n") and runs == self.runs * (len(runs) // len(self.runs))):
+            raise ValueError("it is cut short")
+        if set(table.pop("wave") if "wave" in table else [None]) != {self._mark}:
+            raise ValueError("it has the curves of other runs")
+        words = table.select_dtypes(exclude="number").dtypes
+        if list(words.items()) != [("diverged", bool)] or table["step"].dtype != int:
+            raise ValueError("a cell is not a number")
+        self._parsed = text, table
         return table
 
     def _steps(self, kind: str) -> list[int]:
@@ -196,12 +297,49 @@ class WaveFolder(WaveRecord):
         return sorted({int(found[1]) for found in names if found})
 
 
-def _load(path: Path) -> Arrays:
-    return format1.load(path) if path.is_dir() else checkpoints.load(path)
+def damaged(wave: Path, fault: str) -> StoreError:
+    """The error for a fault in a wave's folder, with the ways out."""
+    return StoreError(
+        f"{fault.removesuffix('.')}. Restore it from a copy; or move waves/{wave.name} and "
+        f"curves.csv out of {wave.parent.parent}, and repeat the training command to make them "
+        "again."
+    )
 
 
-def _run_ids(text: str) -> list[int]:
-    runs = json.loads(text)
-    if not (isinstance(runs, list) and runs and all(type(run) is int for run in runs)):
-        raise ValueError("it is not a list of runs")
-    return runs
+@contextlib.contextmanager
+def _advising(wave: Path) -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        raise damaged(wave, str(error)) from error
+
+
+def _present(path: Path) -> Path:
+    if not path.exists():
+        raise StoreError(f"{path.parent} is damaged: {path.name} is missing.")
+    return path
+
+
+def _digest(plan: Plan, runs: Sequence[int], paths: Sequence[str]) -> str:
+    configs = dict.fromkeys(plan.runs[run][0] for run in runs)
+    values = [[each.get(path) for path in paths] for each in map(plan.identity, configs)]
+    return hashlib.sha256(json.dumps([values, [plan.runs[r] for r in runs]]).encode()).hexdigest()
+
+
+def _listing(text: str) -> dict[str, Any]:
+    listing = json.loads(text)
+    listing = {"runs": listing} if isinstance(listing, list) else listing  # formats 1 and 2
+    if not (_are_counts(listing["runs"]) and listing["runs"]):
+        raise ValueError("it has no list of runs")
+    return listing
+
+
+def _end(text: str) -> dict[str, Any]:
+    end = json.loads(text)
+    if not (_are_counts([end["steps"], *end.get("policies", ())]) and end["steps"]):
+        raise ValueError("its steps are not counts")
+    return end
+
+
+def _are_counts(numbers: list[Any]) -> bool:
+    return all(type(number) is int and number >= 0 for number in numbers)

@@ -27,15 +27,15 @@ def execute(
     # The claim ends before a signal is passed on, so that a requeued job finds it free.
     with deferred_stop() as stop, contextlib.ExitStack() as claim:
         with folder.exclusive():
-            claim.callback(folder.claim(shard).release)
+            claim.enter_context(folder.claim(shard))
             schedule = Schedule(request, folder, machine, shard)  # with other shards' doings
             if schedule.unfinished:
                 folder.save_plan(schedule.plan)
             for record in schedule.finished:
                 record.tidy()  # a kill may have come just before this
         _train(schedule, folder, options, stop)
-        folder.merge_curves()
-    return schedule, folder.waves()
+        waves = folder.merge_curves()
+    return schedule, waves
 
 
 def _train(

@@ -18,6 +18,7 @@ import numpy as np
 import pandas as pd
 
 from espjax.settings import Rule
+from espjax.store import ownership
 from espjax.store.folder import Folder
 from espjax.store.plan import Wave
 from espjax.store.waves import WaveRecord
@@ -66,10 +67,11 @@ class _Log:
         if saved := record.resume():
             wave.restore(saved.step, saved.seconds, saved.carry)
             self.rows += [saved.curves] if len(saved.curves) else []
-        self._saved_step = wave.step
+        self._saved_step, self._published = wave.step, record.last_step()
 
     def publish(self) -> None:
-        if self.rows:
+        # Steps since the last checkpoint come again. Until then the stored curves are the longer.
+        if self.rows and self.rows[-1]["step"].iloc[-1] >= self._published:
             self.rows = [pd.concat(self.rows, ignore_index=True)]
             self._record.save_curves(self.rows[0])
         self._merge()
@@ -116,8 +118,11 @@ class Trainer:
         planned = self._with_network(planned, devices[0])
         wave = LiveWave(planned, self.schedule, devices, self.pool)
         yield wave.compiling()
-        new = self.folder.new_wave if self.folder else WaveRecord
-        record = self.schedule.records.get(wave.runs[0]) or new(wave.runs)
+        record = self.schedule.records.get(wave.runs[0]) or (
+            self.folder.new_wave(wave.runs, self.schedule.plan)
+            if self.folder
+            else WaveRecord(wave.runs)
+        )
         self.records.append(record)
         log = _Log(wave, record, self._merge)
         if not wave.step:
@@ -140,6 +145,7 @@ class Trainer:
                 if self.stop.is_set():
                     log.checkpoint()
                     return
+                ownership.check()
                 saving.maybe(log.checkpoint)
                 count, began = min(chunk, pause - wave.iteration), time.perf_counter()
                 yield wave.advance(wave.iteration + count)
@@ -188,6 +194,7 @@ class Trainer:
             self._merging.maybe(self.folder.merge_curves)
 
     def _show(self, rows: pd.DataFrame) -> None:
+        ownership.check()  # the callback may write into the folder
         self.progress.evaluated(rows["eval_return"].mean())
         if self.options.callback:
             self.options.callback(self.schedule.plan.describe(rows["run"]).merge(rows, on="run"))

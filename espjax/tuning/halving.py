@@ -34,7 +34,7 @@ def run(study: Study, folder: TuningFolder | None, options: Options, shard: Shar
         if folder is not None:
             study.continued(folder.record())  # errors come before the folder is touched
             with folder.locks.exclusive():
-                claim.callback(folder.locks.claim(shard).release)
+                claim.enter_context(folder.locks.claim(shard))
         study.store(folder)
         return _Halving(study, folder, options, shard).run()
 
