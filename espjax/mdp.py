@@ -39,10 +39,14 @@ class FiniteMDP:
         terminated: ArrayLike = False,
         initial: ArrayLike | None = None,
     ) -> "FiniteMDP":
-        """A checked MDP, made outside `jit`. Episodes start in state 0 unless told otherwise.
+        """A checked MDP, made outside `jit`.
 
-        `probabilities`, `rewards` and `terminated` are scalars, or have all three axes, of
-        which any may have length one.
+        Args:
+            successors: [states, actions, outcomes], integers.
+            probabilities: a scalar, or all three axes, of which any may have length one.
+            rewards: likewise.
+            terminated: likewise.
+            initial: [states], probabilities. By default, episodes start in state 0.
         """
         successors = np.asarray(successors)
         shape = successors.shape

@@ -1,7 +1,29 @@
-"""Agents: frozen pytrees of settings, with pure `init`, `act` and `update`."""
+"""Agents: frozen pytrees of settings, with pure `init`, `act` and `update`.
+
+An agent's constructor takes its settings as keywords. A subclass has the methods of its bases, so
+start at [`Agent`][espjax.agents.Agent].
+
+Args:
+    state: the agent's, from `init` or `update`.
+    key: a JAX random key.
+    spec: the task.
+    observation: [..., *observation_shape].
+    mask: [..., actions], true where legal. None leaves it to the task.
+    action: [...], or [..., dimensions] if it is continuous.
+    batch: transitions, with the leading axes that `batches` names.
+    params: parameters like `state.params`. In a loss, only these get a gradient.
+"""
 
 from espjax.agents.actor_critic import ActorCritic, Critic
-from espjax.agents.base import Agent, AgentState, Explainable, HasPolicy, HasQValues, HasTarget
+from espjax.agents.base import (
+    Agent,
+    AgentState,
+    Explainable,
+    HasPolicy,
+    HasQValues,
+    HasTarget,
+    over_batch,
+)
 from espjax.agents.dqn import DQN, PlainQ
 from espjax.agents.esp import ESP, ESPDQN, DQNFull
 from espjax.agents.esp_table import ESPTable
@@ -53,4 +75,5 @@ __all__ = [
     "TableState",
     "Tabular",
     "ValueBased",
+    "over_batch",
 ]

@@ -18,12 +18,20 @@ from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
 
 class ActorCritic(PolicyGradient):
-    """An action's credit is its advantage under V, or the Q that the critic learns by Sarsa."""
+    """An action's credit is its advantage under V, or the Q that the critic learns by Sarsa.
+
+    For a Q critic of continuous actions, lower `actor_pace`, or the actor outruns the critic and
+    sticks at a bound.
+    """
 
     estimate: str = setting("v", "The critic learns V(s), or Q(s, a) by Sarsa.", choices=("v", "q"))
-    action_input: bool = setting(False, "Q reads a discrete action, as it does a continuous one.")
-    center_q: bool = setting(True, "The actor follows Q(s, a) - V(s), not Q(s, a) itself.")
-    actor_pace: Scalar = setting(1.0, "The actor's step size over the critic's.", low=0, high=1)
+    action_input: bool = setting(False, "A Q critic reads a discrete action and has one output.")
+    center_q: bool = setting(
+        True, "With a Q critic, the actor follows Q(s, a) - V(s), and not Q itself."
+    )
+    actor_pace: Scalar = setting(
+        1.0, "The actor's learning rate, as a share of the critic's.", low=0, high=1
+    )
 
     def action_value(
         self, state: PolicyState, observation: jax.Array, action: jax.Array
@@ -104,12 +112,25 @@ class ActorCritic(PolicyGradient):
 
 
 class Critic(ActorCritic):
-    """Learns V or Q of a policy that stays as it is. Monte-Carlo targets need whole episodes."""
+    """Learns V or Q of a policy that stays as it is. Monte-Carlo targets need whole episodes.
+
+    ```python
+    critic = espjax.agents.Critic(estimate="q", target="monte_carlo")
+    run = espjax.train(espjax.Experiment(critic, espjax.loops.Episodic(), "CartPole-v1"))[0]
+    critic.action_value(run.state, [0.0, 0.0, 0.0, 0.0], 1)
+    ```
+    """
 
     fixed_policy: Callable[[jax.Array], ops.Distribution] | None = setting(
-        None, "From a batch of observations to a distribution; uniform if none.", kind=object
+        None,
+        "The policy to evaluate, from observations to a distribution; none is uniform.",
+        kind=object,
     )
-    target: str = setting("td", "What the critic moves towards.", choices=("td", "monte_carlo"))
+    target: str = setting(
+        "td",
+        "The critic's target: a TD target, or the whole return.",
+        choices=("td", "monte_carlo"),
+    )
     trace_decay: Scalar = setting(0.0, "λ of the TD target.", low=0, high=1)
 
     @property

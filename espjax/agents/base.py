@@ -21,14 +21,21 @@ Layout = Literal["steps", "rollouts", "episodes"]
 class AgentState(flax.struct.PyTreeNode):
     """Everything that an agent has learned, and how far along its schedules it is."""
 
-    spec: Spec = flax.struct.field(pytree_node=False)
-    params: PyTree
-    optimizer_state: PyTree
+    spec: Spec = flax.struct.field(pytree_node=False)  # the task
+    params: PyTree  # all that acting needs
+    optimizer_state: PyTree  # None once training is over
     updates: jax.Array  # [], calls of `update` so far
     planned_updates: jax.Array  # [], the length of the schedules
 
     @classmethod
     def start(cls, spec: Spec, params: PyTree, optimizer_state: PyTree, **more: PyTree) -> Any:
+        """A state before any update.
+
+        Args:
+            params: the first parameters.
+            optimizer_state: the optimiser's, or None.
+            **more: the fields that a subclass adds.
+        """
         counts = jnp.int32(0), jnp.int32(UNPLANNED)
         return cls(spec, params, optimizer_state, *counts, **more)
 
@@ -42,9 +49,12 @@ State = TypeVar("State", bound=AgentState)
 
 
 class Agent(settings.Holder):
-    """An agent never sees an environment or a buffer: only a `Spec`, and transitions.
+    """The base of all agents. It sees only a `Spec` and transitions, never an environment.
 
-    Methods that take an observation take one, or a batch with any leading axes.
+    A subclass gives `init`, `act`, `greedy` and `update`. An agent with a memory gives
+    `initial_carry` and `step` too. Training, evaluation and audits then thread the memory through
+    and reset it with each episode, and `batch.carry` holds the one with which each action was
+    chosen.
     """
 
     batches: ClassVar[tuple[Layout, ...]] = ("steps", "rollouts", "episodes")  # that `update` takes
@@ -52,10 +62,10 @@ class Agent(settings.Holder):
     uses_features: ClassVar[bool] = False
     explains: ClassVar[bool] = False  # whether its GVFs predict what their names say
 
-    discount: Scalar = setting(0.99, "Discount of rewards.", low=0, high=1)
-    learning_rate: Scalar = setting(1e-3, "Step size at the start.", low=0)
+    discount: Scalar = setting(0.99, "γ, the discount of future rewards.", low=0, high=1)
+    learning_rate: Scalar = setting(1e-3, "The learning rate at the start.", low=0)
     final_rate_fraction: Scalar = setting(
-        1.0, "The step size falls linearly to this fraction of itself.", low=0, high=1
+        1.0, "The learning rate falls linearly to this share of its first value.", low=0, high=1
     )
 
     def __post_init__(self) -> None:
@@ -68,7 +78,7 @@ class Agent(settings.Holder):
     def act(
         self, state: Any, key: jax.Array, observation: jax.Array, mask: jax.Array | None = None
     ) -> jax.Array:
-        """The action to take while learning. `mask` is true for legal actions."""
+        """The action to take while learning: [...], or [..., dimensions] if it is continuous."""
         raise NotImplementedError
 
     def greedy(
@@ -78,13 +88,21 @@ class Agent(settings.Holder):
         raise NotImplementedError
 
     def update(self, state: Any, batch: Transition) -> tuple[Any, Info]:
-        """Learn from a batch. The state resumes a run; the info only reports."""
+        """Learn from a batch.
+
+        Returns:
+            The next state, and a dictionary whose scalars become columns of the curves. For
+            prioritised replay it holds `td_error` [batch].
+        """
         raise NotImplementedError
 
     def plan(self, state: State, updates: int | jax.Array) -> State:
-        """Stretch the schedules over this many calls of `update`.
+        """The state with its schedules stretched over a whole training.
 
-        Until then the step size stays as it is, and exploration falls as if there were 10,000.
+        Without a plan the step size stays as it is, and exploration falls over 10,000 updates.
+
+        Args:
+            updates: how often `update` will be called.
         """
         return state.replace(planned_updates=jnp.maximum(jnp.int32(updates), 1))
 
@@ -100,14 +118,24 @@ class Agent(settings.Holder):
         observation: jax.Array,
         mask: jax.Array | None = None,
     ) -> tuple[PyTree, jax.Array]:
-        """The next memory and the action, for a batch. With no key, the action is greedy."""
+        """The next memory and the actions, for a batch.
+
+        Args:
+            key: None asks for the greedy action.
+            carry: [batch, ...], the memory so far.
+            observation: [batch, *observation_shape].
+        """
         given = (observation,) if mask is None else (observation, mask)
         if key is None:
             return carry, self.greedy(state, *given)
         return carry, self.act(state, key_for(self.act, key), *given)
 
     def observe(self, state: State, observations: jax.Array) -> State:
-        """Fold a batch of observations into the running statistics, if there are any."""
+        """Fold observations into the running statistics, if there are any.
+
+        Args:
+            observations: [batch, *observation_shape].
+        """
         return state
 
     def with_params(self, state: State, params: PyTree) -> State:
@@ -138,14 +166,26 @@ class Agent(settings.Holder):
         settings.checked(self, "agent").check(spec)
 
     def overrides(self, *methods: str) -> bool:
-        """Whether any of these methods is the user's own."""
+        """Whether any of some methods is the user's own.
+
+        Args:
+            *methods: their names.
+        """
         return not all(is_ours(getattr(self, method)) for method in methods)
 
     def check_batch(self, size: int) -> None:
-        """Raise `InputError` unless `update` can take this many transitions."""
+        """Raise `InputError` unless `update` can take such a rollout.
+
+        Args:
+            size: its transitions in all.
+        """
 
     def check_envs(self, count: int) -> None:
-        """Raise `InputError` unless `update` can take rollouts of this many environments."""
+        """Raise `InputError` unless `update` can take such a rollout.
+
+        Args:
+            count: its environments.
+        """
 
     def rate_fraction(self, state: AgentState) -> jax.Array:
         return ops.linear_schedule(1.0, self.final_rate_fraction, state.progress)
@@ -153,6 +193,8 @@ class Agent(settings.Holder):
 
 @runtime_checkable
 class HasQValues(Protocol):
+    """An agent that values each action. Explanations rank actions by these values."""
+
     def q_values(
         self, state: Any, observation: jax.Array, mask: jax.Array | None = None
     ) -> jax.Array:
@@ -161,6 +203,8 @@ class HasQValues(Protocol):
 
 @runtime_checkable
 class HasPolicy(Protocol):
+    """An agent with a stochastic policy and a critic."""
+
     def policy(
         self, state: Any, observation: jax.Array, mask: jax.Array | None = None
     ) -> ops.Distribution:
@@ -211,7 +255,14 @@ def over_batch(
     observation: jax.Array,
     mask: jax.Array | None = None,
 ) -> PyTree:
-    """Apply `fn`, which takes one batch axis, to observations with any number of them."""
+    """Apply a function of one batch axis to observations with any number of them.
+
+    Args:
+        fn: takes observations [batch, ...], and their mask [batch, actions] or None.
+
+    Returns:
+        The result of `fn`, with the observations' leading axes in place of the batch's.
+    """
     observation = jnp.asarray(observation)
     axes = observation.ndim - len(spec.observation_shape)
     if axes < 0 or observation.shape[axes:] != tuple(spec.observation_shape):

@@ -37,10 +37,16 @@ class PlainQ(NeuralQ):
         return ops.td_target(batch.reward, self.discount, batch.terminated, value, state.bounds)
 
     def q_network(self, spec: Spec) -> QNetwork:
+        """The network. Call it as `network(params, observation, action)` for Q."""
         layers = functools.partial(self.build, spec)
         shape = self.outputs_per_action, self.action_input, self.dueling
         return QNetwork(spec, layers, self.discount, *shape, self.standardize)
 
 
 class DQN(DeepQ, PlainQ):
-    """A variant overrides any of `loss`, `target`, `next_action` and `values`."""
+    """DQN. A variant overrides any of `loss`, `target`, `next_action` and `values`.
+
+    - Prioritised replay ranks by the `td_error` [batch] that `loss` reports, or else by Q's own.
+    - With `loop.lookahead` above 1, `target` is called on the last of the summed steps. A `loss`
+      that ignores `batch.ahead` learns from single steps.
+    """

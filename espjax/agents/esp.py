@@ -29,10 +29,16 @@ class PredictsFeatures(Agent):
     uses_features: ClassVar[bool] = True
     explains: ClassVar[bool] = True
 
-    gvf_discount: Scalar = setting(0.99, "Discount of features without their own.", low=0, high=1)
+    gvf_discount: Scalar = setting(
+        0.99, "The discount of GVFs, for features without one of their own.", low=0, high=1
+    )
 
     def gvf_discounts(self, spec: Spec, steps: Transition | None = None) -> jax.Array:
-        """The discount of each feature [features], or with that of given steps [..., features]."""
+        """The discount of each feature: [features].
+
+        Args:
+            steps: with transitions [...], their own decay counts too: [..., features].
+        """
         own = np.array(list(map(operator.attrgetter("discount"), spec.features)), np.float32)
         discounts = jnp.where(np.isnan(own), jnp.float32(self.gvf_discount), np.nan_to_num(own))
         factors = None if steps is None else steps.feature_discounts
@@ -49,43 +55,68 @@ class ESPState(QState):
 
 
 class ESP(NeuralQ, PredictsFeatures):
-    """The model and its losses. `hidden`, `layer_norm` and `learning_rate` are for the GVFs."""
+    """The ESP model and its losses. `hidden`, `layer_norm` and `learning_rate` are for the GVFs.
+
+    The defaults are the paper's Algorithm 1. Whatever the settings, the policy is the combiner's
+    choice among the GVFs, and the Q loss never reaches them. The other settings have these reasons:
+
+    - `fit_weights`: Q is then w · GVFs + b + the combiner's network. Single rewards tell weights
+      apart that Q-values cannot. Only a feature with a linear head and the reward's discount gets a
+      w. Where every step costs the same until a rare goal, it takes away the optimism of a Q that
+      starts at zero, and some seeds may never find the goal.
+    - `center_gvfs`: on an endless task, a GVF's level dwarfs its differences between states.
+    - `settle_fraction`: between two actions of nearly one value the greedy choice flickers, and
+      GVFs learn a mixture of policies.
+    - `baseline_hidden`: GVFs differ far more between states than between actions, so a combiner
+      that is fitted to levels ranks actions badly. This fits V(s) + C(s, a) - mean C(s, ·) instead.
+      Then trust the gaps of `q_values` more than their level.
+    - `target_epsilon`: where all safe actions tie, noise would otherwise decide between them.
+
+    A feature's declared `weight` is its w, and Q is monotone in one with a `sign`, by construction.
+    """
 
     gvf_epsilon: float = setting(
         0.0,
-        "GVFs describe a policy with this chance of a random action.",
+        "The GVFs describe the policy that acts at random with this chance.",
         static=True,
         low=0,
         high=1,
     )
-    center_gvfs: bool = setting(False, "With `standardize`, learn each GVF around its mean level.")
+    center_gvfs: bool = setting(False, "With agent.standardize, learn each GVF around its mean.")
     settle_fraction: Scalar | None = setting(
         None,
-        "Over this last share of a falling step size, GVFs move only in ways that keep Q.",
+        "For this last share of the learning rate's fall, GVFs learn while Q is held still.",
         kind=float,
         above=0,
         high=0.4,
     )
     fit_weights: bool = setting(
-        False, "Regress single rewards on the features; the combiner learns what that leaves."
+        False,
+        "Fit the features' weights to single rewards; the combiner's network learns the rest.",
     )
     combiner: str = setting(
-        "relu", "The form of the combiner.", choices=("relu", "linear", "identity")
+        "relu",
+        "How GVFs become Q: by a ReLU network, a linear layer or a plain sum.",
+        choices=("relu", "linear", "identity"),
     )
-    combiner_hidden: tuple[int, ...] = setting((32,), "Hidden layers of a ReLU combiner.", low=1)
+    combiner_hidden: tuple[int, ...] = setting(
+        (32,), "Sizes of a ReLU combiner's hidden layers.", low=1
+    )
     combiner_optimizer: Optimizer = optimizer_setting("The combiner's optimiser.")
     combiner_learning_rate: Scalar | None = rate_setting(
-        None, "The combiner's step size, if not `learning_rate`."
+        None, "The combiner's learning rate, if it differs from agent.learning_rate."
     )
     baseline_hidden: tuple[int, ...] = setting(
-        (), "Hidden layers of a state value, which lets the combiner fit action gaps first.", low=1
+        (), "Hidden layers of a state-value baseline, which helps the combiner rank actions.", low=1
     )
     level_weight: Scalar = setting(
-        0.01, "With a baseline, how much the level of Q counts beside its gaps.", low=0
+        0.01,
+        "With agent.baseline_hidden, the weight of Q's level beside its gaps in the loss.",
+        low=0,
     )
     target_epsilon: Scalar | None = setting(
         None,
-        "The Q target's chance of a random action, if not the GVFs'.",
+        "The Q target assumes a random next action with this chance; none uses agent.gvf_epsilon.",
         kind=float,
         low=0,
         high=1,
@@ -127,7 +158,11 @@ class ESP(NeuralQ, PredictsFeatures):
     def q_loss(
         self, params: PyTree, state: ESPState, batch: Transition, excused: Scalar = 0.0
     ) -> tuple[jax.Array, Info]:
-        """DQN's loss. With a baseline, a weak second term keeps the combiner near its level."""
+        """DQN's loss. With a baseline, a weak second term keeps the combiner near its level.
+
+        Args:
+            excused: [batch], the part of the TD error that the GVFs' own errors account for.
+        """
         if (target := batch.returns) is None:
             target = self.target(state, batch.ahead[-1].step if batch.ahead else batch)
         if batch.ahead:
@@ -247,7 +282,7 @@ class ESP(NeuralQ, PredictsFeatures):
 
 
 class ESPDQN(DeepQ, ESP):
-    """By default, Algorithm 1 of the paper. docs/agents.md says what the presets change."""
+    """ESP-DQN. By default it is Algorithm 1 of the paper; `ESP` explains the other settings."""
 
 
 class DQNFull(ESPDQN):

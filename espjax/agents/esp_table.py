@@ -18,16 +18,23 @@ class ESPTable(Tabular, PredictsFeatures):
 
     One table over all features at once would be empty between the GVFs of any two actions,
     which is where an explanation looks. `initial_value` and `initial_table` are of GVFs.
+
+    It has no target tables. Keep `resolution` near the smallest GVFs that matter, and
+    `gvf_discount` equal to `discount` unless the features have their own.
     """
 
     gvf_epsilon: ClassVar[float] = 0.0
 
-    combiner_learning_rate: Scalar = setting(0.3, "The combiner's step size.", low=0, high=1)
+    combiner_learning_rate: Scalar = setting(0.3, "The combiner's learning rate.", low=0, high=1)
     resolution: Scalar = setting(
-        1.0, "GVFs are quantised at 0, at ± this, and at its doublings.", above=0
+        1.0, "The combiner's table has a level at 0, at ± this, and at its doublings.", above=0
     )
     levels: int = setting(
-        12, "Levels on each side of 0. Beyond them C is flat.", static=True, low=1, high=64
+        12,
+        "Levels of the combiner's table on each side of 0; it is flat beyond.",
+        static=True,
+        low=1,
+        high=64,
     )
 
     def init(self, key: jax.Array, spec: Spec) -> TableState:

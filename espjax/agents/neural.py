@@ -42,7 +42,7 @@ def optimizer_setting(doc: str) -> Any:
     return setting("adam", doc, kind=optax.GradientTransformation, choices=OPTIMIZERS)
 
 
-def rate_setting(default: float | None, doc: str = "Step size at the start.") -> Any:
+def rate_setting(default: float | None, doc: str = "The learning rate at the start.") -> Any:
     return setting(default, doc, kind=float, low=0, schedule=True)
 
 
@@ -55,13 +55,19 @@ def check_minibatches(minibatches: int, size: int) -> None:
 
 
 class NeuralState(AgentState):
-    """`params` has an entry for each network. Its "statistics" are moved by no gradient."""
+    """The state of an agent with networks.
+
+    `params` has an entry for each. Its "statistics" hold the normaliser and the mutable collections
+    of the user's module, and no gradient moves them.
+    """
 
     key: jax.Array  # a loss gets a new one at every step
-    bounds: ops.Bounds | None  # of the values
+    bounds: ops.Bounds | None  # the range that values may take
 
 
 class QState(NeuralState):
+    """The state of an agent that learns Q with a network."""
+
     target_params: PyTree  # None between the updates of an agent that has no target network
 
 
@@ -69,43 +75,80 @@ State = TypeVar("State", bound=NeuralState)
 
 
 class NeuralAgent(Agent):
+    """The base of agents with networks, which gives them `build`, `start` and `descend`.
+
+    `optimizer` may be a function of the learning rate, such as `optax.lion`. The rate then still
+    sweeps and falls. A ready optimiser is used as it is, after any `max_grad_norm`. An optax
+    schedule as `learning_rate` counts gradient steps, and replaces `final_rate_fraction`.
+
+    An actor and a critic each get their own copy of `network`. It may draw noise, and keep
+    statistics, which move once an update:
+
+    | In your module | In the loss | Exploring, and in targets | Greedy |
+    |---|---|---|---|
+    | `nn.Dropout` | Drops | Off | Off |
+    | `nn.BatchNorm` | The batch's moments | Running moments | Running moments |
+    | An argument `train` or `training` | True | False | False |
+    | `self.has_rng("noise")` | True | True, except in a policy gradient's acting | False |
+
+    So a noisy layer (Fortunato et al., 2018) draws from `self.make_rng("noise")` if it has one.
+    """
+
     learning_rate: Scalar = rate_setting(1e-3)
     hidden: tuple[int, ...] = setting((64, 64), "Sizes of the hidden layers.", low=1)
-    activation: str = setting("relu", "Activation of the hidden layers.", choices=ACTIVATIONS)
+    activation: str = setting(
+        "relu", "The activation function of the hidden layers.", choices=ACTIVATIONS
+    )
     channels: tuple[int, ...] = setting(
-        (16,), "Channels of the 3×3 convolutions that image observations pass first.", low=1
+        (16,), "Channels of each 3×3 convolution, for image observations.", low=1
     )
     strides: tuple[int, ...] = setting(
-        (), "Strides of the first convolutions; others have 1.", low=1
+        (), "Strides of the first convolutions; later ones have 1.", low=1
     )
-    layer_norm: bool = setting(False, "Normalise each hidden layer before its activation.")
+    layer_norm: bool = setting(False, "Apply layer norm in each hidden layer.")
     network: nn.Module | None = setting(
         None, "Your own flax module, in place of the hidden layers.", kind=object
     )
     optimizer: Optimizer = optimizer_setting(
-        "A name, an optax optimiser, or a function from the step size to one."
+        "The optimiser's name, an optax optimiser, or a function from the learning rate to one."
     )
     max_grad_norm: Scalar | None = setting(
         None, "Gradients are scaled down to this global norm.", kind=float, above=0
     )
-    bound_values: bool = setting(True, "Bootstrap only values that the rewards so far allow.")
+    bound_values: bool = setting(True, "Clip next values to what the rewards so far allow.")
 
     def build(self, spec: Spec, outputs: int, output_gain: float | None = None) -> Network:
-        """A network from a batch of this task's observations to [batch, outputs]."""
+        """A flax network from observations [batch, ...] to [batch, outputs], as the settings say.
+
+        Args:
+            outputs: how many.
+            output_gain: given one, weights start orthogonal, with this gain in the last layer.
+        """
         layers = self.hidden, self.activation, self.channels, self.network, spec.num_states
         return Network(outputs, *layers, output_gain, self.strides, self.layer_norm)
 
     def start(
         self, kind: type[State], key: jax.Array, spec: Spec, params: PyTree, **more: PyTree
     ) -> State:
-        """A state of this kind for new parameters."""
+        """A new state, with its optimiser's.
+
+        Args:
+            kind: `NeuralState`, or a subclass.
+            params: a dictionary of the first parameters.
+            **more: the fields that the subclass adds.
+        """
         trained = {name: part for name, part in params.items() if name != "statistics"}
         more = {"bounds": ops.Bounds.unset(enforced=self.bound_values), **more}
         moments = self.transformation(self.optimizer, self.learning_rate).init(trained)
         return kind.start(spec, params, moments, key=key_for(type(self), key), **more)
 
     def descend(self, state: State, loss: Callable, batch: PyTree) -> tuple[State, Info]:
-        """One step of the optimiser on `loss(params, state, batch)`, which also gives the info."""
+        """One step of the optimiser: the next state, and the loss's info. It counts no update.
+
+        Args:
+            loss: `loss(params, state, batch)` gives a scalar, and a dictionary to report.
+            batch: whatever `loss` takes.
+        """
         key, next_key = jax.random.split(state.key)
         now, params = state.replace(key=key), state.params
         if self.network is not None:
@@ -126,10 +169,16 @@ class NeuralAgent(Agent):
     def passes(
         self, state: Any, learn: Callable, samples: Any, epochs: int, parts: int
     ) -> tuple[Any, Info]:
-        """`learn` from each of `parts` minibatches, `epochs` times. The info is the last pass's.
+        """Learn from minibatches. Gives the next state, and the mean info of the last pass.
 
-        Each run of `parts` neighbouring samples is dealt out, one to a minibatch, from a random
-        start. That needs no sort, and gives every minibatch an even share of the rollout.
+        Of every `parts` consecutive samples, each minibatch gets one, from a random offset. That
+        needs no sort, and gives every minibatch an even share of the rollout.
+
+        Args:
+            learn: `learn(state, batch=minibatch)` gives the next state and its info.
+            samples: a dataclass of arrays [samples, ...], with an `observation`.
+            epochs: passes over the samples.
+            parts: minibatches in each pass.
         """
         runs, image = len(samples.observation) // parts, samples.observation[0]
         starts = jax.random.bits(jax.random.fold_in(state.key, 2), (epochs, 1, runs)) % parts
@@ -155,7 +204,13 @@ class NeuralAgent(Agent):
     def transformation(
         self, optimizer: Optimizer, rate: Scalar | optax.Schedule, fraction: Scalar = 1.0
     ) -> optax.GradientTransformation:
-        """A ready optimiser or schedule is taken as it is; a plain rate is annealed."""
+        """The optax optimiser of one step.
+
+        Args:
+            optimizer: as the setting of that name.
+            rate: the learning rate, or a schedule.
+            fraction: how much of a plain rate is left.
+        """
         make = OPTIMIZERS[optimizer] if isinstance(optimizer, str) else optimizer
         made = make(rate if callable(rate) else rate * fraction) if callable(make) else make
         if self.max_grad_norm is None:
@@ -202,11 +257,11 @@ class NeuralQ(NeuralAgent, ValueBased):
     """
 
     huber: Scalar | None = setting(
-        None, "Errors beyond this count linearly, not squared.", kind=float, above=0
+        None, "Use the Huber loss, which counts errors beyond this linearly.", kind=float, above=0
     )
-    action_input: bool = setting(False, "The action is an input, not one of the outputs.")
-    dueling: bool = setting(False, "Split the outputs into a state part and action differences.")
-    standardize: bool = setting(False, "Scale vector observations, Q and GVFs by running moments.")
+    action_input: bool = setting(False, "The Q-network reads an action and has one output.")
+    dueling: bool = setting(False, "Use a dueling network: a state value plus action advantages.")
+    standardize: bool = setting(False, "Scale observations, Q and GVFs by their running moments.")
 
     def q_network(self, spec: Spec) -> Any:
         raise NotImplementedError
@@ -245,7 +300,11 @@ class NeuralQ(NeuralAgent, ValueBased):
     def values(
         self, params: PyTree, spec: Spec, observation: jax.Array, mask: jax.Array | None
     ) -> jax.Array:
-        """Q of every action under any parameters, -inf for an illegal one: [batch, actions]."""
+        """Q of every action under any parameters, -inf for an illegal one: [batch, actions].
+
+        Args:
+            observation: [batch, *observation_shape].
+        """
         network = self.q_network(spec)
         mask = spec.legal(observation, mask) if spec.legal_actions else mask
         if mask is None:
@@ -282,11 +341,11 @@ class DeepQ(NeuralQ):
     batches: ClassVar[tuple[Layout, ...]] = ("steps",)
     n_step: ClassVar[bool] = True
 
-    target_period: int = setting(100, "Updates between moves of the target network.", low=1)
+    target_period: int = setting(100, "Updates between changes of the target network.", low=1)
     polyak: Scalar = setting(
-        1.0, "How far the target moves towards the online network; 1 copies.", above=0, high=1
+        1.0, "τ: how far the target network moves to the online one; 1 copies.", above=0, high=1
     )
-    double_q: bool = setting(False, "The online network chooses the next action.")
+    double_q: bool = setting(False, "Double DQN: the online network chooses the next action.")
 
     def init(self, key: jax.Array, spec: Spec) -> Any:
         state = super().init(key, spec)

@@ -16,6 +16,8 @@ from espjax.types import PyTree, Scalar, Spec, Transition
 
 
 class PolicyState(NeuralState):
+    """The state of an agent with an actor and a critic."""
+
     kl_penalty: jax.Array  # [], β of the adaptive objective
 
 
@@ -23,22 +25,30 @@ class PolicyBased(NeuralAgent):
     """Separate actor and critic networks, for discrete or continuous actions.
 
     `update` takes transitions [time, environments]: consecutive steps of the current policy.
+
+    A subclass gives `update`, from `advantages`, `distribution`, `descend` and `finish`.
     """
 
     batches: ClassVar[tuple[Layout, ...]] = ("rollouts", "episodes")
 
-    activation: str = setting("tanh", "Activation of the hidden layers.", choices=ACTIVATIONS)
+    activation: str = setting(
+        "tanh", "The activation function of the hidden layers.", choices=ACTIVATIONS
+    )
     max_grad_norm: Scalar | None = setting(
         0.5, "Gradients are scaled down to this global norm.", above=0, optional=True
     )
-    trace_decay: Scalar = setting(0.95, "λ of the advantage estimate.", low=0, high=1)
+    trace_decay: Scalar = setting(
+        0.95, "λ of GAE, the generalised advantage estimate.", low=0, high=1
+    )
     entropy_weight: Scalar = setting(0.01, "Weight of the entropy bonus.", low=0)
     value_weight: Scalar = setting(0.5, "Weight of the critic's loss.", low=0)
-    reward_scale: Scalar = setting(1.0, "The critic learns returns times this.", above=0)
+    reward_scale: Scalar = setting(1.0, "Rewards are multiplied by this for learning.", above=0)
     initial_std: Scalar = setting(
-        0.5, "First deviation of a continuous action, as a share of half its range.", above=0
+        0.5,
+        "A continuous action's first standard deviation, as a share of half its range.",
+        above=0,
     )
-    normalize_observations: bool = setting(False, "Standardise by running mean and variance.")
+    normalize_observations: bool = setting(False, "Scale observations by their running moments.")
 
     def init(self, key: jax.Array, spec: Spec) -> PolicyState:
         self.validate(spec)
@@ -98,7 +108,11 @@ class PolicyBased(NeuralAgent):
     def distribution(
         self, params: PyTree, state: PolicyState, observation: jax.Array, mask: jax.Array | None
     ) -> ops.Distribution:
-        """The policy under any parameters, for observations [batch, ...]."""
+        """The policy under any parameters.
+
+        Args:
+            observation: [batch, *observation_shape].
+        """
         spec = state.spec
         outputs = apply(self.networks(spec)[0], params, "actor", observation)
         if spec.legal_actions or mask is not None:
@@ -115,7 +129,11 @@ class PolicyBased(NeuralAgent):
         return ops.Gaussian(centre + reach * outputs, log_std)
 
     def scaled_value(self, params: PyTree, state: PolicyState, observation: jax.Array) -> jax.Array:
-        """The critic's output under any parameters: [batch]."""
+        """The critic's output under any parameters, which is V times `reward_scale`: [batch].
+
+        Args:
+            observation: [batch, *observation_shape].
+        """
         return apply(self.networks(state.spec)[1], params, "critic", observation)[:, 0]
 
     def advantages(self, state: PolicyState, batch: Transition) -> tuple[jax.Array, jax.Array]:
@@ -134,7 +152,12 @@ class PolicyBased(NeuralAgent):
         return advantages, advantages + values
 
     def finish(self, state: Any, steps: Transition, values: jax.Array) -> Any:
-        """End an update. Statistics move only now, so acting and learning used the same ones."""
+        """Count an update. Statistics move only now, so acting and learning used the same ones.
+
+        Args:
+            steps: the rollout, as transitions [samples].
+            values: [samples], the critic's outputs for them.
+        """
         if "statistics" in state.params:
             state = self.observe(state, steps.observation)
         discounts = jnp.where(steps.terminated, 0.0, self.discount)

@@ -16,7 +16,7 @@ from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
 
 class PolicyGradient(PolicyBased):
-    """A variant says what `credit` each action gets."""
+    """One gradient step on each rollout. A subclass says what `credit` each action gets."""
 
     entropy_weight: Scalar = setting(0.0, "Weight of the entropy bonus.", low=0)
 
@@ -45,7 +45,11 @@ class PolicyGradient(PolicyBased):
         raise NotImplementedError
 
     def prediction(self, params: PyTree, state: PolicyState, steps: Transition) -> jax.Array:
-        """What the critic says of transitions [batch]."""
+        """What the critic says: [batch].
+
+        Args:
+            steps: transitions [batch].
+        """
         return self.scaled_value(params, state, steps.observation)
 
 
@@ -59,13 +63,17 @@ class Reinforce(PolicyGradient):
     batches: ClassVar[tuple[Layout, ...]] = ("episodes",)
 
     returns: str = setting(
-        "to_go", "Count the rewards from an action on, or all.", choices=("to_go", "episode")
+        "to_go",
+        "Credit an action with the rewards from it on, or with its whole episode's.",
+        choices=("to_go", "episode"),
     )
     baseline: str = setting(
-        "critic", "What to subtract from a return.", choices=("critic", "mean", "none")
+        "critic",
+        "What is subtracted from a return: V(s), the last rollout's mean, or nothing.",
+        choices=("critic", "mean", "none"),
     )
     discount_credit: bool = setting(
-        False, "Scale the reward-to-go at step t by γ^t, as the discounted return's gradient does."
+        False, "Scale the credit at step t by γ^t, as the exact gradient of the return does."
     )
 
     def init(self, key: jax.Array, spec: Spec) -> ReinforceState:

@@ -27,19 +27,25 @@ class Samples(flax.struct.PyTreeNode):
 
 
 class PPO(PolicyBased):
-    """Several passes over each rollout, held near the policy that made it."""
+    """PPO: several passes over each rollout, held near the policy that made it."""
 
     learning_rate: Scalar = rate_setting(2.5e-4)
     final_rate_fraction: Scalar = setting(
-        0.0, "The step size falls linearly to this fraction of itself.", low=0, high=1
+        0.0, "The learning rate falls linearly to this share of its first value.", low=0, high=1
     )
-    epochs: int = setting(4, "Passes over each rollout.", static=True, low=1)
-    minibatches: int = setting(4, "Gradient steps in each pass.", static=True, low=1)
+    epochs: int = setting(4, "Passes of training over each rollout.", static=True, low=1)
+    minibatches: int = setting(4, "Minibatches into which a rollout is split.", static=True, low=1)
     objective: str = setting(
-        "clip", "Clip the ratio, or subtract an adaptive KL penalty.", choices=("clip", "kl")
+        "clip",
+        "PPO's objective: a clipped ratio, or an adaptive KL penalty.",
+        choices=("clip", "kl"),
     )
-    clip: Scalar = setting(0.2, "ε of the clipped objective.", above=0)
-    target_kl: Scalar = setting(0.01, "The KL per update that the penalty aims at.", above=0)
+    clip: Scalar = setting(
+        0.2, "The clipped objective keeps the policy's ratio within 1 ± this.", above=0
+    )
+    target_kl: Scalar = setting(
+        0.01, "The KL divergence per update that objective=kl aims at.", above=0
+    )
 
     def update(self, state: PolicyState, batch: Transition) -> tuple[PolicyState, Info]:
         """All epochs on transitions [time, environments]."""
@@ -57,7 +63,11 @@ class PPO(PolicyBased):
         return self.finish(state, steps, targets - advantages), info
 
     def loss(self, params: PyTree, state: PolicyState, samples: Samples) -> tuple[jax.Array, Info]:
-        """The critic's squared error, less the policy's objective and its entropy bonus."""
+        """The critic's squared error, less the policy's objective and its entropy bonus.
+
+        Args:
+            samples: a minibatch, with its old policy, advantages and value targets.
+        """
         policy = self.distribution(params, state, samples.observation, samples.mask)
         old = samples.old_policy
         ratio = jnp.exp(policy.log_prob(samples.action) - old.log_prob(samples.action))
@@ -73,7 +83,12 @@ class PPO(PolicyBased):
         return loss.mean(), jax.tree.map(jnp.mean, info)
 
     def adapt(self, state: PolicyState, info: Info, kl: jax.Array) -> tuple[PolicyState, Info]:
-        """Move the penalty, given the KL of the whole update."""
+        """Move the KL penalty, and report it.
+
+        Args:
+            info: what the update has reported.
+            kl: the mean KL of the whole update.
+        """
         penalty = ops.adapt_penalty(state.kl_penalty, kl, self.target_kl)
         return state.replace(kl_penalty=penalty), info | {"kl": kl, "kl_penalty": penalty}
 

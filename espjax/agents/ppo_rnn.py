@@ -28,11 +28,15 @@ class Sequences(flax.struct.PyTreeNode):
 
 
 class RecurrentPPO(PPO):
-    """Gradients flow back to the start of the episode or of the rollout, whichever is nearer."""
+    """PPO with a GRU after the hidden layers, which the actor and the critic share.
+
+    A minibatch holds whole rollouts, so `minibatches` must divide `loop.num_envs`. Gradients flow
+    back to the start of the episode or of the rollout, whichever is nearer.
+    """
 
     batches: ClassVar[tuple[Layout, ...]] = ("rollouts",)
 
-    memory_size: int = setting(64, "Units of the GRU.", static=True, low=1)
+    memory_size: int = setting(64, "The size of the GRU's memory.", static=True, low=1)
     head_hidden: tuple[int, ...] = setting(
         (64,), "Hidden layers of the actor and of the critic, after the GRU.", low=1
     )
@@ -75,7 +79,12 @@ class RecurrentPPO(PPO):
         return memory, state.spec.clip(policy.mode()) if key is None else policy.sample(key)
 
     def remember(self, state: PolicyState, memory: jax.Array, observation: jax.Array) -> jax.Array:
-        """The memory after one more observation: [batch, size]."""
+        """The memory after one more observation.
+
+        Args:
+            memory: [batch, memory_size].
+            observation: [batch, *observation_shape].
+        """
         inputs = apply(self.encoder(state.spec), state.params, "encoder", observation)
         return GRU(self.memory_size)(state.params["gru"], memory, inputs)
 

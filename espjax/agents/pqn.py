@@ -18,7 +18,7 @@ from espjax.errors import InputError
 from espjax.settings import setting
 from espjax.types import Info, Scalar, Transition
 
-_CUT_TRACES = "Cut a return where exploration left the policy (Retrace), or never (Peng's Q(λ))."
+_CUT_TRACES = "Cut a λ-return where exploration left the policy (Retrace), unlike Peng's Q(λ)."
 
 
 class QLambda(NeuralQ):
@@ -26,11 +26,13 @@ class QLambda(NeuralQ):
 
     batches: ClassVar[tuple[Layout, ...]] = ("rollouts",)
 
-    layer_norm: bool = setting(True, "Normalise each hidden layer before its activation.")
-    trace_decay: Scalar = setting(0.65, "λ of the returns.", low=0, high=1)
+    layer_norm: bool = setting(True, "Apply layer norm in each hidden layer.")
+    trace_decay: Scalar = setting(
+        0.65, "λ of the λ-returns; 0 gives one-step targets.", low=0, high=1
+    )
     cut_traces: bool = setting(False, _CUT_TRACES)
-    epochs: int = setting(2, "Passes over each rollout.", static=True, low=1)
-    minibatches: int = setting(16, "Gradient steps in each pass.", static=True, low=1)
+    epochs: int = setting(2, "Passes of training over each rollout.", static=True, low=1)
+    minibatches: int = setting(16, "Minibatches into which a rollout is split.", static=True, low=1)
 
     def update(self, state: Any, batch: Transition) -> tuple[Any, Info]:
         """All epochs on transitions [time, environments]."""
@@ -48,7 +50,11 @@ class QLambda(NeuralQ):
         return state.replace(updates=state.updates + 1), info
 
     def with_returns(self, state: Any, batch: Transition, epsilon: Scalar = 0.0) -> Transition:
-        """The rollout with its λ-returns, where `target` is that of the ε-greedy policy."""
+        """The rollout with its λ-returns.
+
+        Args:
+            epsilon: of the policy whose values `target` gives.
+        """
         targets = self.target(state, flatten(batch))
         returns = self.returns(state, batch, "q", batch.reward, self.discount, targets, epsilon)
         return batch.replace(returns=returns)
@@ -82,13 +88,18 @@ class QLambda(NeuralQ):
 
 
 class PQN(QLambda, PlainQ):
-    """A variant overrides `target`, which gives the one-step targets that a λ-return mixes."""
+    """PQN. A variant overrides `target`, which gives the one-step targets that a λ-return mixes.
+
+    That is called once on a whole rollout, with the online network as `state.target_params`. Then
+    `loss` gets the λ-returns as `batch.returns`.
+    """
 
 
 class ESPPQN(QLambda, ESP):
-    """The ESP model, with λ-returns for its GVFs too.
+    """The ESP model, trained as PQN is, with λ-returns for its GVFs too.
 
-    Uncut, those would count what exploration did next, where GVFs describe `gvf_epsilon`'s policy.
+    Keep `cut_traces` on: uncut returns count what exploration did next, where GVFs describe the
+    policy of `gvf_epsilon`. They are cut less often when `epsilon_end` equals that.
     """
 
     cut_traces: bool = setting(True, _CUT_TRACES)

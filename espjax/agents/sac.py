@@ -22,17 +22,24 @@ _LOG_STD = -10.0, 2.0
 
 
 class SAC(NeuralAgent):
-    """Critics and entropies take each action as if its range were -1 to 1, whatever its units."""
+    """Soft actor-critic. Critics and entropies take each action as if its range were -1 to 1."""
 
     batches: ClassVar[tuple[Layout, ...]] = ("steps",)
 
     learning_rate: Scalar = rate_setting(3e-4)
     polyak: Scalar = setting(
-        0.005, "How far the target critics move at each update.", above=0, high=1
+        0.005,
+        "τ: how far the target critics move to the online ones at each update.",
+        above=0,
+        high=1,
     )
-    initial_temperature: Scalar = setting(1.0, "First α, the weight of the entropy.", above=0)
-    target_entropy: Scalar = setting(-1.0, "The entropy that α aims at, per dimension of action.")
-    normalize_observations: bool = setting(False, "Standardise by running mean and variance.")
+    initial_temperature: Scalar = setting(
+        1.0, "The first α, which weighs the entropy bonus.", above=0
+    )
+    target_entropy: Scalar = setting(
+        -1.0, "The entropy to aim at, for each dimension of the action."
+    )
+    normalize_observations: bool = setting(False, "Scale observations by their running moments.")
 
     def init(self, key: jax.Array, spec: Spec) -> QState:
         self.validate(spec)
@@ -103,12 +110,21 @@ class SAC(NeuralAgent):
     def critics(
         self, params: PyTree, spec: Spec, observation: jax.Array, action: jax.Array
     ) -> jax.Array:
-        """Both critics' Q of actions between -1 and 1, under any parameters: [batch, 2]."""
+        """Both critics' Q under any parameters: [batch, 2].
+
+        Args:
+            observation: [batch, *observation_shape].
+            action: [batch, dimensions], between -1 and 1.
+        """
         critic = self.build(spec, 1)
         return jnp.hstack([apply(critic, params, name, observation, action) for name in _CRITICS])
 
     def distribution(self, params: PyTree, spec: Spec, observation: jax.Array) -> ops.Squashed:
-        """The policy under any parameters, for observations [batch, ...]."""
+        """The policy under any parameters.
+
+        Args:
+            observation: [batch, *observation_shape].
+        """
         outputs = apply(self.build(spec, 2 * len(spec.action_low)), params, "actor", observation)
         mean, log_std = jnp.split(outputs, 2, axis=-1)
         gaussian = ops.Gaussian(mean, jnp.clip(log_std, *_LOG_STD))

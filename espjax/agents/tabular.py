@@ -30,7 +30,9 @@ class _TableRule(settings.Rule):
 
 
 _TABLE = _TableRule(
-    np.ndarray, "Added to that: a number per state, or per state and action.", optional=True
+    np.ndarray,
+    "First values for each state, or each state and action, added to agent.initial_value.",
+    optional=True,
 )
 
 
@@ -41,11 +43,15 @@ class TableState(AgentState):
 
 
 class Tabular(ValueBased):
-    """Q(s, a) += α (target - Q(s, a)). A variant gives the `target`."""
+    """Q(s, a) += α (target - Q(s, a)). A variant gives the `target`.
 
-    learning_rate: Scalar = setting(0.3, "Step size at the start.", low=0, high=1)
-    averaging: bool = setting(False, "The Nth visit's step size is at least 1/N.")
-    initial_value: Scalar = setting(0.0, "Every entry of the table at the start.")
+    With prioritised replay, importance weights are scaled by the batch's largest. In a small batch
+    they correct too little, and values in a random environment are biased.
+    """
+
+    learning_rate: Scalar = setting(0.3, "The learning rate at the start.", low=0, high=1)
+    averaging: bool = setting(False, "An entry's Nth visit has a learning rate of at least 1/N.")
+    initial_value: Scalar = setting(0.0, "The first value of every entry of the table.")
     initial_table: tuple[float, ...] | None = flax.struct.field(
         pytree_node=False, default=None, metadata={"rule": _TABLE}
     )
@@ -75,20 +81,30 @@ class Tabular(ValueBased):
         return self.move(state, batch, error), report(batch, q, error)
 
     def target(self, state: TableState, batch: Transition) -> jax.Array:
+        """What the entry of each transition moves towards."""
         raise NotImplementedError
 
     def table_shape(self, spec: Spec) -> tuple[int, ...]:
         return spec.num_states, spec.num_actions
 
     def combine(self, state: TableState, entries: jax.Array) -> jax.Array:
-        """Q from entries of the table."""
+        """Q from the table.
+
+        Args:
+            entries: [...], with a last axis of features in a table of GVFs.
+        """
         return entries
 
     def lookup(self, state: TableState, observation: jax.Array, action: jax.Array) -> jax.Array:
+        """The entries of these observations and actions: [...]."""
         return state.params["table"][state_indices(state.spec, observation), action]
 
     def move(self, state: TableState, batch: Transition, errors: jax.Array) -> TableState:
-        """Move the entries that the batch visited along their errors, and count the update."""
+        """Move the entries that the batch visited along their errors, and count the update.
+
+        Args:
+            errors: each transition's target minus its entry.
+        """
         table, visits = state.params["table"], state.optimizer_state
         entries = state_indices(state.spec, batch.observation) * table.shape[1] + batch.action
         moved, counted = ops.table_step(
@@ -130,7 +146,7 @@ class Tabular(ValueBased):
 
 
 class QLearning(Tabular):
-    """Learns the greedy policy's values, whichever policy acted."""
+    """Q-learning: it learns the greedy policy's values, whichever policy acted."""
 
     def target(self, state: TableState, batch: Transition) -> jax.Array:
         """r + γ max Q(s', ·)."""
@@ -139,7 +155,7 @@ class QLearning(Tabular):
 
 
 class Sarsa(Tabular):
-    """Learns the values of the policy that it follows, exploration included."""
+    """Sarsa: it learns the values of the policy that it follows, exploration included."""
 
     def target(self, state: TableState, batch: Transition) -> jax.Array:
         """r + γ Q(s', a'). A rollout [time, environments] holds most a'; the others are drawn."""
@@ -156,8 +172,8 @@ class MonteCarlo(Tabular):
 
     batches: ClassVar[tuple[Layout, ...]] = ("episodes",)
 
-    learning_rate: Scalar = setting(0.01, "Step size at the start.", low=0, high=1)
-    averaging: bool = setting(True, "The Nth visit's step size is at least 1/N.")
+    learning_rate: Scalar = setting(0.01, "The learning rate at the start.", low=0, high=1)
+    averaging: bool = setting(True, "An entry's Nth visit has a learning rate of at least 1/N.")
 
     def target(self, state: TableState, batch: Transition) -> jax.Array:
         """The return to the end of the episode, even where a time limit ended it."""

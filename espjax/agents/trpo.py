@@ -24,17 +24,25 @@ class _Targets(flax.struct.PyTreeNode):
 
 
 class TRPO(PolicyBased):
-    """The actor takes one step per rollout, within a KL bound. The optimiser is the critic's."""
+    """TRPO: one step of the actor per rollout, within a KL bound. The optimiser is the critic's.
+
+    The bound falls with `final_rate_fraction`. It does not cover `normalize_observations`, which
+    moves the policy's inputs after each update.
+    """
 
     entropy_weight: Scalar = setting(0.0, "Weight of the entropy bonus.", low=0)
-    max_kl: Scalar = setting(0.01, "The bound on a step's mean KL(π_old ‖ π).", above=0)
-    damping: Scalar = setting(0.1, "Added to the diagonal of the Fisher matrix.", above=0)
-    cg_iterations: int = setting(10, "Iterations of conjugate gradients.", static=True, low=1)
+    max_kl: Scalar = setting(
+        0.01, "The bound on the mean KL divergence of one policy step.", above=0
+    )
+    damping: Scalar = setting(0.1, "Damping, added to the diagonal of the Fisher matrix.", above=0)
+    cg_iterations: int = setting(
+        10, "Conjugate gradient iterations for each step.", static=True, low=1
+    )
     fisher_stride: int = setting(
-        3, "The Fisher matrix reads one sample in this many.", static=True, low=1
+        3, "The Fisher matrix is estimated from one sample in this many.", static=True, low=1
     )
     epochs: int = setting(4, "The critic's passes over each rollout.", static=True, low=1)
-    minibatches: int = setting(4, "The critic's gradient steps in each pass.", static=True, low=1)
+    minibatches: int = setting(4, "Minibatches of a rollout, for the critic.", static=True, low=1)
 
     def init(self, key: jax.Array, spec: Spec) -> PolicyState:
         state = super().init(key, spec)

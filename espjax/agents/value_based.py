@@ -15,18 +15,24 @@ _USUAL_UPDATES = 10_000
 
 
 class ValueBased(Agent):
-    """An agent whose policy follows from `q_values`."""
+    """An agent whose policy follows from `q_values`. A subclass adds `init` and `update`."""
 
     exploration: str = setting(
-        "epsilon_greedy", "How to explore.", choices=("epsilon_greedy", "boltzmann")
+        "epsilon_greedy",
+        "How to explore: by random actions, or by a softmax of Q.",
+        choices=("epsilon_greedy", "boltzmann"),
     )
     exploration_fraction: Scalar = setting(
-        0.2, "ε or the temperature falls linearly over this fraction of the updates.", low=0
+        0.2, "The share of training over which exploration falls to its last level.", low=0
     )
-    epsilon_start: Scalar = setting(1.0, "First chance of a random action.", low=0, high=1)
-    epsilon_end: Scalar = setting(0.05, "Last chance of a random action.", low=0, high=1)
-    temperature_start: Scalar = setting(1.0, "First Boltzmann temperature.", above=0)
-    temperature_end: Scalar = setting(0.05, "Last Boltzmann temperature.", above=0)
+    epsilon_start: Scalar = setting(
+        1.0, "ε, the chance of a random action, at the start.", low=0, high=1
+    )
+    epsilon_end: Scalar = setting(
+        0.05, "ε, the chance of a random action, at the end.", low=0, high=1
+    )
+    temperature_start: Scalar = setting(1.0, "Boltzmann exploration's first temperature.", above=0)
+    temperature_end: Scalar = setting(0.05, "Boltzmann exploration's last temperature.", above=0)
 
     def q_values(
         self, state: Any, observation: jax.Array, mask: jax.Array | None = None
@@ -41,7 +47,11 @@ class ValueBased(Agent):
         return choose(key, self.q_values(state, observation, mask), self.exploration_level(state))
 
     def chances(self, state: Any, values: jax.Array) -> jax.Array:
-        """How likely `act` is to take each action, given their values: [..., actions]."""
+        """How likely `act` is to take each action.
+
+        Args:
+            values: [..., actions], their Q-values.
+        """
         if self.exploration == "boltzmann":
             return jax.nn.softmax(values / self.exploration_level(state))
         return ops.epsilon_chances(values, self.exploration_level(state))

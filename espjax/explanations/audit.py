@@ -1,4 +1,4 @@
-"""Checking an agent against what really happens. docs/audit.md defines the scores."""
+"""Checking an agent against what really happens."""
 
 import dataclasses
 import math
@@ -36,35 +36,40 @@ _COUNT = Rule(int, low=1)
 class FeatureAudit:
     """One feature's part in an audit. What cannot be told is NaN."""
 
-    name: str
-    true_mean: float
-    true_std: float
-    gvf_mse: float
-    delta_correlation: float
+    name: str  # the feature's
+    true_mean: float  # of its measured GVF
+    true_std: float  # that GVF's standard deviation, without the noise
+    gvf_mse: float  # squared error over the true GVF's variance
+    delta_correlation: float  # of predicted with true differences
     weight: float  # the mean of θ
-    reward_weight: float
+    reward_weight: float  # by a regression of single rewards, if that accounts for the returns
 
 
 @dataclasses.dataclass(frozen=True)
 class WorstState:
     """Where belief and measurement differ most. `explain` takes all but the last two fields."""
 
-    observation: np.ndarray
-    state: PyTree = dataclasses.field(repr=False)
-    carry: PyTree = dataclasses.field(repr=False)
-    preferred: int
-    other: int
+    observation: np.ndarray  # [*observation_shape]
+    state: PyTree = dataclasses.field(repr=False)  # the environment's
+    carry: PyTree = dataclasses.field(repr=False)  # a recurrent agent's memory
+    preferred: int  # the agent's action
+    other: int  # the one that it is compared with
     doubt: float  # by how much, beyond noise and in units of Q
-    sentence: str
+    sentence: str  # the explanation in words
 
 
 @dataclasses.dataclass(frozen=True)
 class Audit:
-    """The verdict on one run, and its scores. One that cannot be told is NaN."""
+    """The verdict on one run, and its scores. One that cannot be told is NaN.
+
+    `msx_sign_agreement` counts only differences that are exact, or two standard errors from zero.
+    `q_gap_mse` is NaN where `agent.target_epsilon` makes Q another policy's. For `regret`, half of
+    the rollouts rank the actions, and the others score them.
+    """
 
     verdict: str  # "sound", "doubtful" or "unsound"
-    cause: str
-    advice: str
+    cause: str  # the first finding, in words
+    advice: str  # what to try
     gvf_mse: float  # squared error over the true GVF's variance; the mean over features
     constant_mse: float  # the same for the best constant of each feature, and so 1
     delta_correlation: float  # of predicted with true differences; the median over features
@@ -73,16 +78,16 @@ class Audit:
     q_gap_mse: float  # the same for Q gaps, against measured returns
     regret: float  # of what is at stake between the actions, the share that its choices lose
     constant_features: tuple[str, ...]  # their true GVFs never vary, so they are left out
-    post_hoc: bool
-    gvf_epsilon: float
-    states: int
+    post_hoc: bool  # the agent has no GVFs of these features
+    gvf_epsilon: float  # of the policy that the rollouts follow
+    states: int  # how many were tried
     pairs: int  # the greedy action of a state, with one other
-    horizon: int
-    rollouts: int
+    horizon: int  # the most steps of a rollout
+    rollouts: int  # of each state and action
     groups: list[list[str]] = dataclasses.field(repr=False)  # weights that cannot be told apart
     findings: tuple[Finding, ...] = dataclasses.field(repr=False)  # the likeliest cause first
-    features: tuple[FeatureAudit, ...] = dataclasses.field(repr=False)
-    worst: tuple[WorstState, ...] = dataclasses.field(repr=False)
+    features: tuple[FeatureAudit, ...] = dataclasses.field(repr=False)  # each one's scores
+    worst: tuple[WorstState, ...] = dataclasses.field(repr=False)  # up to ten, the worst first
 
 
 def audit(
@@ -96,7 +101,20 @@ def audit(
 ) -> Audit:
     """Take each action in states of a run's own episodes, and judge it by what follows.
 
-    Where chance plays a part, each state and action gets `rollouts`.
+    One state is drawn evenly from each of `states` episodes, played at ε = 0.1. Every legal action
+    is tried. In a task with more than 8, those are the greedy one, the runner-up and two at random.
+    A difference is the greedy action's less another's. The 128 pairs that look worst are measured
+    afresh, with eight times the rollouts.
+
+    The variance of the noise is estimated from the rollouts, and taken out of every score.
+
+    Args:
+        run: any run with discrete actions.
+        states: how many to try.
+        rollouts: of each state and action. One is enough where chance plays no part.
+        key: a JAX random key. By default the run's seed decides.
+        features: a set's name or a list. Any but the agent's own make the audit post hoc.
+        progress: called with what is being counted, how many are done, and their total.
     """
     states, rollouts = Rule(int, low=2).read("states", states), _COUNT.read("rollouts", rollouts)
     subject = Subject.of(run, features)
@@ -143,13 +161,20 @@ def audit(
 def measure(
     run: Trained,
     position: EnvBatch,
-    actions: ArrayLike,  # [states, k]
+    actions: ArrayLike,
     key: jax.Array | None = None,
     rollouts: int = ROLLOUTS,
 ) -> np.ndarray:
     """The true GVFs [states, k, features]: take each action, then follow the agent's policy.
 
     The actions of a state meet the same random numbers, so luck mostly cancels between them.
+
+    Args:
+        run: any run with discrete actions.
+        position: the environment's observations and states, [states, ...].
+        actions: [states, k], integers.
+        key: a JAX random key. By default the run's seed decides.
+        rollouts: of each state and action.
     """
     subject, envs = Subject.of(run), jax.device_get(lanes.without_keys(position))
     actions, rollouts = _checked(subject.env, envs, actions), _COUNT.read("rollouts", rollouts)

@@ -42,6 +42,14 @@ def explain(
         carry: a recurrent agent's memory in each state.
         features: a set's name or a list. Any but the agent's own make the explanation post hoc.
         rollouts: the most for each action of a decision.
+
+    Returns:
+        An [`Explanation`][espjax.explanations.explanation.Explanation] with the batch's axes.
+
+    Raises:
+        InputError: for a wrong shape, NaN, an illegal or repeated action, a state with one legal
+            action, or a diverged run. Also for a lone observation outside the observation space,
+            unless the environment itself is seen to leave it.
     """
     subject = Subject.of(run, features)
     if observation is None:

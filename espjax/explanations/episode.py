@@ -41,13 +41,18 @@ class Episode:
     position: EnvBatch  # [steps, ...], of NumPy arrays
     action: np.ndarray | None = None  # [steps, ...]; None where nothing was played
     reward: np.ndarray | None = None  # [steps]
-    finished: bool = False
-    epsilon: float = 0.0
+    finished: bool = False  # whether it was played to its end
+    epsilon: float = 0.0  # the chance of a random action
     explored: np.ndarray | None = None  # [steps], true where chance overruled the agent
 
     @classmethod
     def of_observation(cls, env: Env, observation: Any) -> "Episode":
-        """A lone observation, in its own shape or flat. The state behind it is unknown."""
+        """A lone observation, in its own shape or flat. The state behind it is unknown.
+
+        Args:
+            env: the task.
+            observation: [*observation_shape], or flat.
+        """
         with contextlib.suppress(ValueError):  # `read_observations` says what is wrong
             if np.ndim(observation) == 1:
                 observation = np.reshape(observation, env.spec.observation_shape)
@@ -64,7 +69,11 @@ class Episode:
         return take(self.position, time)
 
     def follows_chance(self, time: int) -> bool:
-        """Whether a random action led to this step."""
+        """Whether a random action led to a step.
+
+        Args:
+            time: the step, counted from 0.
+        """
         return self.explored is not None and bool(time > 0 and self.explored[time - 1])
 
     @property
@@ -90,6 +99,12 @@ def play(
     """Play an episode, greedily or with chance `epsilon` of a random legal action.
 
     The same `number` gives the same episode, and the same start for every run of a task.
+
+    Args:
+        run: any run.
+        epsilon: the chance of a random action.
+        number: which episode.
+        most_steps: where to stop one that has not ended.
     """
     check_is_run(run)
     epsilon = Rule(float, low=0, high=1).read("epsilon", epsilon)

@@ -26,28 +26,32 @@ class Terms:
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Explanation:
-    """Q(preferred) - Q(other) = sum(theta * delta) + residual.
+    """Why one action is preferred: Q(preferred) - Q(other) = sum(theta * delta) + residual.
 
-    Arrays are NumPy's and start with the batch's axes. Indexing picks decisions of a batch.
+    Arrays are NumPy's and start with the batch's axes. Indexing picks decisions of a batch, and
+    printing gives the sentence and the table. What is measured is None without a state.
+
+    A post hoc explanation's `delta` is the measured one, and its Q is the weights times those GVFs.
+    There a difference is confirmed once it is known to within a factor of two.
     """
 
-    feature_names: tuple[str, ...]
+    feature_names: tuple[str, ...]  # along the last axis
     action_names: tuple[str, ...]  # of all actions, by number
-    terms: Terms
-    preferred: np.ndarray  # [...]
-    other: np.ndarray  # [...]
+    terms: Terms  # what holds for all explanations of the run
+    preferred: np.ndarray  # [...], the action to explain
+    other: np.ndarray  # [...], the one that it is compared with
     preferred_q: np.ndarray  # [...]
     other_q: np.ndarray  # [...]
     preferred_gvfs: np.ndarray  # [..., features]
     other_gvfs: np.ndarray  # [..., features]
-    theta: np.ndarray  # [..., features], the combiner's mean gradient between the two
+    theta: np.ndarray  # [..., features], the weights: the combiner's mean gradient between the two
     reasons: np.ndarray  # [..., features], the MSX of whichever action wins
     drawbacks: np.ndarray  # [..., features], and its MSX-
     measured_delta: np.ndarray | None = None  # [..., features], `delta` as it really turns out
     measured_error: np.ndarray | None = None  # [..., features], its standard error
     rollouts: np.ndarray | None = None  # [...], of each action
     measured_gap: np.ndarray | None = None  # [...], the difference in return, where it is summed
-    measured_gap_error: np.ndarray | None = None  # [...]
+    measured_gap_error: np.ndarray | None = None  # [...], its standard error
     chosen: np.ndarray | None = None  # [...], the agent's own action, where Q does not show it
 
     @property
@@ -57,10 +61,12 @@ class Explanation:
 
     @property
     def gvf_discounts(self) -> np.ndarray:
+        """The discount of each feature: [features]."""
         return np.array(self.terms.discounts)
 
     @property
     def gvf_epsilon(self) -> float:
+        """The chance of a random action in the policy that follows the first one."""
         return self.terms.epsilon
 
     @property
@@ -112,16 +118,17 @@ class Explanation:
 
     @functools.cached_property
     def msx(self) -> np.ndarray:
-        """The fewest reasons that outweigh all drawbacks. None unless `preferred` wins."""
+        """The fewest reasons that outweigh all drawbacks, if it `holds`: a mask [..., features]."""
         return self.reasons & (self.contributions > 0)
 
     @functools.cached_property
     def msx_minus(self) -> np.ndarray:
-        """The fewest drawbacks that make each of those reasons necessary."""
+        """The fewest drawbacks that make each of those reasons necessary, as such a mask."""
         return self.drawbacks & (self.contributions < 0)
 
     @functools.cached_property
     def q_gap(self) -> np.ndarray:
+        """`preferred_q` less `other_q`: [...]."""
         return self.preferred_q - self.other_q
 
     @functools.cached_property
@@ -136,10 +143,12 @@ class Explanation:
 
     @property
     def preferred_name(self) -> Any:
+        """The name of `preferred`: [...]."""
         return np.array(self.action_names, object)[self.preferred]
 
     @property
     def other_name(self) -> Any:
+        """The name of `other`: [...]."""
         return np.array(self.action_names, object)[self.other]
 
     @property

@@ -13,7 +13,7 @@ from espjax.explanations.scores import Scores, known
 from espjax.explanations.wording import listed, number, weight_fault
 
 SOUND, DOUBTFUL, UNSOUND = "sound", "doubtful", "unsound"
-# Where a fault becomes doubtful, and where unsound. docs/audit.md lists them.
+# Where a fault becomes doubtful, and where unsound. `Finding` lists them.
 _HIDDEN_SHARE = 0.004, 0.25
 _WRONG_SHARE = 0.02, 0.5
 _RELATIVE_ERROR = 0.5, 0.9
@@ -25,9 +25,23 @@ _MATTERS = 0.03  # of all worth: a weight that moves less is let be
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    verdict: str
-    cause: str
-    advice: str
+    """One fault that an audit found. An agent without GVFs can have the first and the last three.
+
+    | Finding | Doubtful above | Unsound above |
+    |---|---|---|
+    | States that turn out unlike others with the same observation | 0.4% of states | 25% |
+    | A weight is off by half, and moves 3% of all worth | Any | The wrong sign, or all worth |
+    | `reason_mse` or `q_gap_mse`, less two standard errors | 0.5 | 0.9 |
+    | `gvf_mse` | 1 | 10 |
+    | Contributions are off by more than their own size, and the usual one | 2% of states | 50% |
+    | Another action earns more, by half the root mean square gap | 2% of states | 50% |
+    | `regret`, less two standard errors, where chance plays a part | 0.25 | 0.6 |
+    | No difference between the actions could be told from noise | Always | |
+    """
+
+    verdict: str  # "doubtful" or "unsound"
+    cause: str  # the fault, in words
+    advice: str  # what to try
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,9 @@
-"""Explaining the decisions of an episode: which steps, and which actions against which."""
+"""Explaining the decisions of an episode: which steps, and which actions against which.
+
+Args:
+    preferred: an action's number or name.
+    other: likewise.
+"""
 
 import dataclasses
 import functools
@@ -68,11 +73,11 @@ def peaks(times: np.ndarray, sizes: np.ndarray, count: int) -> list[int]:
 class Review:
     """An agent, looking back on an episode. Answers are measured wherever its states are known."""
 
-    run: Any
-    episode: Episode
-    features: Features = None
+    run: Any  # with discrete actions
+    episode: Episode  # as `play` gives it
+    features: Features = None  # a set's name or a list; by default the run's own
     rollouts: int = answers.ROLLOUTS  # the most for each action of a decision; 0 measures nothing
-    progress: Progress = silent
+    progress: Progress = silent  # told how far the rollouts have come
     # By step and pair, so that a question gets one answer however often it is asked.
     _evidence: dict[tuple, np.ndarray] = dataclasses.field(default_factory=dict, init=False)
 
@@ -92,7 +97,7 @@ class Review:
         return preferences.scores(self.subject, self.episode.position)
 
     def decisions(self, preferred: Any = None, other: Any = None) -> Comparisons:
-        """The answers to `questions`."""
+        """The answers to `questions`: their steps as `times`, and the explanations as `why`."""
         return self.answers(self.questions(preferred, other))
 
     def questions(self, preferred: Any = None, other: Any = None) -> Questions:
@@ -125,6 +130,9 @@ class Review:
 
         Of very many actions it takes those `including` compares, the one played, the worst, and
         then the best.
+
+        Args:
+            including: questions that must be among them.
         """
         wanted = dict(zip(including.times.tolist(), including.actions.tolist(), strict=True))
         rows, most = [], self._candidates()

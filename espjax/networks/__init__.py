@@ -1,4 +1,12 @@
-"""Flax modules, and the networks that score actions."""
+"""Flax modules, and the networks that score actions.
+
+Args:
+    params: an agent's parameters, with an entry for each of its networks.
+    key: a JAX random key.
+    observation: [batch, *observation_shape].
+    action: [batch], or None for every action.
+    batch: transitions [batch].
+"""
 
 from espjax.networks.esp import ESPNetwork
 from espjax.networks.gru import GRU

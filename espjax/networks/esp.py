@@ -30,10 +30,10 @@ class ESPNetwork:
     predictor: QNetwork  # with an output for each feature
     gvf_discounts: jax.Array  # [features]
     combiner_hidden: tuple[int, ...] | None  # None: no small network, and w is 1 unless known
-    fit_weights: bool = False
-    standardize: bool = False
-    center: bool = False
-    baseline_hidden: tuple[int, ...] = ()
+    fit_weights: bool = False  # regress single rewards on the features, for w and b
+    standardize: bool = False  # scale inputs, GVFs and Q by running moments
+    center: bool = False  # learn each GVF around its mean level
+    baseline_hidden: tuple[int, ...] = ()  # the hidden layers of V(s), if there is one
 
     def __post_init__(self) -> None:
         self.spec, self.discount = self.predictor.spec, self.predictor.discount
@@ -46,6 +46,7 @@ class ESPNetwork:
         self.has_sum = self.fit_weights or self._weights.any()
 
     def init(self, key: jax.Array) -> PyTree:
+        """New parameters."""
         predictor_key, combiner_key, baseline_key = jax.random.split(key, 3)
         params = self.predictor.init(predictor_key) | {"combiner": {}}
         if self.combiner_hidden is not None:
@@ -79,7 +80,11 @@ class ESPNetwork:
         return units.centre + units.spread * outputs if self.standardize else outputs
 
     def combine(self, params: PyTree, gvfs: jax.Array) -> jax.Array:
-        """Q from GVFs: [..., features] to [...]."""
+        """Q from GVFs: [...].
+
+        Args:
+            gvfs: [..., features].
+        """
         units = self.units(params)
         q = jnp.sum(units.weights * gvfs, axis=-1) + units.bias if self.has_sum else 0.0
         if self.combiner_hidden is None:
@@ -134,11 +139,16 @@ class ESPNetwork:
         return self._regressed(params, batch, discounts) if self.fit_weights else params
 
     def settled(self, old: PyTree, new: PyTree, left: jax.Array) -> PyTree:
-        """What stands of a step from `old` to `new`, with `left` settling periods still to go.
+        """What stands of a gradient step, near the end of training.
 
-        Between two actions of nearly one value the greedy choice flickers, and the GVFs learn
-        a mixture of policies. So in the last period only the last layer moves, and only in ways
-        that keep w · GVFs. The moments, which shift every GVF, stop a period earlier.
+        Between two actions of nearly one value the greedy choice flickers, and the GVFs learn a
+        mixture of policies. So in the last period only the last layer moves, and only in ways that
+        keep w · GVFs. The moments, which shift every GVF, stop a period earlier.
+
+        Args:
+            old: the parameters before the step.
+            new: those after it.
+            left: how many settling periods are still to go.
         """
         units, layers = self.units(old), old["predictor"]["mlp"]
         along = units.weights * units.spread

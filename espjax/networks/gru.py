@@ -1,4 +1,8 @@
-"""A gated recurrent unit (Cho et al., 2014)."""
+"""A gated recurrent unit (Cho et al., 2014).
+
+Args:
+    params: what `init` gave.
+"""
 
 import dataclasses
 
@@ -11,30 +15,41 @@ from espjax.types import PyTree
 
 @dataclasses.dataclass(frozen=True)
 class GRU:
-    """Its inputs come multiplied by their weights, so that a whole sequence takes one product."""
+    """A gated recurrent unit.
 
-    size: int
+    Its inputs come multiplied by their weights, so that a whole sequence takes one product.
+    """
+
+    size: int  # of the memory
 
     def init(self, key: jax.Array) -> PyTree:
+        """New parameters."""
         square = jax.nn.initializers.orthogonal()
         gates = [square(each, (self.size, self.size)) for each in jax.random.split(key, 3)]
         return {"kernel": jnp.hstack(gates), "bias": jnp.zeros(3 * self.size)}
 
     def __call__(self, params: PyTree, memory: jax.Array, inputs: jax.Array) -> jax.Array:
-        """The next memory [batch, size], after inputs [batch, 3 × size]."""
+        """The next memory.
+
+        Args:
+            memory: [batch, size].
+            inputs: [batch, 3 × size].
+        """
         own = jnp.split(affine(memory, params["kernel"], params["bias"]), 3, axis=-1)
         given = jnp.split(inputs, 3, axis=-1)
         reset, keep = jax.nn.sigmoid(given[0] + own[0]), jax.nn.sigmoid(given[1] + own[1])
         return keep * memory + (1 - keep) * jnp.tanh(given[2] + reset * own[2])
 
     def unroll(
-        self,
-        params: PyTree,
-        memory: jax.Array,  # [batch, size], before the first step
-        inputs: jax.Array,  # [time, batch, 3 × size]
-        done: jax.Array,  # [time, batch], where the next step starts from an empty memory
+        self, params: PyTree, memory: jax.Array, inputs: jax.Array, done: jax.Array
     ) -> jax.Array:
-        """The memory after each step, before any reset: [time, batch, size]."""
+        """The memory after each step, before any reset: [time, batch, size].
+
+        Args:
+            memory: [batch, size], before the first step.
+            inputs: [time, batch, 3 × size].
+            done: [time, batch], true where the next step starts from an empty memory.
+        """
 
         def step(memory: jax.Array, now: tuple) -> tuple[jax.Array, jax.Array]:
             memory = self(params, memory, now[0])

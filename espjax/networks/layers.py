@@ -13,13 +13,20 @@ from espjax.networks import fused, own
 from espjax.types import PyTree
 
 ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh, "swish": nn.swish, "gelu": nn.gelu, "elu": nn.elu}
+"""The activation functions, by name."""
 _WINDOW = 3
 _LARGE = 2**16  # beyond the cache, a separate transpose costs more than it saves
 _THIN = 16  # with fewer outputs than this, transposing δ is much cheaper than transposing x
 
 
 def apply(network: "Network", params: PyTree, name: str, *inputs: jax.Array) -> jax.Array:
-    """Run the network `params[name]`. It reads observations through the normaliser, if any."""
+    """Run one of an agent's networks. It reads observations through the normaliser, if any.
+
+    Args:
+        network: the module.
+        name: its entry in `params`.
+        *inputs: observations [batch, ...], and any second input of the module.
+    """
     if moments := params.get("statistics", {}).get("observations"):
         inputs = moments.standardize(inputs[0]), *inputs[1:]
     if network.torso is not None:
@@ -30,15 +37,19 @@ def apply(network: "Network", params: PyTree, name: str, *inputs: jax.Array) -> 
 class MLP(nn.Module):
     """Hidden layers and a linear output, named `layer_0`, `layer_1`, ..."""
 
-    hidden: tuple[int, ...]
-    outputs: int
-    activation: str = "relu"
-    output_gain: float | None = None
+    hidden: tuple[int, ...]  # the sizes of the hidden layers
+    outputs: int  # how many
+    activation: str = "relu"  # a name in `ACTIVATIONS`
+    output_gain: float | None = None  # given one, weights start orthogonal; else uniform
     layer_norm: bool = False  # before each activation
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        """[..., inputs] to [..., outputs]."""
+        """The outputs: [..., outputs].
+
+        Args:
+            inputs: [..., inputs].
+        """
         sizes, layers = (inputs.shape[-1], *self.hidden, self.outputs), []
         norms = []
         for index, shape in enumerate(itertools.pairwise(sizes)):
@@ -63,20 +74,25 @@ class MLP(nn.Module):
 
 
 class Network(nn.Module):
-    """Observations [batch, ...] to [batch, outputs]: convolutions for images, then an MLP."""
+    """From observations to outputs: convolutions for images, then an MLP."""
 
-    outputs: int
-    hidden: tuple[int, ...]
-    activation: str = "relu"
-    channels: tuple[int, ...] = ()
+    outputs: int  # how many
+    hidden: tuple[int, ...]  # the sizes of the hidden layers
+    activation: str = "relu"  # a name in `ACTIVATIONS`
+    channels: tuple[int, ...] = ()  # of each 3×3 convolution
     torso: nn.Module | None = None  # the user's own, in place of the hidden layers
     num_states: int = 0  # a scalar observation is one of these, and is read one-hot
-    output_gain: float | None = None
+    output_gain: float | None = None  # given one, weights start orthogonal; else uniform
     strides: tuple[int, ...] = ()  # of the first convolutions; the others have 1
-    layer_norm: bool = False
+    layer_norm: bool = False  # before each activation
 
     @nn.compact
     def __call__(self, observation: jax.Array, extra: jax.Array | None = None) -> jax.Array:
+        """The outputs: [batch, outputs].
+
+        Args:
+            extra: [batch, size], such as an action, which joins after the convolutions.
+        """
         if observation.ndim == 1 and self.num_states:
             observation = jax.nn.one_hot(observation.astype(int), self.num_states)
         if not (self.torso or self.channels):  # before the cast, which then runs along whole rows

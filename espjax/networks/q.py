@@ -22,15 +22,16 @@ class QNetwork:
     one-hot. Where the task has an afterstate, it reads that.
     """
 
-    spec: Spec
+    spec: Spec  # the task
     build: Callable[[int], Network]  # layers with this many outputs
     discount: Scalar  # with `standardize`, it sizes the outputs
-    size: int = 1
-    action_input: bool = False
+    size: int = 1  # outputs for each action
+    action_input: bool = False  # the action is an input
     dueling: bool = False  # a part for the state, plus a zero-mean part for each action
-    standardize: bool = False
+    standardize: bool = False  # scale inputs and outputs by running moments
 
     def init(self, key: jax.Array) -> PyTree:
+        """New parameters."""
         observation = jnp.zeros((1, *self.spec.observation_shape))
         inputs = self._inputs(observation, jnp.zeros(1, jnp.int32))
         reads_action = self.action_input or self.spec.afterstate

@@ -1,4 +1,8 @@
-"""An ensemble of reward networks, fitted to preferences between segments of experience."""
+"""An ensemble of reward networks, fitted to preferences between segments of experience.
+
+Args:
+    pairs: segments with the leading axes [pairs, 2].
+"""
 
 from typing import NamedTuple
 
@@ -28,15 +32,22 @@ class RewardEnsemble(flax.struct.PyTreeNode):
     """Each member maps an observation and an action to a reward."""
 
     params: PyTree  # [members, ...]
-    optimizer_state: PyTree
+    optimizer_state: PyTree  # of all members
     key: jax.Array  # fixes the weight that each member gives to each pair
-    spec: Spec = flax.struct.field(pytree_node=False)
-    network: Network = flax.struct.field(pytree_node=False)
+    spec: Spec = flax.struct.field(pytree_node=False)  # the task
+    network: Network = flax.struct.field(pytree_node=False)  # one member's layers
 
     @classmethod
     def create(
         cls, key: jax.Array, spec: Spec, hidden: tuple[int, ...] = (32, 32), members: int = 3
     ) -> "RewardEnsemble":
+        """An untrained ensemble.
+
+        Args:
+            spec: the task.
+            hidden: the sizes of each member's hidden layers.
+            members: how many networks.
+        """
         network = Network(1, hidden, num_states=spec.num_states)
         inputs = (
             jnp.zeros((1, *spec.observation_shape)),
@@ -48,7 +59,12 @@ class RewardEnsemble(flax.struct.PyTreeNode):
         return cls(params, _OPTIMIZER.init(params), own_key, spec, network)
 
     def reward(self, observation: jax.Array, action: jax.Array) -> jax.Array:
-        """The members' mean, for steps with any leading axes."""
+        """The members' mean: [...].
+
+        Args:
+            observation: [..., *observation_shape].
+            action: [..., *action_shape].
+        """
         return jax.vmap(self._member, (0, None, None))(self.params, observation, action).mean(0)
 
     def logits(self, pairs: Segments) -> jax.Array:
@@ -56,17 +72,28 @@ class RewardEnsemble(flax.struct.PyTreeNode):
         return jax.vmap(self._logits, (0, None))(self.params, pairs)
 
     def most_disputed(self, pairs: Segments, count: int) -> jax.Array:
-        """The indices of the pairs on which the members disagree most."""
+        """The indices of the pairs on which the members disagree most.
+
+        Args:
+            count: how many.
+        """
         return jax.lax.top_k(preferences.preference_disagreement(self.logits(pairs)), count)[1]
 
     def fit(
         self,
         key: jax.Array,
         pairs: Segments,
-        labels: jax.Array,  # [pairs], the probability that the first is better
+        labels: jax.Array,
         updates: int,
-        count: jax.Array | None = None,  # only this many pairs are labelled so far
+        count: jax.Array | None = None,
     ) -> "RewardEnsemble":
+        """The ensemble after more training.
+
+        Args:
+            labels: [pairs], the probability that the first of a pair is better.
+            updates: gradient steps.
+            count: if given, only this many pairs are labelled so far.
+        """
         members = len(jax.tree.leaves(self.params)[0])
         # A Bayesian bootstrap: unlike resampling, it stays the same as pairs are added.
         weights = jax.random.exponential(self.key, (members, len(labels)))

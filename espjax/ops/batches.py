@@ -10,15 +10,18 @@ _BITS = np.arange(32, dtype=np.uint32)
 
 
 def map_where(
-    fn: Callable[..., jax.Array],  # one [block] array of indices per axis of `mask` -> [block, ...]
-    mask: jax.Array,
-    otherwise: jax.Array,  # shaped like `mask`, with any further axes of `fn`'s result
-    block: int,
+    fn: Callable[..., jax.Array], mask: jax.Array, otherwise: jax.Array, block: int
 ) -> jax.Array:
     """`where(mask, fn(*indices), otherwise)`, paying only for blocks of true entries.
 
     A GPU's host waits to learn how many those are. With afterstates that is far cheaper than
     computing every entry: in Tug-of-War about one action in 280 is legal.
+
+    Args:
+        fn: from one [block] array of indices for each axis of `mask`, to [block, ...].
+        mask: booleans, of any shape.
+        otherwise: shaped like `mask`, with any further axes of `fn`'s result.
+        block: how many entries `fn` gets at once.
     """
     ranks = jnp.cumsum(mask.ravel())
     search = "compare_all" if mask.size * block <= 2**14 else "scan_unrolled"

@@ -1,4 +1,10 @@
-"""The action distributions of a stochastic policy. Leading axes are a batch."""
+"""The action distributions of a stochastic policy. Leading axes are a batch.
+
+Args:
+    key: a JAX random key.
+    action: [...] if discrete, else [..., dimensions].
+    other: a distribution of the same kind and shape.
+"""
 
 import math
 
@@ -14,10 +20,18 @@ _LOG_TAU = math.log(2 * math.pi)
 
 @flax.struct.dataclass
 class Categorical:
+    """A distribution over discrete actions."""
+
     logits: jax.Array  # [..., actions]
 
     @classmethod
     def masked(cls, logits: jax.Array, mask: jax.Array | None) -> "Categorical":
+        """One that never takes an illegal action.
+
+        Args:
+            logits: [..., actions].
+            mask: [..., actions], true where legal; or None.
+        """
         return cls(logits if mask is None else jnp.where(mask, logits, _ILLEGAL))
 
     @property
@@ -25,16 +39,20 @@ class Categorical:
         return jax.nn.log_softmax(self.logits)
 
     def sample(self, key: jax.Array) -> jax.Array:
+        """A random action: [...]."""
         return jax.random.categorical(key, self.logits)
 
     def mode(self) -> jax.Array:
+        """The likeliest action: [...]."""
         return jnp.argmax(self.logits, axis=-1)
 
     def log_prob(self, action: jax.Array) -> jax.Array:
+        """The log of an action's probability: [...]."""
         taken = jnp.arange(self.logits.shape[-1]) == action[..., None]
         return jnp.where(taken, jax.nn.log_softmax(self.logits), 0).sum(axis=-1)
 
     def entropy(self) -> jax.Array:
+        """In nats: [...]."""
         logs = jax.nn.log_softmax(self.logits)
         return -jnp.sum(jnp.exp(logs) * logs, axis=-1)
 
@@ -52,16 +70,20 @@ class Gaussian:
     log_std: jax.Array  # [..., dimensions]
 
     def sample(self, key: jax.Array) -> jax.Array:
+        """A random action: [..., dimensions]."""
         return self.mean + jnp.exp(self.log_std) * jax.random.normal(key, self.mean.shape)
 
     def mode(self) -> jax.Array:
+        """The mean."""
         return self.mean
 
     def log_prob(self, action: jax.Array) -> jax.Array:
+        """The log of an action's density: [...]."""
         score = (action - self.mean) * jnp.exp(-self.log_std)
         return -jnp.sum(0.5 * (score**2 + _LOG_TAU) + self.log_std, axis=-1)
 
     def entropy(self) -> jax.Array:
+        """In nats: [...]."""
         return jnp.sum(self.log_std + 0.5 * (1 + _LOG_TAU), axis=-1)
 
     def kl(self, other: "Gaussian") -> jax.Array:
@@ -75,9 +97,9 @@ class Gaussian:
 class Squashed:
     """tanh of a Gaussian, stretched from the unit range, -1 to 1, over that of the actions."""
 
-    gaussian: Gaussian
-    low: tuple[float, ...] = flax.struct.field(pytree_node=False)
-    high: tuple[float, ...] = flax.struct.field(pytree_node=False)
+    gaussian: Gaussian  # before the tanh
+    low: tuple[float, ...] = flax.struct.field(pytree_node=False)  # each dimension's least action
+    high: tuple[float, ...] = flax.struct.field(pytree_node=False)  # and its greatest
 
     def draw(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A differentiable sample in the unit range, and its log density there."""
@@ -87,6 +109,7 @@ class Squashed:
         return self._if_free(jnp.tanh(raw)), log_prob - self._log_slope(raw)
 
     def sample(self, key: jax.Array) -> jax.Array:
+        """A random action, in its own units: [..., dimensions]."""
         return self.from_unit(self.draw(key)[0])
 
     def mode(self) -> jax.Array:
@@ -129,3 +152,4 @@ class Squashed:
 
 
 Distribution = Categorical | Gaussian
+"""The policy of a policy-gradient agent."""

@@ -1,4 +1,10 @@
-"""Choosing actions from their values. An illegal action has the value -inf."""
+"""Choosing actions from their values.
+
+Args:
+    key: a JAX random key.
+    values: [..., actions], -inf for an illegal action.
+    epsilon: ε, the chance of a random action.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +16,31 @@ _FEW_ACTIONS = 64
 
 
 def linear_schedule(start: Scalar, end: Scalar, progress: Scalar, span: Scalar = 1.0) -> jax.Array:
-    """From `start` to `end` as `progress` goes from 0 to `span`, then constant."""
+    """A value that moves in a straight line, and then stays.
+
+    Args:
+        start: the value at a progress of 0.
+        end: the value from `span` on.
+        progress: how far training has come, usually from 0 to 1.
+        span: the progress at which `end` is reached.
+    """
     return jnp.where(
         progress < span, start + (end - start) * progress / jnp.maximum(span, 1e-9), end
     )
 
 
 def select(values: jax.Array, action: jax.Array) -> jax.Array:
-    """`values[..., action]`, as a masked sum: the gradient of a gather is a slow scatter."""
+    """The value of one action, as a masked sum: the gradient of a gather is a slow scatter.
+
+    Args:
+        action: [...], as is the result.
+    """
     chosen = jnp.arange(values.shape[-1]) == action[..., None]
     return jnp.sum(jnp.where(chosen, values, 0), axis=-1)
 
 
 def best(values: jax.Array) -> jax.Array:
-    """`argmax` of the last axis. XLA's own is not vectorised, which many actions feel."""
+    """The best action [...]. XLA's own `argmax` is not vectorised, which many actions feel."""
     count = values.shape[-1]
     if count <= _FEW_ACTIONS:
         return jnp.argmax(values, axis=-1)
@@ -33,7 +50,7 @@ def best(values: jax.Array) -> jax.Array:
 
 
 def epsilon_greedy(key: jax.Array, values: jax.Array, epsilon: Scalar) -> jax.Array:
-    """With chance ε any legal action, else a best one. Ties are broken at random."""
+    """With chance ε any legal action, else a best one: [...]. Ties are broken at random."""
     noise = jax.random.uniform(key, (*values.shape[:-1], values.shape[-1] + 1))
     explores = noise[..., :1] < epsilon
     highest = values == values.max(axis=-1, keepdims=True)
@@ -42,12 +59,16 @@ def epsilon_greedy(key: jax.Array, values: jax.Array, epsilon: Scalar) -> jax.Ar
 
 
 def epsilon_chances(values: jax.Array, epsilon: Scalar) -> jax.Array:
-    """The chance that `epsilon_greedy` takes each action."""
+    """The chance that `epsilon_greedy` takes each action: [..., actions]."""
     legal, highest = values != -jnp.inf, values == values.max(axis=-1, keepdims=True)
     random, greedy = (among / among.sum(axis=-1, keepdims=True) for among in (legal, highest))
     return soft_value(greedy, random, epsilon)
 
 
 def boltzmann(key: jax.Array, values: jax.Array, temperature: Scalar) -> jax.Array:
-    """An action with chance proportional to exp(value / temperature)."""
+    """An action [...], with chance proportional to exp(value / temperature).
+
+    Args:
+        temperature: above 0. The lower it is, the greedier.
+    """
     return jax.random.categorical(key, (values - values.max(axis=-1, keepdims=True)) / temperature)

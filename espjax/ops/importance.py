@@ -1,4 +1,8 @@
-"""Importance sampling. `log_ratios` is log p(x) - log q(x) for samples of q, on the last axis."""
+"""Importance sampling.
+
+Args:
+    log_ratios: [..., samples], log p(x) - log q(x) for samples of q.
+"""
 
 import chex
 import jax
@@ -8,7 +12,12 @@ import jax.numpy as jnp
 def importance_estimate(
     values: jax.Array, log_ratios: jax.Array, self_normalized: bool = False
 ) -> jax.Array:
-    """E_p[f] as the mean of f p/q. Self-normalised ratios add a bias, and often lower variance."""
+    """E_p[f] as the mean of f p/q: [...].
+
+    Args:
+        values: [..., samples], f(x).
+        self_normalized: divide by the ratios' sum. That adds a bias, and often lowers variance.
+    """
     chex.assert_equal_shape([values, log_ratios])
     if self_normalized:
         return jnp.sum(jax.nn.softmax(log_ratios) * values, axis=-1)

@@ -1,4 +1,13 @@
-"""Targets and losses. They see only arrays: no network, no batch of transitions, no agent."""
+"""Targets and losses. They see only arrays: no network, no batch of transitions, no agent.
+
+Args:
+    discount: γ, which broadcasts to the rewards.
+    discounts: γ, which broadcasts to the rewards or features.
+    trace_decay: λ.
+    done: [time, envs], true where an episode ended, for either reason.
+    ratio: [...], ρ = π(a|s) / π_old(a|s).
+    advantage: [...], A.
+"""
 
 import functools
 
@@ -18,12 +27,15 @@ class Bounds(flax.struct.PyTreeNode):
 
     A state that is only ever bootstrapped from, such as the last before a time limit, has no
     target to hold its value. Left alone, that value can feed on itself without end.
+
+    A run counts as diverged when its predictions lie outside by more than the range's width, plus
+    1. An agent whose `loss` or `target` is the user's own has no bounds, since it may add a bonus.
     """
 
     low: jax.Array  # [] for a return, [features] for GVFs
-    high: jax.Array
+    high: jax.Array  # the same shape
     excess: jax.Array  # how far outside the latest predictions lay, on average
-    enforced: bool = flax.struct.field(pytree_node=False, default=True)
+    enforced: bool = flax.struct.field(pytree_node=False, default=True)  # or only watched
 
     @classmethod
     def unset(cls, shape: tuple[int, ...] = (), enforced: bool = True) -> "Bounds":
@@ -31,13 +43,14 @@ class Bounds(flax.struct.PyTreeNode):
             jnp.full(shape, -_UNSET, "f"), jnp.full(shape, _UNSET, "f"), jnp.zeros(shape), enforced
         )
 
-    def after(
-        self,
-        terms: jax.Array,  # [batch, ...], rewards or features
-        discounts: jax.Array,  # the same shape, zero at termination
-        predictions: jax.Array,  # the same shape, of their sums
-    ) -> "Bounds":
-        """Widened to r / (1 - γ) of every step: then r + γV is within them whenever V is."""
+    def after(self, terms: jax.Array, discounts: jax.Array, predictions: jax.Array) -> "Bounds":
+        """Widened to r / (1 - γ) of every step: then r + γV is within them whenever V is.
+
+        Args:
+            terms: [batch, ...], rewards or features.
+            discounts: the same shape, zero at a termination.
+            predictions: the same shape, of their sums.
+        """
         chex.assert_equal_shape([terms, discounts, predictions])
         reach = jnp.clip(terms / jnp.maximum(1 - discounts, 1 / _ENDLESS), -_ENDLESS, _ENDLESS)
         deepest, highest, largest = jnp.stack([-reach, reach, jnp.abs(predictions)]).max(axis=1)
@@ -55,13 +68,20 @@ class Bounds(flax.struct.PyTreeNode):
 
 
 def td_target(
-    reward: jax.Array,  # [...], or the features [..., features]
-    discount: Scalar,  # broadcasts to that
-    terminated: jax.Array,  # [...]; a time limit is not a termination
-    next_value: jax.Array,  # as `reward`. GVFs are of one next policy, not a max per feature
+    reward: jax.Array,
+    discount: Scalar,
+    terminated: jax.Array,
+    next_value: jax.Array,
     bounds: Bounds | None = None,
 ) -> jax.Array:
-    """r + γ V(s'), or r alone where the task ended. No gradient flows through it."""
+    """r + γ V(s'), or r alone where the task ended. No gradient flows through it.
+
+    Args:
+        reward: [...], or the features [..., features].
+        terminated: [...]. A time limit is not a termination.
+        next_value: shaped as `reward`. GVFs are of one next policy, not a max per feature.
+        bounds: if given, `next_value` is clipped to them.
+    """
     chex.assert_equal_shape([reward, next_value])
     chex.assert_shape(reward, (*jnp.shape(terminated), ...))
     if bounds is not None and bounds.enforced:
@@ -70,16 +90,20 @@ def td_target(
     return jax.lax.stop_gradient(reward + jnp.where(ended, 0.0, discount * next_value))
 
 
-gvf_target = td_target  # F + γ Q_F(s', a'): a feature is to its GVF as the reward is to Q
+gvf_target = td_target
+"""F + γ Q_F(s', a'), by `td_target`: a feature is to its GVF as the reward is to Q."""
 
 
 def n_step_return(
-    rewards: jax.Array,  # [steps, batch, ...], of every step but the last
-    discounts: Scalar,  # broadcasts to that
-    goes_on: jax.Array,  # [steps, batch], whether another step followed each
-    last_target: jax.Array,  # [batch, ...], the one-step target of the last step that there was
+    rewards: jax.Array, discounts: Scalar, goes_on: jax.Array, last_target: jax.Array
 ) -> jax.Array:
-    """r₀ + γ r₁ + … + γⁿ⁻¹ `last_target`, as far as the steps go on."""
+    """r₀ + γ r₁ + … + γⁿ⁻¹ `last_target`, as far as the steps go on.
+
+    Args:
+        rewards: [steps, batch, ...], of every step but the last.
+        goes_on: [steps, batch], whether another step followed each.
+        last_target: [batch, ...], the one-step target of the last step that there was.
+    """
     chex.assert_equal_shape([rewards[0], last_target])
     chex.assert_equal_shape_prefix([rewards, goes_on], 2)
     discounts, total = jnp.broadcast_to(discounts, rewards.shape), last_target
@@ -89,28 +113,39 @@ def n_step_return(
 
 
 def td_loss(
-    errors: jax.Array,  # [batch], or [batch, features]
-    weight: jax.Array | None = None,  # [batch]
-    huber: Scalar | None = None,
+    errors: jax.Array, weight: jax.Array | None = None, huber: Scalar | None = None
 ) -> jax.Array:
-    """The mean of half the squared errors. Beyond `huber`, an error counts linearly."""
+    """The mean of half the squared errors.
+
+    Args:
+        errors: [batch], or [batch, features].
+        weight: [batch], a factor on each transition's loss.
+        huber: beyond this size, an error counts linearly.
+    """
     chex.assert_rank(errors, {1, 2})
     losses = optax.l2_loss(errors) if huber is None else optax.huber_loss(errors, delta=huber)
     return jnp.mean(losses if weight is None else losses.T * weight)
 
 
 def soft_value(greedy: jax.Array, mean: jax.Array, epsilon: Scalar) -> jax.Array:
-    """The value of an ε-greedy policy, from its best action's and the mean of the legal ones."""
+    """The value of an ε-greedy policy.
+
+    Args:
+        greedy: [...], the best action's value.
+        mean: [...], the mean value of the legal actions.
+        epsilon: ε.
+    """
     chex.assert_equal_shape([greedy, mean])
     return greedy + epsilon * (mean - greedy)
 
 
-def discounted_sums(
-    signal: jax.Array,  # [time, ...]
-    discount: Scalar,  # broadcasts to that
-    done: jax.Array,  # [time, ...], where an episode ended, for either reason
-) -> jax.Array:
-    """Σ_k γ^k signal[t + k], up to the end of each episode or of the sequence."""
+def discounted_sums(signal: jax.Array, discount: Scalar, done: jax.Array) -> jax.Array:
+    """Σ_k γ^k signal[t + k], up to the end of each episode or of the sequence.
+
+    Args:
+        signal: [time, ...], as is the result.
+        done: [time, ...], true where an episode ended, for either reason.
+    """
     chex.assert_equal_shape([signal, done])
 
     def earlier(later: jax.Array, step: tuple) -> tuple[jax.Array, jax.Array]:
@@ -125,13 +160,14 @@ def discounted_sums(
 
 
 def lambda_returns(
-    rewards: jax.Array,  # [time, envs], or the features [time, envs, features]
-    discounts: Scalar,  # broadcasts to that
-    targets: jax.Array,  # as `rewards`: the one-step targets r + γ V(s')
-    trace_decay: Scalar,  # []
-    done: jax.Array,  # [time, envs]
+    rewards: jax.Array, discounts: Scalar, targets: jax.Array, trace_decay: Scalar, done: jax.Array
 ) -> jax.Array:
-    """Peng's Q(λ): G = (1 - λ) y + λ (r + γ G'), or y where an episode or the rollout ends."""
+    """Peng's Q(λ): G = (1 - λ) y + λ (r + γ G'), or y where an episode or the rollout ends.
+
+    Args:
+        rewards: [time, envs], or the features [time, envs, features].
+        targets: the same shape, the one-step targets y = r + γ V(s').
+    """
     chex.assert_equal_shape([rewards, targets])
     last = _per_step(jnp.asarray(done).at[-1].set(True), targets)
     signal = jnp.where(last, targets, targets + trace_decay * (rewards - targets))
@@ -139,13 +175,19 @@ def lambda_returns(
 
 
 def retrace_returns(
-    predictions: jax.Array,  # [time, envs] or [time, envs, features], of the actions taken
-    discounts: Scalar,  # broadcasts to that
-    targets: jax.Array,  # as `predictions`: the one-step targets
-    traces: jax.Array,  # [time, envs], c = λ min(1, π / μ) of the actions taken
-    done: jax.Array,  # [time, envs]
+    predictions: jax.Array,
+    discounts: Scalar,
+    targets: jax.Array,
+    traces: jax.Array,
+    done: jax.Array,
 ) -> jax.Array:
-    """Retrace (Munos et al., 2016): G = y + γ c' (G' - Q'). Its fixed point is π's, for any μ."""
+    """Retrace (Munos et al., 2016): G = y + γ c' (G' - Q'). Its fixed point is π's, for any μ.
+
+    Args:
+        predictions: [time, envs] or [time, envs, features], of the actions taken.
+        targets: the same shape, the one-step targets y.
+        traces: [time, envs], c = λ min(1, π / μ) of the actions taken.
+    """
     chex.assert_equal_shape([predictions, targets])
     following = _per_step(jnp.concatenate([traces[1:], jnp.zeros_like(traces[:1])]), targets)
     errors = targets - predictions
@@ -158,17 +200,22 @@ def _per_step(values: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def generalized_advantages(
-    td_errors: jax.Array,  # [time, ...]
-    discount: Scalar,  # []
-    trace_decay: Scalar,  # []
-    done: jax.Array,  # [time, ...]
+    td_errors: jax.Array, discount: Scalar, trace_decay: Scalar, done: jax.Array
 ) -> jax.Array:
-    """GAE (Schulman et al., 2016): TD errors summed with decay γλ."""
+    """GAE (Schulman et al., 2016): TD errors summed with decay γλ.
+
+    Args:
+        td_errors: [time, envs], as is the result.
+    """
     return discounted_sums(td_errors, discount * trace_decay, done)
 
 
 def clipped_objective(ratio: jax.Array, advantage: jax.Array, clip: Scalar) -> jax.Array:
-    """PPO's min(ρA, clip(ρ, 1 - ε, 1 + ε) A) of each sample, where ρ is π(a|s) / π_old(a|s)."""
+    """PPO's min(ρA, clip(ρ, 1 - ε, 1 + ε) A) of each sample.
+
+    Args:
+        clip: ε.
+    """
     chex.assert_equal_shape([ratio, advantage])
     return jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - clip, 1 + clip) * advantage)
 
@@ -176,13 +223,24 @@ def clipped_objective(ratio: jax.Array, advantage: jax.Array, clip: Scalar) -> j
 def penalized_objective(
     ratio: jax.Array, advantage: jax.Array, kl: jax.Array, penalty: Scalar
 ) -> jax.Array:
-    """ρA - β KL(π_old ‖ π) of each sample."""
+    """ρA - β KL of each sample.
+
+    Args:
+        kl: [...], KL(π_old ‖ π).
+        penalty: β.
+    """
     chex.assert_equal_shape([ratio, advantage, kl])
     return ratio * advantage - penalty * kl
 
 
 def adapt_penalty(penalty: jax.Array, kl: jax.Array, target_kl: Scalar) -> jax.Array:
-    """Double β if the KL passed 1.5 times its target; halve it if it fell as far below."""
+    """Double β if the KL passed 1.5 times its target; halve it if it fell as far below.
+
+    Args:
+        penalty: β.
+        kl: the mean KL of the last update.
+        target_kl: the KL to aim at.
+    """
     factor = jnp.select([kl > 1.5 * target_kl, kl < target_kl / 1.5], [2.0, 0.5], 1.0)
     # Bounded, or a long quiet spell would take β to zero, from which doubling never recovers.
     return jnp.clip(penalty * factor, 1e-4, 1e4)

@@ -1,6 +1,13 @@
 """Dynamic programming on a finite MDP: values, optimal policies and GVFs.
 
-A policy is an action per state [states], or probabilities [states, actions].
+Args:
+    mdp: the model.
+    policy: an action for each state [states], or probabilities [states, actions].
+    discount: γ.
+    max_sweeps: the most backups of all states. Planning stops earlier, once float32 can tell no
+        more.
+    features: [states, actions, features] or [states, actions, outcomes, features].
+    discounts: one number, [features] or [states, actions, outcomes, features].
 """
 
 import dataclasses
@@ -38,7 +45,11 @@ class GVFSolution(NamedTuple):
 
 
 def action_values(mdp: FiniteMDP, values: jax.Array, discount: Scalar) -> jax.Array:
-    """One step of lookahead, E[r + γ V(s')], from [states] to [states, actions]."""
+    """One step of lookahead, E[r + γ V(s')]: [states, actions].
+
+    Args:
+        values: [states], V.
+    """
     return _lookahead(mdp, discount)(values)
 
 
@@ -84,13 +95,13 @@ def policy_iteration(mdp: FiniteMDP, discount: Scalar, max_sweeps: int = MAX_SWE
 
 
 def gvf_operator(
-    mdp: FiniteMDP,
-    policy: jax.Array,
-    features: jax.Array,  # [states, actions, features] or [states, actions, outcomes, features]
-    discounts: Scalar,  # [], [features] or [states, actions, outcomes, features]
-    gvfs: jax.Array,  # [states, actions, features]
+    mdp: FiniteMDP, policy: jax.Array, features: jax.Array, discounts: Scalar, gvfs: jax.Array
 ) -> jax.Array:
-    """The Bellman GVF operator, F(s, a) + γ E[Q_F(s', π(s'))], with a γ for each feature."""
+    """The Bellman GVF operator, F(s, a) + γ E[Q_F(s', π(s'))], with a γ for each feature.
+
+    Args:
+        gvfs: [states, actions, features], as is the result.
+    """
     probabilities = _probabilities(mdp, policy)
 
     def backup(feature: jax.Array, discount: jax.Array, gvf: jax.Array) -> jax.Array:

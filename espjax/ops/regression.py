@@ -43,12 +43,16 @@ class Regression(flax.struct.PyTreeNode):
         return self.errors.min()
 
     def add(
-        self,
-        inputs: jax.Array,  # [batch, inputs]
-        targets: jax.Array,  # [batch]
-        low: jax.Array,  # [inputs], the least that each weight may be
-        high: jax.Array,  # [inputs]
+        self, inputs: jax.Array, targets: jax.Array, low: jax.Array, high: jax.Array
     ) -> "Regression":
+        """After one more batch.
+
+        Args:
+            inputs: [batch, inputs].
+            targets: [batch].
+            low: [inputs], the least that each weight may be.
+            high: [inputs], the most.
+        """
         chex.assert_rank([inputs, targets], [2, 1])
         share = 1 / (self.batches + 1)
         joined = jnp.column_stack([inputs, targets])

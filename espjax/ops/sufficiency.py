@@ -33,6 +33,9 @@ def msx_minus(contributions: ArrayLike) -> jax.Array:
     (Juozapaitis et al., 2019). Where all the drawbacks together only equal that, the mask holds
     them all. It is all false where there are no drawbacks or there is no MSX. Ties and zeros are
     treated as in `msx`.
+
+    Args:
+        contributions: as for `msx`.
     """
     return _explain(_as_floats(contributions))[1]
 

@@ -1,4 +1,11 @@
-"""Learning a table from samples. An entry is a state for V, or a state and an action for Q."""
+"""Learning a table from samples. An entry is a state for V, or a state and an action for Q.
+
+Args:
+    entries: [time, ...], the entry that each step visited.
+    rewards: [time, ...].
+    discount: γ.
+    weight: how much each step counts; it broadcasts to `entries`.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,19 +15,28 @@ from espjax.types import Scalar
 
 
 def table_step(
-    table: jax.Array,  # [entries, ...]
-    visits: jax.Array,  # [entries], the total weight of earlier samples
-    entries: jax.Array,  # [batch]
-    errors: jax.Array,  # [batch, ...], each target minus its entry
+    table: jax.Array,
+    visits: jax.Array,
+    entries: jax.Array,
+    errors: jax.Array,
     rate: Scalar,
-    weight: jax.Array | None = None,  # [batch]
+    weight: jax.Array | None = None,
     averaging: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """The table after entry += α w error, and the new visits.
 
-    Samples of one entry move it towards their weighted mean, as far as their steps would in
-    turn: by 1 - Π(1 - α w). Adding the steps up would overshoot, and a plain write would keep
-    only one. With `averaging` a step is at least 1/N, so at α = 0 an entry is its sample mean.
+    Where a batch holds an entry several times, it moves towards those samples' weighted mean by
+    1 - Π(1 - α w), which is as far as one step after another would take it. Adding the steps up
+    would overshoot, and a plain write would keep only one.
+
+    Args:
+        table: [entries, ...].
+        visits: [entries], the total weight of earlier samples.
+        entries: [batch], the entry of each sample.
+        errors: [batch, ...], each target minus its entry.
+        rate: α.
+        weight: [batch], w.
+        averaging: with it a step is at least 1/N, so at α = 0 an entry is its sample mean.
     """
     weight = jnp.ones(len(entries)) if weight is None else weight
     visits = visits.at[entries].add(weight)
@@ -34,28 +50,40 @@ def table_step(
 
 
 def monte_carlo_estimate(
-    entries: jax.Array,  # [time, ...], as are `rewards`, `done` and `weight`
+    entries: jax.Array,
     rewards: jax.Array,
     done: jax.Array,
     discount: Scalar,
     size: int,
     weight: Scalar = 1.0,
 ) -> jax.Array:
-    """The mean return after every visit to each of `size` entries; 0 if there was none."""
+    """The mean return after every visit to each entry: [size], 0 where there was none.
+
+    Args:
+        done: [time, ...], true on the last step of each episode.
+        size: the number of entries.
+    """
     return _means(entries, discounted_sums(rewards, discount, done), weight, size)
 
 
 def td_estimate(
-    entries: jax.Array,  # [...], as are `rewards`, `next_entries`, `terminated` and `weight`
+    entries: jax.Array,
     rewards: jax.Array,
     next_entries: jax.Array,
     terminated: jax.Array,
     discount: Scalar,
-    start: jax.Array,  # [entries], the first guess, which entries without a visit keep
+    start: jax.Array,
     sweeps: int | jax.Array,
     weight: Scalar = 1.0,
 ) -> jax.Array:
-    """Batch TD(0): each sweep sets every entry to the mean of its targets r + γ V(next)."""
+    """Batch TD(0): each sweep sets every entry to the mean of its targets r + γ V(next).
+
+    Args:
+        next_entries: [time, ...], the entry that each step led to.
+        terminated: [time, ...].
+        start: [entries], the first guess, which entries without a visit keep.
+        sweeps: how many.
+    """
 
     def sweep(_: jax.Array, values: jax.Array) -> jax.Array:
         errors = td_target(rewards, discount, terminated, values[next_entries]) - values[entries]

@@ -1,4 +1,9 @@
-"""The constrained step of TRPO, on parameters flattened to one vector."""
+"""The constrained step of TRPO, on parameters flattened to one vector.
+
+Args:
+    start: [parameters], of the old policy.
+    max_kl: the bound on the KL divergence from the old policy.
+"""
 
 from collections.abc import Callable
 
@@ -14,13 +19,21 @@ _MOST_TRIALS = 15
 
 def natural_step(
     gain: OfParameters,
-    kl: OfParameters,  # zero at `start`, so its Hessian there is the Fisher matrix F
+    kl: OfParameters,
     start: jax.Array,
     max_kl: Scalar,
     damping: Scalar,
     iterations: int,
 ) -> jax.Array:
-    """F⁻¹ ∇gain by conjugate gradients, as long as makes the KL's quadratic model `max_kl`."""
+    """F⁻¹ ∇gain [parameters], of the length at which the KL's quadratic model is `max_kl`.
+
+    Args:
+        gain: from parameters to the objective.
+        kl: from parameters to the KL. It is zero at `start`, so its Hessian there is the Fisher
+            matrix F.
+        damping: added to the diagonal of F.
+        iterations: of conjugate gradients.
+    """
     _, curvature = jax.linearize(jax.grad(kl), start)
 
     def fisher(vector: jax.Array) -> jax.Array:
@@ -33,14 +46,20 @@ def natural_step(
 
 
 def line_search(
-    measure: Callable[[jax.Array], tuple[jax.Array, jax.Array]],  # the gain over `start`, the KL
+    measure: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
     start: jax.Array,
     step: jax.Array,
     max_kl: Scalar,
 ) -> tuple[jax.Array, jax.Array]:
-    """Shrink `step` until it gains within `max_kl`: the parameters, and the fraction of it taken.
+    """Shrink a step until it gains within `max_kl`.
 
-    If no fraction will do, or the step is not finite, they are `start` and 0.
+    Args:
+        measure: from parameters to the gain over `start`, and the KL.
+        step: [parameters], the whole step.
+
+    Returns:
+        The parameters, and the fraction of the step taken. If no fraction will do, or the step is
+        not finite, they are `start` and 0.
     """
 
     def trial(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

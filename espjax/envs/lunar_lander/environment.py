@@ -38,7 +38,9 @@ START_SPIN = -0.1133  # per unit of sideways speed: the kick hits the hull, and 
 
 @flax.struct.dataclass
 class State(environment.EnvState):
-    craft: Craft
+    """The craft and the ground."""
+
+    craft: Craft  # its position and motion
     supports: tuple[physics.Support, ...]  # one for each leg
     heights: jax.Array  # [11], of the ground at every 2 m
     still_steps: jax.Array  # [], for how long nothing has moved
@@ -52,10 +54,12 @@ class State(environment.EnvState):
 
 @flax.struct.dataclass
 class Params(environment.EnvParams):
-    max_steps_in_episode: int = 1000
+    """The task's parameters, all of them traced."""
+
+    max_steps_in_episode: int = 1000  # the time limit, which truncates
     gravity: Scalar = -10.0  # m/s², negative is down
-    main_engine_power: Scalar = 13.0
-    side_engine_power: Scalar = 0.6
+    main_engine_power: Scalar = 13.0  # a factor on the main engine's impulse
+    side_engine_power: Scalar = 0.6  # a factor on a side engine's impulse
     engine_noise: Scalar = 1.0  # a factor on the engines' scatter; 0 turns it off
     initial_force: Scalar = 1000.0  # the largest first kick along each axis, in newtons
 

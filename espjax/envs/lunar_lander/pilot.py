@@ -9,7 +9,11 @@ DEAD_BAND = 0.05
 
 
 def heuristic(observation: jax.Array) -> jax.Array:
-    """The action [...] of Gymnasium's demonstration controller for observations [..., 8]."""
+    """The action [...] of Gymnasium's demonstration controller.
+
+    Args:
+        observation: [..., 8].
+    """
     x, y, x_speed, y_speed, angle, spin, right, left = jnp.moveaxis(observation, -1, 0)
     airborne = right + left == 0
     # Lean towards the pad, and stay high while far from it. Once down, only brake.

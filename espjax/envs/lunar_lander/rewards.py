@@ -42,7 +42,9 @@ _WEIGHTED = (
     (Feature("safe landing", _outcome), 100.0),
 )
 FEATURES = tuple(feature for feature, _ in _WEIGHTED)
+"""The ESP paper's eight features, which are the set `paper`."""
 REWARD_WEIGHTS = tuple(weight for _, weight in _WEIGHTED)
+"""What one unit of each of `FEATURES` earns."""
 REWARD_PARTS = tuple(map(_in_reward_units, FEATURES, REWARD_WEIGHTS))
 
 

@@ -33,11 +33,11 @@ class Pool:
 class Params(environment.EnvParams):
     """Who the opponent is, and how much chance there is in a fight."""
 
-    max_steps_in_episode: int = rules.WAVES
+    max_steps_in_episode: int = rules.WAVES  # the game ends after this wave at the latest
     luck: Scalar = 0.1  # [], each wave draws a side's strength against units from 1 ± luck
-    opponent: str = flax.struct.field(pytree_node=False, default="random")
-    policy: Policy | None = flax.struct.field(pytree_node=False, default=None)
-    pool: Pool | None = None
+    opponent: str = flax.struct.field(pytree_node=False, default="random")  # a player's name
+    policy: Policy | None = flax.struct.field(pytree_node=False, default=None)  # see `against`
+    pool: Pool | None = None  # the weights of `policy`
 
     def __post_init__(self) -> None:
         if self.opponent not in _OPPONENTS:
@@ -52,6 +52,10 @@ class Params(environment.EnvParams):
         """Play `policy`, with one member of `pool` drawn for each game.
 
         A frozen agent is a pool of one. New weights of the same shapes do not recompile.
+
+        Args:
+            policy: `policy(weights, key, observation)` gives the action for one observation.
+            pool: the members' weights, with every leaf [members, ...].
         """
         shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(pool)]
         sizes = {shape[0] if shape else 0 for shape in shapes}

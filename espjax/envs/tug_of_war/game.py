@@ -15,11 +15,15 @@ class State(environment.EnvState):
     minerals: jax.Array  # [sides]
     buildings: jax.Array  # [sides, lanes, kinds]
     pylons: jax.Array  # [sides]
-    battle: combat.Battle
+    battle: combat.Battle  # the units, and the bases' health
     member: jax.Array  # [], which of several opponents plays this game
 
     def observation(self, side: int) -> jax.Array:
-        """What `side` sees. The two views have one layout, so a policy can play either side."""
+        """What a player sees: [68]. Both views have one layout, so a policy can play either side.
+
+        Args:
+            side: 0 for the agent, and 1 for its opponent.
+        """
         order = slice(None, None, -1 if side else 1)
         own, enemy = combat.units_by_zone(self.battle.army)[order]
         view = rules.View(
