@@ -38,6 +38,7 @@ plugins:
             show_source: false
 markdown_extensions:
   - admonition
+  - def_list
   - pymdownx.details
   - pymdownx.highlight
   - pymdownx.superfences
@@ -46,9 +47,13 @@ markdown_extensions:
 nav:
   - Start:
       - Overview: README.md
+      - Tutorial: docs/tutorial.md
+      - Glossary: docs/glossary.md
       - Changes: CHANGELOG.md
   - Train agents:
       - Training: docs/training.md
+      - Algorithms: docs/algorithms.md
+      - Using a trained policy: docs/policies.md
       - Run folders and resuming: docs/folders.md
       - Demonstrations, preferences and shaping: docs/goals.md
   - Understand an agent:
@@ -75,4 +80,5 @@ nav:
   - Reference: # docs/hooks/reference.py adds the generated pages
       - Settings: docs/settings.md
   - Contribute:
+      - Contributing: docs/contributing.md
       - Architecture: docs/architecture.md

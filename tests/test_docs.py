@@ -1,4 +1,4 @@
-"""The manual's code runs, and its generated page is current."""
+"""The manual's code runs and does what its text says, and the generated pages are whole."""
 
 import re
 import runpy
@@ -6,33 +6,85 @@ import sys
 import types
 from pathlib import Path
 
+import jupytext
 import pytest
 
-from espjax import presets
+from espjax import analysis, presets
 
 ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = {
     path.name: BLOCK.findall(path.read_text(encoding="utf-8"))
-    for path in sorted(ROOT.glob("docs/*.md"))
+    for path in sorted(DOCS.glob("*.md"))
+    if path.name != "tutorial.md"
 }
 
 
-@pytest.mark.parametrize("page", [name for name, blocks in PAGES.items() if blocks])
-def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+def hook(name):
+    return types.SimpleNamespace(**runpy.run_path(str(DOCS / "hooks" / f"{name}.py")))
+
+
+@pytest.fixture
+def run_code(tmp_path, monkeypatch):
+    """Run blocks of code in an empty folder, as one module, and give that module."""
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("manual")
     monkeypatch.setitem(sys.modules, "manual", module)  # dataclasses look their module up
-    for block in PAGES[page]:
-        exec(compile(block, page, "exec"), vars(module))
+
+    def run(name, blocks):
+        for block in blocks:
+            exec(compile(block, name, "exec"), vars(module))
+        return module
+
+    return run
+
+
+@pytest.mark.parametrize("page", [name for name, blocks in PAGES.items() if blocks])
+def test_the_code_of_a_page_runs(page, run_code):
+    run_code(page, PAGES[page])
+
+
+def cells(name):
+    return [(cell.cell_type, cell.source) for cell in jupytext.read(DOCS / name).cells]
+
+
+def test_the_notebook_is_the_tutorial():
+    fix = "run: jupytext --to ipynb --update docs/tutorial.md"
+    assert cells("tutorial.ipynb") == cells("tutorial.md"), fix
+
+
+@pytest.mark.cpu_only
+def test_the_tutorial_turns_out_as_it_says(run_code, cli):
+    code = [source for kind, source in cells("tutorial.ipynb") if kind == "code"]
+    seen = run_code("tutorial", code)
+
+    table = analysis.summary([seen.esp, seen.ppo])
+    assert len(table) == 2 and table[["iqm", "low", "high"]].notna().all(axis=None)
+    assert seen.why.holds and seen.why.contributions.sum() == pytest.approx(seen.why.q_gap, 1e-3)
+    assert seen.checked.verdict != "sound"
+
+    why, flat = seen.nearly_flat, seen.nearly_flat.feature_names.index("flat batteries")
+    assert (why.preferred_name, why.contributions.argmax()) == ("recharge", flat)
+    assert (why.verdicts[flat], why.theta[flat]) == ("confirmed", pytest.approx(-5, abs=0.05))
+
+    assert seen.good.verdict == "sound"
+    assert "observation hides something that matters" in seen.bad.cause
+    assert [worst.observation[0] for worst in seen.bad.worst] == [4] * 10
+    assert sum(worst.state.charge < 4 for worst in seen.bad.worst) >= 3
+    assert len(seen.swept) == 4 and (seen.swept.final["eval_return"] > 0).all()
+
+    text = (DOCS / "tutorial.md").read_text(encoding="utf-8")
+    Path("sweep.toml").write_text(re.search(r"```toml\n(.*?)```", text, re.DOTALL)[1])
+    assert "288 runs" in cli("sweep", "sweep.toml", "--dry-run").text
 
 
 @pytest.mark.parametrize("algorithm", presets.ALGORITHMS)
 def test_the_settings_page_has_what_an_untuned_pair_gets(algorithm):
-    hook = runpy.run_path(str(ROOT / "docs" / "hooks" / "settings_page.py"))
-    rows = [row.split(" | ")[:2] for _, row in hook["rows"](algorithm)]
+    page = hook("settings_page")
+    rows = [row.split(" | ")[:2] for _, row in page.rows(algorithm)]
     env = "Reacher-misc" if algorithm == "sac" else "DeepSea-bsuite"
     assert not presets.is_tuned(algorithm, env)
     real = presets.preset(algorithm, env).settings.items()
-    assert rows == [[f"| `{p}`", hook["shown"](v)] for p, v in real if not p.startswith("env.")]
-    assert algorithm in hook["TITLES"]
+    assert rows == [[f"| `{p}`", page.shown(v)] for p, v in real if not p.startswith("env.")]
+    assert algorithm in page.TITLES

@@ -53,9 +53,10 @@ def arguments(function: griffe.Function) -> list[griffe.Parameter]:
 
 
 def fields(cls: griffe.Class) -> list[griffe.Attribute]:
-    """Those that the class itself declares."""
-    own = (member for member in cls.members.values() if member.is_attribute)
-    return [m for m in own if m.annotation and m.name[0] != "_" and "property" not in m.labels]
+    """Those that the class itself declares, other than settings."""
+    own = (m for m in cls.members.values() if m.is_attribute and m.annotation and m.name[0] != "_")
+    declared = (m for m in own if "instance-attribute" in m.labels)
+    return [] if _imported(cls, Holder) else list(declared)
 
 
 def _add_arguments(function: griffe.Function) -> None:

@@ -60,7 +60,7 @@ PAGES = {
         "presets: tuned_settings",
         "store.demonstrations: read write",
         "store.answers: read",
-        "sweeps.tracking: TensorBoard",
+        "sweeps.tracking: TensorBoard WandB",
         "repeatable: jit",
     ),
 }
