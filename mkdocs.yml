@@ -4,6 +4,7 @@ site_dir: site
 use_directory_urls: false # so that the built pages open from a disk
 exclude_docs: |
   /*
+  !/assets/
   !/README.md
   !/CHANGELOG.md
   !/docs/

@@ -17,6 +17,7 @@ import griffe
 from espjax.settings import Holder
 
 _SETTINGS = runpy.run_path(str(Path(__file__).with_name("settings_page.py")))
+_STARS = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyword: "**"}
 _CODE_OR_SHAPE = re.compile(r"`[^`]*`|(?<![\w\]])(\[[\w\s,.*+×-]*\])(?![(\[])")
 
 
@@ -65,13 +66,16 @@ def _add_arguments(function: griffe.Function) -> None:
         known = described(source) | known
     entries = [
         griffe.DocstringParameter(
-            p.name, description=known[p.name], annotation=p.annotation, value=p.default
+            _STARS.get(p.kind, "") + p.name,
+            description=known[p.name],
+            annotation=p.annotation,
+            value=None if p.kind in _STARS else p.default,
         )
         for p in arguments(function)
         if p.name in known
     ]
     sections = function.docstring.parsed
-    if {entry.name for entry in entries} - described(function).keys():
+    if {entry.name.strip("*") for entry in entries} - described(function).keys():
         sections[:] = [s for s in sections if not isinstance(s, griffe.DocstringSectionParameters)]
         sections.insert(1, griffe.DocstringSectionParameters(entries))
 

@@ -99,7 +99,11 @@ def _page(title: str, *entries: str) -> str:
 
 
 def _commands() -> str:
-    command = typer.main.get_command(app)
-    context = typer.Context(command)
-    page = typer.cli.get_docs_for_click(obj=command, ctx=context, name="espjax", title="Commands")
+    group: Any = typer.main.get_command(app)
+    context = typer.Context(group)
+    sections = [
+        typer.cli.get_docs_for_click(obj=command, ctx=context, indent=1, call_prefix="espjax")
+        for command in group.commands.values()
+    ]
+    page = "\n".join(["# Command line", *sections])
     return page.replace("* `--help`: Show this message and exit.\n", "")
