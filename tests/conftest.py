@@ -49,7 +49,7 @@ def cli():
     import types
     from unittest import mock
 
-    from espjax.cli import main
+    from espjax.cli.commands import run
 
     def call(*arguments):
         printed = io.StringIO()
@@ -59,7 +59,7 @@ def cli():
             contextlib.redirect_stderr(printed),
             pytest.raises(SystemExit) as stopped,
         ):
-            main()
+            run()
         code = stopped.value.code
         message = code if isinstance(code, str) else ""
         return types.SimpleNamespace(code=1 if message else code, text=printed.getvalue() + message)

@@ -168,7 +168,7 @@ def test_an_agent_swapped_into_a_preset_does_not_pass_for_it(tiny):
 
 
 def test_importing_and_asking_for_help_do_not_load_jax():
-    code = "import sys, espjax, espjax.cli; espjax.cli.app(['--help'], standalone_mode=False)"
+    code = "import sys; from espjax.cli.commands import app; app(['--help'], standalone_mode=False)"
     check = "; assert 'jax' not in sys.modules and 'pandas' not in sys.modules"
     shown = subprocess.run([sys.executable, "-c", code + check], capture_output=True, text=True)
     assert (shown.returncode, "train" in shown.stdout) == (0, True), shown.stderr

@@ -8,7 +8,7 @@ import typer.cli
 from mkdocs.structure.files import File, Files
 
 import espjax
-from espjax.cli import app
+from espjax.cli.commands import app
 
 # Each page's title and modules. A module without `__all__` lists its public names after a colon.
 PAGES = {

@@ -1,5 +1,7 @@
 """The compilation cache of the command line."""
 
+import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -19,12 +21,13 @@ def use_compilation_cache() -> None:
     show = warnings.showwarning
 
     def drop_damaged_entry(message: Any, *details: Any, **more: Any) -> None:
-        # JAX does not write entries atomically, and never replaces one that a kill cut short.
-        if not str(message).startswith("Error reading persistent compilation cache entry"):
+        # JAX never replaces an entry that a kill or a full disk cut short.
+        if not re.match("Error (reading|writing) persistent compilation cache entry", str(message)):
             return show(message, *details, **more)
         # The warning names only the program, but comes from the frame that caught the error.
         caught = sys.exc_info()[2]
-        if not (caught and (key := caught.tb_frame.f_locals.get("cache_key"))):
+        key = caught and caught.tb_frame.f_locals.get("cache_key")
+        if not (key and os.access(folder, os.W_OK)):
             return show(message, *details, **more)
         return Path(folder, f"{key}-cache").unlink(missing_ok=True)
 

@@ -13,6 +13,7 @@ from espjax.errors import StoreError
 
 if TYPE_CHECKING:
     from espjax.sweeps.file import SweepFile
+    from espjax.training.machine import Machine
     from espjax.tuning.file import TuningFile
 
 
@@ -53,14 +54,14 @@ def slurm(
     from espjax import api
     from espjax.store.folder import LOGS, Folder
     from espjax.store.tuning import TuningFolder
-    from espjax.sweeps.slurm import Resources, minutes, submit
+    from espjax.sweeps.slurm import Resources, minutes, submit, task_machine, wait
 
     pairs = (option.removeprefix("--").partition("=") for option in sbatch or ())
     others = {name: value if equals else True for name, equals, value in pairs}
     resources = Resources(minutes(time), cpus, gpus, memory, partition, requeue, others)
     api.import_modules(imports or ())
     folder = Folder(Folder(out).path.absolute())
-    parsed = _checked(file, folder.path)
+    parsed = _checked(file, folder.path, task_machine(resources, local))
     how = common.Training(folder.path, checkpoint_seconds, keep_buffer, tensorboard, wandb)
     how.trackers()  # a missing library or login is refused before the queue
     train = functools.partial(_train_shard, parsed, folder.path, imports or (), bool(gpus), how)
@@ -72,8 +73,7 @@ def slurm(
             f"Next: espjax status {shlex.quote(str(out))}"
         )
         return
-    for job in jobs:
-        job.wait()
+    wait(jobs)
     if failed := [job for job in jobs if not job.paths.result_pickle.exists() or job.exception()]:
         raise StoreError(f"{len(failed)} of {shards} tasks failed; see {failed[0].paths.stdout}.")
     if (tuning := TuningFolder(out)).exists():
@@ -83,24 +83,24 @@ def slurm(
         output.print_summary(api.load(out), out, imports or ())
 
 
-def _checked(file: Path, out: Path) -> "SweepFile | TuningFile":
+def _checked(file: Path, out: Path, machine: "Machine") -> "SweepFile | TuningFile":
     """Refuse now what would fail in the queue.
 
     The plan is left to the first task to start, as it depends on the devices.
     """
-    from espjax.store.folder import Folder
+    from espjax.store.folder import Folder, Shard
     from espjax.store.tuning import TuningFolder
     from espjax.sweeps.file import SweepFile, read_table
-    from espjax.training.continuation import as_begun, stored_plan
+    from espjax.training.limits import checked_schedule
     from espjax.tuning.file import TuningFile
 
     if "tune" in read_table(file):
         tuning = TuningFile.read(file)
-        tuning.study().continued(TuningFolder(out).record())
+        (study := tuning.study()).continued(TuningFolder(out).record())
+        checked_schedule(study.largest_request(), None, machine, Shard())
         return tuning
-    sweep, folder = SweepFile.read(file), Folder(out)
-    request = as_begun(folder, sweep.request())
-    stored_plan(folder, request).including(request.bases, request.configs, request.seeds)
+    sweep = SweepFile.read(file)
+    checked_schedule(request := sweep.request(), Folder(out), machine, Shard())
     common.note_untuned(request.experiments, sweep.variant)
     return sweep
 

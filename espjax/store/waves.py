@@ -206,7 +206,9 @@ class WaveFolder(WaveRecord):
 
     def has_final_state(self) -> bool:
         """Whether it kept the checkpoint of its end. One that is damaged is refused."""
-        kept = [step for step in self.policy_steps()[-1:] if step in self.checkpoint_steps()]
+        had, stored = self.had(), self.checkpoint_steps()
+        ends = [step for step in self.policy_steps() if step <= had][-1:]
+        kept = [step for step in ends if step in stored]
         for step in kept:
             with _advising(self.path):
                 self._check_arrays("checkpoint", step)

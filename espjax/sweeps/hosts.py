@@ -18,6 +18,9 @@ def joined(coordinator: str, shard: Shard) -> Iterator[None]:
     """Be process I of N. Enter before gymnax is imported.
 
     Nothing is detected: JAX's search for a cluster may query a cloud's metadata service.
+    Shard 0 listens on the coordinator's address alone, unless `JAX_COORDINATOR_BIND_ADDRESS` gives
+    another. Each process waits for the others, however long they take. Hosts that share no file
+    system each store their own runs.
     """
     found = re.fullmatch(r"[\w.:\[\]-]+:(\d{1,5})", coordinator)
     if not (found and 0 < int(found[1]) < 2**16):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from espjax.store.folder import Folder, Shard
 from espjax.store.plan import Wave
 from espjax.training import memory, programs
+from espjax.training.limits import checked_schedule
 from espjax.training.machine import Machine
 from espjax.training.request import Request
 from espjax.training.schedule import Schedule
@@ -33,7 +34,7 @@ class Preview(NamedTuple):
 
 
 def preview(request: Request, folder: Folder | None, shard: Shard) -> Preview:
-    schedule = Schedule(request, folder, Machine.local(), shard)
+    schedule = checked_schedule(request, folder, Machine.local(), shard)
     grouped = collections.defaultdict(list)
     for wave in schedule.own:
         wanted = next(run for run in wave.runs if run in schedule.group_of)

@@ -8,17 +8,23 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from espjax.errors import EspjaxError, InputError
+from espjax.settings import Rule
 from espjax.store import files
-from espjax.training.signals import Stopped
+from espjax.training.machine import Machine
+from espjax.training.signals import Stopped, deferred_stop
 
 # Before the time limit: a chunk, the checkpoints and the requeue have to fit in it.
 _WARNING_SECONDS, _WARNING_SECONDS_PER_GPU = 120, 180
 _GPU_TASK_GB = 32  # of the host's memory: twice the largest checkpoint of a wave
+_LARGEST_CARD = 288 * 2**30  # which GPU a task will get is not known
 _ONE_TASK = {"nodes": "1", "ntasks": "1", "ntasks_per_node": "1"}
 
 
@@ -33,6 +39,32 @@ class Resources:
     partition: str | None = None
     requeues: int = 20  # after reaching the time limit
     sbatch: Mapping[str, str | bool] = dataclasses.field(default_factory=dict)  # these outrank
+
+
+@dataclasses.dataclass(frozen=True)
+class _Node(Machine):
+    """This machine's CPU, with the memory of a task."""
+
+    host_memory: int = 0
+    memory: int | None = None
+    host = "a task, unless --memory gives it more,"
+
+
+def task_machine(resources: Resources, local: bool) -> Machine:
+    """What a task's runs must fit in. Where Slurm chooses the memory, it is this machine's."""
+    here = Machine.local()
+    if local:
+        return here
+    parameters = _parameters(resources, 1)
+    given = parameters | parameters["additional_parameters"]
+    counts = {"mem_per_cpu": given["cpus_per_task"], "mem_per_gpu": resources.gpus or 1, "mem": 1}
+    memory = psutil.virtual_memory().total
+    for name, count in counts.items():
+        if found := re.fullmatch(r"(\d{1,9})([KMGT]?)B?", str(given.get(name)).upper()):
+            each = int(found[1]) * 1024 ** " KMGT".index(found[2] or "M")
+            memory = each * Rule(int, low=1).read("cpus-per-task", count) or sys.maxsize  # 0 is all
+    on_gpu = resources.gpus or any(name.startswith(("gpus", "gres")) for name in resources.sbatch)
+    return _Node(here.devices, here.threads, memory, _LARGEST_CARD if on_gpu else memory)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +97,22 @@ def submit(
 ) -> list[Any]:
     """Have `train("I/N")` called for each shard, and give submitit's jobs.
 
-    The function is pickled with its arguments, so no setting ever enters a shell script.
-    `local` starts the same jobs as processes on this machine.
+    The function is pickled with its arguments, so no setting ever enters a shell script, and
+    later edits to a sweep file do not reach the queued tasks. Slurm warns a task before its time
+    limit, by at most a quarter of that; the `sbatch` option `signal=USR2@SECONDS` sets another
+    warning. With no requeues, Slurm does not requeue a pre-empted task either. A task's memory
+    bounds its waves.
+
+    Args:
+        train: trains one shard, and resumes it when called again.
+        shards: the number of tasks, N.
+        logs: the folder for submitit's scripts and logs.
+        resources: what each task asks for.
+        local: start the jobs as processes on this machine, for `wait`. Those that share a GPU
+            divide its memory.
+
+    Returns:
+        A job for each shard.
     """
     try:
         import cloudpickle
@@ -83,10 +129,25 @@ def submit(
         kind: Any = submitit.LocalExecutor if local else submitit.SlurmExecutor
         executor = kind(logs, max_num_timeout=resources.requeues)
         executor.update_parameters(**_locally(parameters) if local else parameters)
+        # Local jobs inherit this, and would otherwise be killed by Ctrl-C before they have saved.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN) if local else None
         try:
             return executor.map_array(task, [f"{i}/{shards}" for i in range(shards)], environments)
         except submitit.core.utils.FailedJobError as error:
             raise InputError(f"Slurm refused the job: {str(error).strip()}") from error
+        finally:
+            if handler is not None:
+                signal.signal(signal.SIGINT, handler)
+
+
+def wait(jobs: Sequence[Any]) -> None:
+    """Wait for local jobs. A signal to stop lets them save first."""
+    with deferred_stop() as stop:
+        while running := [job for job in jobs if not job.done()]:
+            # Again and again, as a task that is still importing lets it pass.
+            for job in running if stop.is_set() else ():
+                os.kill(int(job.job_id), signal.SIGTERM)  # the id is that of its process
+            time.sleep(0.2)
 
 
 def local_gpus(shards: int, each: int | None) -> list[dict[str, str]]:

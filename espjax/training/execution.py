@@ -2,11 +2,15 @@
 
 import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
+
+from espjax.errors import InputError
 from espjax.store.folder import Folder, Shard
 from espjax.store.waves import WaveRecord
+from espjax.training.limits import checked_schedule
 from espjax.training.machine import Machine, versions
 from espjax.training.progress import Progress
 from espjax.training.request import Request
@@ -21,7 +25,9 @@ def execute(
     """Train what is missing. Gives the schedule, and the records of all the plan's waves."""
     machine = Machine.local()
     machine.check_allocation()
-    schedule = Schedule(request, folder, machine, shard)  # errors come before the folder is touched
+    schedule = checked_schedule(  # errors come before the folder is touched
+        request, folder, machine, shard, progress=options.progress, in_memory=folder is None
+    )
     if folder is None:
         return schedule, _train(schedule, None, options, threading.Event())
     # The claim ends before a signal is passed on, so that a requeued job finds it free.
@@ -45,7 +51,7 @@ def _train(
     steps = sum(runs * loop.iterations * loop.iteration_steps for runs, loop in loops)
     with (
         Progress(steps, options.progress) as progress,
-        ThreadPoolExecutor(schedule.machine.threads) as pool,
+        _workers(schedule.machine) as pool,
     ):
         progress.say(_announcement(schedule))
         trainer = Trainer(schedule, folder, options, progress, stop, pool)
@@ -53,6 +59,22 @@ def _train(
         if stop.is_set():
             progress.say("Stopped and saved. Repeat the command to go on.")
     return trainer.records
+
+
+@contextlib.contextmanager
+def _workers(machine: Machine) -> Iterator[ThreadPoolExecutor]:
+    pool = ThreadPoolExecutor(machine.threads)
+    try:
+        yield pool
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
+            raise
+        raise InputError(
+            f"The memory of {machine} ran out, though the runs seemed to fit. Stop other programs "
+            "that hold it, or make the runs smaller."
+        ) from error
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # a call into XLA cannot be interrupted
 
 
 def _announcement(schedule: Schedule) -> str:

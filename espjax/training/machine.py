@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import psutil
@@ -27,6 +27,7 @@ _A_YEAR_MS, _barriers = 365 * 86_400_000, itertools.count()
 class Machine:
     devices: tuple[jax.Device, ...]
     threads: int  # calls under way at once: the cores of a lone CPU device, else one for each
+    host: ClassVar[str] = "this host"  # as messages call it
 
     @classmethod
     def local(cls) -> "Machine":
@@ -44,7 +45,7 @@ class Machine:
 
     @functools.cached_property
     def host_memory(self) -> int:
-        return min([psutil.virtual_memory().total, *memory_limits()])
+        return min([psutil.virtual_memory().total, *memory_limits(), *_left_by_ulimit()])
 
     @functools.cached_property
     def memory(self) -> int | None:
@@ -106,6 +107,16 @@ def memory_limits(root: Path = Path("/")) -> Iterator[int]:
             path = root / "sys/fs/cgroup" / kind / level / _LIMIT_FILES[kind]
             if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
                 yield int(limit)
+
+
+def _left_by_ulimit() -> Iterator[int]:
+    """What `ulimit -v` and `-d` leave. They count address space, of which JAX holds gigabytes."""
+    if psutil.LINUX:
+        process = psutil.Process()
+        used = process.memory_info()
+        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                yield max(0, limit - taken)
 
 
 def versions() -> dict[str, str]:

@@ -2,11 +2,11 @@
 
 import collections
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.extend.core
-import numpy as np
 
 from espjax import repeatable
 from espjax.errors import InputError
@@ -19,6 +19,14 @@ from espjax.training.machine import Machine
 _LARGEST_CHECKPOINT = 16 * 2**30
 _WIDEST = 65_535  # the fused kernel has an axis of CUDA's grid for the runs
 _SMALL_CARD = 6 * 2**30  # what is planned for where a device does not tell
+_MOST_FUSED = 100  # an estimate this many times too large is not worth a compilation
+# The settings that make a run large, and each of its programs.
+_OF_THE_STATE = ("loop.buffer_size", "loop.num_envs", "agent.hidden")
+_TASKS = {
+    "to start": _OF_THE_STATE,
+    "to train": ("loop.batch_size", "loop.rollout_length", "loop.num_envs", "agent.hidden"),
+    "to be evaluated": ("loop.eval_episodes",),
+}
 
 
 def state_bytes(experiment: Experiment) -> int:
@@ -27,42 +35,61 @@ def state_bytes(experiment: Experiment) -> int:
 
 def run_bytes(experiment: Experiment, machine: Machine) -> int:
     """A generous estimate of one run's share of a wave: its state, room for a copy, and work."""
-    state = state_bytes(experiment)
-    # A CPU works on only a few runs of a wave at a time, an accelerator on all of them.
-    return 2 * state + (state if machine.is_cpu else working_bytes(experiment, machine.platform))
+    return 2 * state_bytes(experiment) + working_bytes(experiment, machine.platform)
 
 
 def capacity(experiment: Experiment, machine: Machine) -> int:
-    """How many runs like this one fit in a wave."""
-    state = state_bytes(experiment)
-    smallest = min(machine.host_memory, machine.memory or machine.host_memory)
-    if state * 2 > smallest:
-        buffered = "loop.buffer_size" in experiment.settings
-        raise InputError(
-            f"One run needs twice its state of {state / 2**30:,.1f} GiB, and "
-            f"{'this host' if smallest == machine.host_memory else 'a device here'} has "
-            f"{smallest / 2**30:,.1f} GiB of memory; lower "
-            f"{'loop.buffer_size, ' * buffered}loop.num_envs or agent.hidden."
-        )
-    fitting = (machine.memory or _SMALL_CARD) // run_bytes(experiment, machine)
+    """How many runs like this one fit in a wave. An `InputError` if none does."""
+    state, on_device = state_bytes(experiment), machine.memory or machine.host_memory
+    if state * 2 > (smallest := min(machine.host_memory, on_device)):
+        need = f"One run needs twice its state of {gib(state)}"
+        raise _too_large(need, smallest, machine, experiment, _OF_THE_STATE)
+    if (share := run_bytes(experiment, machine)) > on_device:
+        _check_work(experiment, machine, on_device)
     # A resume reads a whole checkpoint into the host's memory, one wave at a time.
     storable = min(machine.host_memory // 2, _LARGEST_CHECKPOINT) // state
-    return max(1, min(fitting, storable, _WIDEST))
+    return max(1, min((machine.memory or _SMALL_CARD) // share, storable, _WIDEST))
 
 
 def working_bytes(experiment: Experiment, platform: str) -> int:
-    """The most that an iteration holds at once beside its state, if nothing were fused."""
+    """The most that a run holds at once beside its state, if nothing were fused."""
     pace = programs.pace_of([experiment], platform)
-    return _working_bytes(programs.signature(experiment), platform, pace)
+    return max(_working_bytes(programs.signature(experiment), platform, pace))
 
 
-@functools.lru_cache(maxsize=256)
-def _working_bytes(signature: tuple, platform: str, pace: Pace) -> int:
-    inputs, loop = programs.shapes(signature)
-    carry = jax.eval_shape(programs.start, inputs, loop)
-    advance = functools.partial(programs.advance, pace=pace)
-    traced = jax.make_jaxpr(advance)(carry, inputs, loop, np.int32(0), np.int32(1))
-    state = {(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(carry)}  # updated in place
+def gib(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB"
+
+
+def _check_work(experiment: Experiment, machine: Machine, limit: int) -> None:
+    """The estimate ignores fusion, so XLA is asked before a run that might fit is refused."""
+    pace = programs.pace_of([experiment], machine.platform)
+    needs = _working_bytes(programs.signature(experiment), machine.platform, pace)
+    if max(needs) < _MOST_FUSED * limit:
+        compiled = programs.compiled(experiment, 1, machine.devices[0], False, pace)
+        futures = compiled.start, compiled.advance, compiled.evaluate
+        found: list[Any] = [future.result().memory_analysis() for future in futures]
+        needs = [state_bytes(experiment) + each.temp_size_in_bytes for each in found]
+    for need, (task, causes) in zip(needs, _TASKS.items(), strict=True):
+        if need > limit:
+            raise _too_large(
+                f"One run needs {gib(need)} {task}", limit, machine, experiment, causes
+            )
+
+
+def _too_large(
+    need: str, limit: int, machine: Machine, experiment: Experiment, causes: Sequence[str]
+) -> InputError:
+    own = [path for path in causes if path in experiment.settings]
+    place = machine.host if limit == machine.host_memory else "a device"
+    return InputError(f"{need}, and {place} has {gib(limit)} of memory; lower {' or '.join(own)}.")
+
+
+@functools.cache
+def _working_bytes(signature: tuple, platform: str, pace: Pace) -> list[int]:
+    """For each of `_TASKS`."""
+    jaxprs = programs.jaxprs(signature, pace)
+    state = {(leaf.shape, leaf.dtype) for leaf in jaxprs[0].out_avals}  # updated in place
 
     def size(variable: Any) -> int:
         kind = getattr(variable.aval, "shape", ()), getattr(variable.aval, "dtype", None)
@@ -84,4 +111,4 @@ def _working_bytes(signature: tuple, platform: str, pace: Pace) -> int:
             live -= freed[index]
         return most
 
-    return peak(traced.jaxpr)
+    return [peak(each.jaxpr) for each in jaxprs]

@@ -57,8 +57,10 @@ def advance(
     return loop.advance(*inputs, carry, first, stop, pace)
 
 
-def evaluate(carry: Carry, inputs: Inputs, loop: Loop, iteration: jax.Array) -> tuple[Carry, Info]:
-    return loop.evaluate(*inputs, carry, iteration)
+def evaluate(carry: Carry, inputs: Inputs, loop: Loop, iteration: jax.Array) -> tuple[dict, Info]:
+    """It gives only the parts of the carry that change, and leaves the old one whole."""
+    after, report = loop.evaluate(*inputs, carry, iteration)
+    return {name: getattr(after, name) for name in ("tally", "totals", "goals")}, report
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -121,13 +123,30 @@ def shapes(signature: tuple) -> tuple[Inputs, Loop]:
     return jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*kind) for kind in kinds])
 
 
-_traced_start = jax.jit(start)  # one trace gives the shapes and the program
+def jaxprs(signature: tuple, pace: Pace) -> list[Any]:
+    """Those of one run's start, advance and evaluate."""
+    (inputs, loop), carry = shapes(signature), _stacked(_carry_shapes(signature))
+    return [
+        _traced_start.trace(inputs, loop).jaxpr,
+        _traced_advance.trace(carry, inputs, loop, _ITERATION, _ITERATION, pace).jaxpr,
+        _traced_evaluate.trace(carry, inputs, loop, _ITERATION).jaxpr,
+    ]
+
+
+def _stacked(one: PyTree, *leading: int) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype), one)
+
+
+# One trace of each gives the shapes, the estimate of memory and the program of any width.
+_traced_start = jax.jit(start)
+_traced_advance = jax.jit(advance, static_argnums=5, inline=True)
+_traced_evaluate = jax.jit(evaluate, inline=True)
 # A batched QR, as in an orthogonal initialiser, waits for XLA's CPU threads from inside one of
 # them. As many of those at once as there are cores is a deadlock, so on a CPU runs start in turn.
 _start_in_turn = jax.custom_batching.sequential_vmap(_traced_start)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.cache
 def _carry_shapes(signature: tuple) -> Carry:
     return _traced_start.eval_shape(*shapes(signature))
 
@@ -136,11 +155,8 @@ def _carry_shapes(signature: tuple) -> Carry:
 def _compiled(
     signature: tuple, width: int, device: jax.Device, fused: bool, pace: Pace
 ) -> Programs:
-    def stacked(one: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype), one)
-
     inputs, loop = shapes(signature)
-    inputs, carry = stacked(inputs), stacked(_carry_shapes(signature))
+    inputs, carry = _stacked(inputs, width), _stacked(_carry_shapes(signature), width)
     place, is_cpu = jax.sharding.make_single_device_sharding(device), device.platform == "cpu"
     pool = ThreadPoolExecutor(min(3, cores()))
 
@@ -150,7 +166,7 @@ def _compiled(
             in_shardings=place,
             out_shardings=place,
             static_argnums=(len(own) + len(shared) - 1,) if shared[-1] is pace else (),
-            donate_argnums=(0,) if own[0] is carry else (),
+            donate_argnums=(0,) if fn is _traced_advance else (),
         ).trace(*own, *shared)
         options = repeatable.options(traced.jaxpr, device.platform)
         return pool.submit(
@@ -158,8 +174,10 @@ def _compiled(
         )
 
     with using_kernel(fused):
-        advancing = compiling(advance, (carry, inputs), (loop, _ITERATION, _ITERATION, pace))
+        advancing = compiling(
+            _traced_advance, (carry, inputs), (loop, _ITERATION, _ITERATION, pace)
+        )
     starting = compiling(_start_in_turn if is_cpu else _traced_start, (inputs,), (loop,), **_BRIEF)
-    evaluating = compiling(evaluate, (carry, inputs), (loop, _ITERATION), **_BRIEF)
+    evaluating = compiling(_traced_evaluate, (carry, inputs), (loop, _ITERATION), **_BRIEF)
     pool.shutdown(wait=False)
     return Programs(starting, advancing, evaluating, carry)

@@ -19,7 +19,7 @@ class Stopped(KeyboardInterrupt):
 def deferred_stop() -> Iterator[threading.Event]:
     """Inside, a stop signal only sets the event. On leaving, it gets the handler it had before.
 
-    A second Ctrl-C does not wait.
+    A second Ctrl-C leaves at once, without saving.
     """
     asked, received = threading.Event(), []
     if threading.current_thread() is not threading.main_thread():
@@ -38,6 +38,8 @@ def deferred_stop() -> Iterator[threading.Event]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if signal.SIGINT in received and previous[signal.SIGINT] is signal.SIG_DFL:
+            signal.raise_signal(signal.SIGINT)  # also after an exception, or the exit waits for XLA
     for number in dict.fromkeys(received):  # submitit ignores SIGTERM, and requeues on SIGUSR2
         signal.raise_signal(number)
     if received:

@@ -28,7 +28,12 @@ from espjax.training.schedule import Schedule
 from espjax.training.wave import LiveWave
 
 _CHUNK_SECONDS = 1.0
+_SECONDS_BETWEEN_LOOKS = 0.1  # for a request to stop
 _Training = Iterator[list[Future]]  # it goes on when these are done
+
+
+class _Dispensable(list[Future]):
+    """Work that a job which is asked to stop does not wait for."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,20 +72,26 @@ class _Log:
         if saved := record.resume():
             wave.restore(saved.step, saved.seconds, saved.carry)
             self.rows += [saved.curves] if len(saved.curves) else []
-        self._saved_step, self._published = wave.step, record.last_step()
+        self._saved, self._published = (wave.step, self.evaluated), record.last_step()
+        self.kept = {step for step in record.policy_steps() if step <= wave.step}
+
+    @property
+    def evaluated(self) -> int:
+        """The step of the latest rows, or -1."""
+        return self.rows[-1]["step"].iloc[-1] if self.rows else -1
 
     def publish(self) -> None:
         # Steps since the last checkpoint come again. Until then the stored curves are the longer.
-        if self.rows and self.rows[-1]["step"].iloc[-1] >= self._published:
+        if self.rows and self.evaluated >= self._published:
             self.rows = [pd.concat(self.rows, ignore_index=True)]
             self._record.save_curves(self.rows[0])
         self._merge()
 
     def checkpoint(self) -> None:
-        if (step := self._wave.step) > self._saved_step:
+        if (step := self._wave.step) and (step, self.evaluated) > self._saved:
             curves = pd.concat(self.rows) if self.rows else pd.DataFrame()
             self._record.save_checkpoint(step, self._wave.seconds, self._wave.arrays(), curves)
-            self._saved_step = step
+            self._saved = step, self.evaluated
             self.publish()
 
 
@@ -107,7 +118,8 @@ class Trainer:
                     break
                 own, free = free[:count], free[count:]
                 running[self._train(waiting.popleft(), own)] = own, []
-            for training in _ready({each: futures for each, (_, futures) in running.items()}):
+            awaited = {each: futures for each, (_, futures) in running.items()}
+            for training in _ready(awaited, self.stop):
                 own, _ = running.pop(training)
                 if futures := next(training, None):
                     running[training] = own, futures
@@ -117,7 +129,9 @@ class Trainer:
     def _train(self, planned: Wave, devices: Sequence[jax.Device]) -> _Training:
         planned = self._with_network(planned, devices[0])
         wave = LiveWave(planned, self.schedule, devices, self.pool)
-        yield wave.compiling()
+        yield _Dispensable(wave.compiling())
+        if self.stop.is_set():
+            return
         record = self.schedule.records.get(wave.runs[0]) or (
             self.folder.new_wave(wave.runs, self.schedule.plan)
             if self.folder
@@ -126,7 +140,9 @@ class Trainer:
         self.records.append(record)
         log = _Log(wave, record, self._merge)
         if not wave.step:
-            yield wave.start()
+            yield _Dispensable(wave.start())
+        if self.stop.is_set():
+            return
         self.progress.resumed(wave.step * len(wave.runs))
         yield from self._to_the_end(wave, record, log)
 
@@ -138,10 +154,8 @@ class Trainer:
         snapshots = _spaced(loop.iterations, loop.snapshots + 1)  # the last is the final policy
         saving = _Interval(self.options.checkpoint_seconds, sharers)
         publishing, chunk = _Interval(2.0, sharers), 1
-        done = wave.iteration or -1  # a checkpoint comes after all that was due at its step
-        for pause in sorted(point for point in evaluations | snapshots if point > done):
+        for pause in sorted(point for point in evaluations | snapshots if point >= wave.iteration):
             while wave.iteration < pause:
-                # Checkpoints come only here, where all that was due at this step is done.
                 if self.stop.is_set():
                     log.checkpoint()
                     return
@@ -151,13 +165,16 @@ class Trainer:
                 yield wave.advance(wave.iteration + count)
                 self.progress.advanced(count * loop.iteration_steps * len(wave.runs), began)
                 chunk = _next_chunk(chunk, count, time.perf_counter() - began)
-            if pause in evaluations:
+            if pause in evaluations and wave.step > log.evaluated:
                 seconds = wave.seconds
-                yield (reports := wave.evaluate())
-                log.rows.append(wave.table([report.result() for report in reports], seconds))
+                yield (reports := _Dispensable(wave.evaluate()))
+                if not all(report.done() for report in reports):
+                    log.checkpoint()  # the resume begins with this evaluation
+                    return
+                log.rows.append(wave.accept([report.result() for report in reports], seconds))
                 self._show(log.rows[-1])
                 publishing.maybe(log.publish)
-            if pause in snapshots:
+            if pause in snapshots and wave.step not in log.kept:
                 record.save_policy(wave.step, wave.arrays(lambda carry: carry.agent))
         if self.options.keep_buffer:
             log.checkpoint()
@@ -200,7 +217,7 @@ class Trainer:
             self.options.callback(self.schedule.plan.describe(rows["run"]).merge(rows, on="run"))
 
 
-def _ready(awaited: dict[_Training, list[Future]]) -> list[_Training]:
+def _ready(awaited: dict[_Training, list[Future]], stop: threading.Event) -> list[_Training]:
     """Wait until some have all that they asked for. An error on another thread is raised here."""
     while True:
         pending = {future for own in awaited.values() for future in own if not future.done()}
@@ -208,8 +225,12 @@ def _ready(awaited: dict[_Training, list[Future]]) -> list[_Training]:
             for future in (future for training in ready for future in awaited[training]):
                 future.result()
             return ready
+        if stop.is_set() and (
+            ready := [t for t in awaited if isinstance(awaited[t], _Dispensable)]
+        ):
+            return ready
         until = "ALL_COMPLETED" if len(awaited) == 1 else "FIRST_COMPLETED"
-        concurrent.futures.wait(pending, return_when=until)
+        concurrent.futures.wait(pending, _SECONDS_BETWEEN_LOOKS, return_when=until)
 
 
 def _next_chunk(chunk: int, iterations: int, seconds: float) -> int:

@@ -23,6 +23,7 @@ from espjax.training.schedule import Schedule
 from espjax.types import PyTree
 
 _PIECE_BYTES = 2**26  # of an array, fetched from its device at a time
+Evaluation = tuple[dict[str, PyTree], Arrays]  # the parts of the carry that change, and columns
 
 
 @dataclasses.dataclass
@@ -91,16 +92,21 @@ class LiveWave:
             lambda vmap: vmap.programs.advance.result()(vmap.carry, *vmap.arguments, *span)
         )
 
-    def evaluate(self) -> list[Future[Arrays]]:
-        def report(vmap: _Vmap) -> Arrays:
+    def evaluate(self) -> list[Future[Evaluation]]:
+        """Nothing changes until `accept`, so the wave can be saved without waiting for these."""
+
+        def report(vmap: _Vmap) -> Evaluation:
             arguments = vmap.carry, *vmap.arguments, np.int32(self.iteration)
-            vmap.carry, info = vmap.programs.evaluate.result()(*arguments)
-            return {name: column[: len(vmap.rows)] for name, column in to_arrays(info).items()}
+            changes, info = vmap.programs.evaluate.result()(*arguments)
+            return changes, {k: column[: len(vmap.rows)] for k, column in to_arrays(info).items()}
 
         return [self._pool.submit(report, vmap) for vmap in self._vmaps]
 
-    def table(self, reports: Sequence[Arrays], seconds: float) -> pd.DataFrame:
-        """What `evaluate` found, as a row of the curves for each run."""
+    def accept(self, evaluations: Sequence[Evaluation], seconds: float) -> pd.DataFrame:
+        """Take over what `evaluate` changed, and give a row of the curves for each run."""
+        for vmap, (changes, _) in zip(self._vmaps, evaluations, strict=True):
+            vmap.carry = vmap.carry.replace(**changes)
+        reports = [report for _, report in evaluations]
         columns = {name: np.concatenate([part[name] for part in reports]) for name in reports[0]}
         # Through its shortest decimal form, so that a value reads the same in memory and in CSV.
         plain = {

@@ -12,6 +12,7 @@ from espjax.experiment import Experiment
 from espjax.runs import Runs
 from espjax.store.folder import Shard
 from espjax.store.tuning import BEST, TuningFolder, rung_name
+from espjax.training.limits import checked_schedule
 from espjax.training.machine import Machine
 from espjax.training.progress import Progress
 from espjax.training.request import Request
@@ -29,7 +30,9 @@ class Tuned(NamedTuple):
 
 
 def run(study: Study, folder: TuningFolder | None, options: Options, shard: Shard) -> Tuned:
-    Machine.local().check_allocation()
+    (machine := Machine.local()).check_allocation()
+    if folder is None or not folder.exists():
+        checked_schedule(study.largest_request(), None, machine, shard, progress=options.progress)
     with contextlib.ExitStack() as claim:
         if folder is not None:
             study.continued(folder.record())  # errors come before the folder is touched

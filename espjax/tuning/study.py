@@ -89,6 +89,10 @@ class Study:
         """Whole runs of this many steps, with their share of the evaluations."""
         return self._request(map(self.point, draws), steps)
 
+    def largest_request(self) -> Request:
+        """The first trials at the full budget. If these fit in memory, so does each rung."""
+        return self.request(self.draws(1), self.record.rungs[-1])
+
     def _request(self, points: Iterable[Point], steps: int) -> Request:
         loop = self.experiment.loop
         evaluations = math.ceil(loop.evaluations * steps / loop.steps)
