@@ -25,8 +25,7 @@ def preset_experiments():
         tuned = {env for name in names for env in fnmatch.filter(registry.names(), name)}
         tuned.add("Pendulum-v1" if algorithm == "sac" else "CartPole-v1")
         if hasattr(agent, "hidden") and algorithm != "dqn_full":  # which has ESP-DQN's networks
-            made = (espjax.preset(algorithm, env) for env in sorted(tuned))
-            yield from (experiment for experiment in made if not experiment.agent.layer_norm)
+            yield from (espjax.preset(algorithm, env) for env in sorted(tuned))
 
 
 def stacks_of(experiment):
@@ -40,7 +39,8 @@ def stacks_of(experiment):
         activation = "relu" if {"combiner", "baseline"} & {*path} else agent.activation
         sizes = shapes[0][0], *(shape[1] for shape in shapes)
         is_flat_image = "MinAtar" in experiment.env.name and not agent.channels
-        yield Use(activation, sizes, batch, binary=is_flat_image)
+        layer_norm = (*path, "layer_0", "scale") in arrays
+        yield Use(activation, sizes, batch, binary=is_flat_image, layer_norm=layer_norm)
 
 
 def lowered_for_cuda(use):
@@ -57,7 +57,7 @@ def lowered_for_cuda(use):
 
 def test_the_kernel_lowers_for_cuda_at_the_sizes_of_every_preset():
     stacks = {use for experiment in preset_experiments() for use in stacks_of(experiment)}
-    assert len(stacks) > 20
+    assert len(stacks) > 20 and any(use.layer_norm for use in stacks)
     for use in sorted(stacks):
         text = lowered_for_cuda(use)
         assert text.count("custom_call @mosaic_gpu") == 2, use
@@ -66,9 +66,13 @@ def test_the_kernel_lowers_for_cuda_at_the_sizes_of_every_preset():
         assert use.binary or "stablehlo.convert" not in text, use
 
 
-@pytest.mark.parametrize("hidden", [(256, 256), (256, 256, 256), (1,)])
-def test_the_largest_and_smallest_stacks_fit_in_shared_memory(hidden):
-    assert "mosaic_gpu" in lowered_for_cuda(Use("swish", (1000, *hidden, 300), 333))
+@pytest.mark.parametrize(
+    ("hidden", "layer_norm"),
+    [((256, 256), False), ((256, 256, 256), False), ((1,), False), ((256, 256, 256), True)],
+)
+def test_the_largest_and_smallest_stacks_fit_in_shared_memory(hidden, layer_norm):
+    use = Use("swish", (1000, *hidden, 300), 333, layer_norm=layer_norm)
+    assert "mosaic_gpu" in lowered_for_cuda(use)
 
 
 def traced_uses(network, inputs):
@@ -112,9 +116,13 @@ def test_a_trace_of_one_path_never_serves_the_other():
             assert ("dot_general" in str(apply.trace(params, inputs).jaxpr)) != enabled
 
 
-def test_the_check_finds_the_stacks_of_an_update(tiny):
-    experiment = tiny("dqn").set({"loop.batch_size": 32, "agent.dueling": False})
-    forward = Use("relu", (4, 16, 2), 32)
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_the_check_finds_the_stacks_of_an_update(tiny, layer_norm):
+    changes = {"loop.batch_size": 32, "agent.dueling": False, "agent.layer_norm": layer_norm}
+    experiment, forward = (
+        tiny("dqn").set(changes),
+        Use("relu", (4, 16, 2), 32, layer_norm=layer_norm),
+    )
     assert kernel.uses(programs.signature(experiment)) == {forward, forward._replace(backward=True)}
 
 

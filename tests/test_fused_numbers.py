@@ -65,16 +65,30 @@ def activate(name, z):
     return z * gate, gate + z * gate * (1 - gate)
 
 
+def normalize(layer, sums):
+    """Layer norm's outputs, and the Jacobian [rows, units, units] of its standardised values."""
+    size, deviation = sums.shape[1], np.sqrt(sums.var(axis=1, keepdims=True) + 1e-6)
+    standard = (sums - sums.mean(axis=1, keepdims=True)) / deviation
+    jacobian = np.eye(size) - (1 + standard[:, :, None] * standard[:, None, :]) / size
+    return standard * layer["scale"] + layer["offset"], (standard, jacobian / deviation[..., None])
+
+
 def backpropagate(activation, params, inputs, cotangents):
     params, inputs, pulled = jax.tree.map(np.float64, (params, inputs, cotangents))
-    values, slopes = [inputs], [1]
-    for layer in params.values():
+    values, slopes, norms = [inputs], [1], {}
+    for name, layer in params.items():
         outputs = values[-1] @ layer["kernel"] + layer["bias"]
+        if "scale" in layer:
+            outputs, norms[name] = normalize(layer, outputs)
         value, slope = activate(activation, outputs)
         values, slopes = [*values, value], [*slopes, slope]
-    gradients = {}
+    gradients = {name: {} for name in params}
     for index, (name, layer) in reversed(list(enumerate(params.items()))):
-        gradients[name] = {"kernel": values[index].T @ pulled, "bias": pulled.sum(axis=0)}
+        if name in norms:
+            standard, jacobian = norms[name]
+            gradients[name] = {"scale": (pulled * standard).sum(0), "offset": pulled.sum(0)}
+            pulled = np.einsum("ri,rij->rj", pulled * layer["scale"], jacobian)
+        gradients[name] |= {"kernel": values[index].T @ pulled, "bias": pulled.sum(axis=0)}
         pulled = pulled @ layer["kernel"].T * slopes[index]
     return outputs, gradients, pulled
 
@@ -107,6 +121,8 @@ def assert_close(found, exact, axis=None):
         (Use("tanh", (7, 32, 1), 150), 1),  # the second block is partly empty
         (Use("relu", (132, 100, 19, 67), 40), 1),  # no tile is whole
         (Use("swish", (6, 256, 80, 208, 3), 48), 1),  # shared memory holds only 32 rows
+        (Use("relu", (4, 64, 5, 2), 150, layer_norm=True), 2),  # mostly padding, in units and rows
+        (Use("swish", (70, 100, 200, 3), 40, layer_norm=True), 1),  # means run over several tiles
     ],
 )
 def test_outputs_and_gradients_are_right(use, seeds):
@@ -147,6 +163,19 @@ def test_smooth_activations_saturate_without_overflow(activation):
     assert_close(of_seed(0, found), backpropagate(activation, *of_seed(0, case)))
 
 
+def test_layer_norm_is_right_where_the_mean_or_its_epsilon_dwarfs_the_variance():
+    use = Use("tanh", (4, 20, 2), 32, layer_norm=True)
+    params, _, _ = case = comparison.draw(use, 3)
+    first = params["layer_0"]
+    first["bias"][0] += 30
+    for seed, scale in (1, 1e-4), (2, 1e12):
+        first["kernel"][seed] *= scale
+        first["bias"][seed] *= scale
+    found = run_kernel(use, case)
+    for seed in range(3):
+        assert_close(of_seed(seed, found), backpropagate("tanh", *of_seed(seed, case)))
+
+
 def test_boolean_inputs_count_as_zero_and_one():
     use = Use("relu", (70, 16, 2), 32, binary=True)
     case = of_seed(0, comparison.draw(use, 1))
@@ -175,7 +204,7 @@ def test_a_gradient_through_a_vmap_with_shared_layers_sums_over_it():
 
 def test_a_run_gets_the_kernel_only_if_it_agrees_with_the_plain_network(tiny, monkeypatch, caplog):
     device = jax.devices()[0] if ON_HOPPER else jax.devices("cpu")[0]
-    use = Use("relu", (4, 16, 2), 32, backward=True)
+    use = Use("relu", (4, 16, 2), 32, backward=True, layer_norm=True)
     monkeypatch.setattr(fused, "runs_on", lambda device: True)
     monkeypatch.setattr(kernel, "uses", lambda signature: frozenset([use]))
 

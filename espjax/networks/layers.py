@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from espjax.networks import fused, own
+from espjax.networks.fused.stack import EPSILON
 from espjax.types import PyTree
 
 ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh, "swish": nn.swish, "gelu": nn.gelu, "elu": nn.elu}
 """The activation functions, by name."""
+_PARTS = "kernel", "bias", "scale", "offset"
 _WINDOW = 3
 _LARGE = 2**16  # beyond the cache, a separate transpose costs more than it saves
 _THIN = 16  # with fewer outputs than this, transposing δ is much cheaper than transposing x
@@ -51,24 +53,22 @@ class MLP(nn.Module):
             inputs: [..., inputs].
         """
         sizes, layers = (inputs.shape[-1], *self.hidden, self.outputs), []
-        norms = []
         for index, shape in enumerate(itertools.pairwise(sizes)):
             name, is_last = f"layer_{index}", index == len(self.hidden)
             if self.is_initializing():
                 gain = self.output_gain if is_last else _hidden_gain(self.output_gain)
                 _Weights(gain, self.layer_norm and not is_last, name=name)(*shape)
             layer: PyTree = self.get_variable("params", name)
-            layers.append((layer["kernel"], layer["bias"]))
-            norms.append((layer["scale"], layer["offset"]) if "scale" in layer else ())
+            layers.append(tuple(layer[part] for part in _PARTS if part in layer))
 
         rows = inputs.reshape(-1, sizes[0])
-        if fused.MODE.value and not self.layer_norm and fused.covers(self.activation, layers, rows):
+        if fused.MODE.value and fused.covers(self.activation, layers, rows):
             rows = fused.layer_stack(self.activation, layers, rows)
         else:
             rows = rows.astype(jnp.float32) if rows.dtype == bool else rows
             dense = normalized if self.layer_norm else affine
-            for layer, norm in zip(layers[:-1], norms, strict=False):
-                rows = ACTIVATIONS[self.activation](dense(rows, *layer, *norm))
+            for layer in layers[:-1]:
+                rows = ACTIVATIONS[self.activation](dense(rows, *layer))
             rows = affine(rows, *layers[-1])
         return rows.reshape(*inputs.shape[:-1], self.outputs)
 
@@ -173,7 +173,7 @@ def normalized(
         outputs = affine(inputs, kernel, bias)
         centred = outputs - outputs.mean(axis=1, keepdims=True)
     variance = jnp.mean(centred**2, axis=1, keepdims=True)
-    return centred * jax.lax.rsqrt(variance + 1e-6) * scale + offset
+    return centred * jax.lax.rsqrt(variance + EPSILON) * scale + offset
 
 
 @jax.custom_jvp  # not `custom_vjp`, which would rule out forward mode

@@ -2,6 +2,12 @@
 
 It is an ordinary function with a reverse-mode derivative, and `vmap` gives each seed its own
 blocks of threads. The kernels are imported on use, since they load JAX's GPU compiler.
+
+It reads float32 parameters as they are stored, so runs open and act anywhere, and booleans as
+bytes. Each factor of a product is split into two bfloat16 numbers, and three products on the
+tensor cores are summed in float32. That keeps 16 significant bits, where XLA's default keeps 11,
+and all of float32's range. The backward pass keeps the slopes of `tanh` and `swish`, and layer
+norm's standardised values, in float16.
 """
 
 import contextlib
@@ -18,7 +24,17 @@ _MIN_BATCH, _MAX_WIDTH, _MAX_HIDDEN = 32, 256, 3
 
 
 def using_kernel(enabled: bool) -> contextlib.AbstractContextManager:
-    """Networks that this thread traces within the context use the kernel, or do not."""
+    """A context within which the networks that this thread traces use the kernel, or do not.
+
+    Training chooses for itself. In a loop of your own the kernel is off unless you enter this,
+    which makes no check of the device or of the results.
+
+    Args:
+        enabled: Whether the stacks that the kernel covers take it.
+
+    Returns:
+        The context manager.
+    """
     return MODE(bool(enabled))
 
 
@@ -89,7 +105,8 @@ layer_stack.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _use(activation: str, layers: Layers, inputs: jax.Array, **gives: bool) -> Use:
-    use = Use(activation, sizes_of(layers), len(inputs), binary=inputs.dtype == bool, **gives)
+    kinds = {"binary": inputs.dtype == bool, "layer_norm": len(layers[0]) > 2}
+    use = Use(activation, sizes_of(layers), len(inputs), **kinds, **gives)
     if isinstance(MODE.value, _Record):
         MODE.value.uses.add(use)
     return use

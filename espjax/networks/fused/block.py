@@ -4,6 +4,7 @@ Their activations stay in shared memory, as [units, rows]. Weights pass through 
 at a time, as the left factor of each product, so their size is no limit.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -11,16 +12,18 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from espjax.networks.fused.memory import Ref
+from espjax.networks.fused.norm import Norm
 from espjax.networks.fused.stack import Layers
 from espjax.networks.fused.tiles import (
     TILE,
     Factor,
     Index,
     Matrix,
+    Tiles,
     each_tile,
     extent,
+    per_unit,
     product,
-    spread,
 )
 
 
@@ -45,8 +48,10 @@ ACTIVATIONS: dict[str, Callable] = {"relu": _relu, "tanh": _tanh, "swish": _swis
 class _Resident:
     """A hidden layer's activations, and later their cotangents, in shared memory."""
 
-    def __init__(self, size: int, values: Ref, slopes: Ref = None):
-        self.size, self.values, self.slopes = size, values, slopes
+    def __init__(self, layer: Sequence[Ref], values: Ref, slopes: Ref = None, standard: Ref = None):
+        _, bias, *norm = layer
+        self.size, self.values, self.slopes = bias.shape[0], values, slopes
+        self.norm = Norm(norm, self.whole, values.shape[-1], standard) if norm else None
 
     def whole(self, tile: Index) -> Factor:
         """[64 units, rows]"""
@@ -92,33 +97,30 @@ class Block:
         self, activation: str, layers: Layers, first_row: Index, rows: int, stage: Ref, hidden: list
     ):
         self.activate, self.first_row, self.rows = ACTIVATIONS[activation], first_row, rows
-        self.kernels = [Matrix.of(kernel) for kernel, _ in layers]
-        self.biases = [Matrix.of(bias) for _, bias in layers]
+        self.kernels = [Matrix.of(kernel) for kernel, *_ in layers]
+        self.biases = [Matrix.of(bias) for _, bias, *_ in layers]
         self.stage = stage
-        pairs = zip(self.kernels[:-1], hidden, strict=True)
-        self.hidden = [_Resident(kernel.shape[1], *refs) for kernel, refs in pairs]
+        pairs = zip(layers[:-1], hidden, strict=True)
+        self.hidden = [_Resident(layer, **refs) for layer, refs in pairs]
 
     def forward(self, inputs: Ref, outputs: Ref) -> None:
         self._fill_hidden(self._streamed(inputs))
         self._write_rows(outputs, lambda tile: self._sums(-1, self.hidden[-1], tile))
 
-    def backward(
-        self,
-        inputs: Ref,
-        cotangents: Ref,
-        d_kernels: Sequence[Ref],
-        d_biases: Sequence[Ref],  # of the hidden layers
-        d_inputs: Ref | None,
-    ) -> None:
-        """Make the activations again, and then go down through the layers."""
+    def backward(self, inputs: Ref, cotangents: Ref, d_layers: Layers, d_inputs: Ref) -> None:
+        """Make the activations again, and then go down through the layers.
+
+        `d_layers` lacks the last bias, and `d_inputs` may be None.
+        """
         bottom = self._streamed(inputs)
         self._fill_hidden(bottom)
         above: _Units = self._streamed(cotangents)
-        _write_outer_product(Matrix.of(d_kernels[-1]), self.hidden[-1], above)
+        _write_outer_product(Matrix.of(d_layers[-1][0]), self.hidden[-1], above)
         for index, layer in reversed(list(enumerate(self.hidden))):
-            self._pull_back(self.kernels[index + 1], above, layer, Matrix.of(d_biases[index]))
-            d_kernel = Matrix.of(d_kernels[index]).transposed()
-            _write_outer_product(d_kernel, layer, self.hidden[index - 1] if index else bottom)
+            d_kernel, *d_vectors = map(Matrix.of, d_layers[index])
+            self._pull_back(self.kernels[index + 1], above, layer, d_vectors)
+            below = self.hidden[index - 1] if index else bottom
+            _write_outer_product(d_kernel.transposed(), layer, below)
             above = layer
         if d_inputs is not None:
             self._write_rows(d_inputs, lambda tile: self._weighted(self.kernels[0], above, tile))
@@ -129,26 +131,36 @@ class Block:
 
     def _fill(self, index: int, below: _Units) -> None:
         layer = self.hidden[index]
+        sums: Tiles = functools.partial(self._sums, index, below)
+        sums = layer.norm.forward(sums) if layer.norm else sums
 
         @each_tile(layer.size)
         def _(tile: Index) -> None:
-            values, slopes = self.activate(self._sums(index, below, tile))
+            values, slopes = self.activate(sums(tile))
             if layer.slopes is not None:
                 layer.slopes[tile] = slopes.astype(layer.slopes.dtype)
             layer.whole(tile).store(values)
 
-    def _pull_back(self, kernel: Matrix, above: _Units, layer: _Resident, d_bias: Matrix) -> None:
+    def _pull_back(
+        self, kernel: Matrix, above: _Units, layer: _Resident, d_vectors: Sequence[Matrix]
+    ) -> None:
         """Replace a layer's activations by the cotangents of its sums."""
+
+        def before_activation(tile: Index) -> jax.Array:
+            return self._weighted(kernel, above, tile) * layer.slope(tile)
+
+        d_bias, *d_norm = d_vectors
+        pull = layer.norm.backward(before_activation, *d_norm) if layer.norm else before_activation
 
         @each_tile(layer.size)
         def _(tile: Index) -> None:
-            pulled = self._weighted(kernel, above, tile) * layer.slope(tile)
+            pulled = pull(tile)
             d_bias.write((tile * TILE,), pulled.sum(axis=1))
             layer.whole(tile).store(pulled)
 
     def _sums(self, index: int, below: _Units, tile: Index) -> jax.Array:
-        """A tile of a layer's outputs, before its activation: [64, rows]."""
-        bias = spread(self.biases[index].read((tile * TILE,), (TILE,)), (TILE, self.rows), 0)
+        """A tile of x W + b: [64, rows]."""
+        bias = per_unit(self.biases[index], tile, self.rows)
         return self._weighted(self.kernels[index].transposed(), below, tile) + bias
 
     def _weighted(self, weights: Matrix, units: _Units, tile: Index) -> jax.Array:
@@ -163,7 +175,7 @@ class Block:
     def _streamed(self, ref: Ref) -> _Streamed:
         return _Streamed(ref, self.first_row, self.rows, self.stage)
 
-    def _write_rows(self, ref: Ref, values: Callable[[Index], jax.Array]) -> None:
+    def _write_rows(self, ref: Ref, values: Tiles) -> None:
         """Fill this block's part of [batch, units] with tiles [64, rows]."""
 
         @each_tile(ref.shape[1])

@@ -10,6 +10,7 @@ import numpy as np
 
 from espjax import repeatable
 from espjax.networks.fused import Use, using_kernel
+from espjax.networks.fused.stack import EPSILON
 from espjax.networks.layers import MLP
 from espjax.types import PyTree
 
@@ -53,9 +54,16 @@ def draw(use: Use, seeds: int) -> tuple[PyTree, np.ndarray, np.ndarray]:
         for index, (before, after) in enumerate(itertools.pairwise(use.sizes))
     }
     inputs, cotangents = normal(use.batch, use.sizes[0]), normal(use.batch, use.sizes[-1])
+    hidden = list(params.values())[:-1]
+    for layer, size in zip(hidden, use.sizes[1:-1], strict=True) if use.layer_norm else ():
+        layer |= {"scale": 1 + normal(size) / 2, "offset": normal(size) / 2}
     values = inputs = inputs > 0 if use.binary else inputs
-    for layer in list(params.values())[:-1] if use.activation == "relu" else ():
+    for layer in hidden if use.activation == "relu" else ():
         sums = values @ layer["kernel"] + layer["bias"][:, None]
+        if use.layer_norm:
+            sums -= sums.mean(axis=-1, keepdims=True)
+            sums /= np.sqrt(sums.var(axis=-1, keepdims=True) + EPSILON)
+            sums = sums * layer["scale"][:, None] + layer["offset"][:, None]
         cotangents[(np.abs(sums) < _KINK).any(axis=-1)] = 0
         values = np.maximum(sums, 0)
     return params, inputs, cotangents
@@ -63,7 +71,7 @@ def draw(use: Use, seeds: int) -> tuple[PyTree, np.ndarray, np.ndarray]:
 
 def results(use: Use, params: PyTree, inputs: jax.Array, cotangents: jax.Array) -> PyTree:
     """The outputs or the gradients that this use is for, on the path of the present context."""
-    network = MLP(use.sizes[1:-1], use.sizes[-1], use.activation)
+    network = MLP(use.sizes[1:-1], use.sizes[-1], use.activation, layer_norm=use.layer_norm)
 
     def apply(params: PyTree, inputs: jax.Array = inputs) -> PyTree:
         return network.apply({"params": params}, inputs)

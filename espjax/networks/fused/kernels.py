@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,9 +16,7 @@ from espjax.networks.fused.stack import Layers, Use
 from espjax.networks.fused.tiles import STEP, TILE, Index, extent, rounded, shared
 
 _SHARED_BYTES = 227 * 1024
-_OPTIONS = plgpu.CompilerParams(
-    lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True, reduction_scratch_bytes=0
-)
+_REDUCTION_BYTES = 4096  # through which the warps add up their units, for layer norm
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -39,20 +37,19 @@ def backward(
     """The gradients of the layers and, if the use has them, of the inputs."""
 
     def body(block: Block, number: Index, given: tuple, results: tuple) -> None:
-        (inputs, cotangents), (*parts, d_inputs) = given, results
-        d_kernels, d_biases = ([ref.at[number] for ref in refs] for refs in parts)
-        block.backward(inputs, cotangents, d_kernels, d_biases, d_inputs)
+        d_layers, d_inputs = results
+        own = [[ref.at[number] for ref in layer] for layer in d_layers]
+        block.backward(*given, own, d_inputs)
 
-    def per_block(arrays: Sequence[jax.Array]) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct((_blocks(use), *x.shape), x.dtype) for x in arrays]
+    def per_block(array: jax.Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((_blocks(use), *array.shape), array.dtype)
 
-    kernels, biases = zip(*layers, strict=True)
     d_inputs = jax.ShapeDtypeStruct(inputs.shape, inputs.dtype) if use.of_inputs else None
-    results = per_block(kernels), per_block(biases[:-1]), d_inputs
-    *parts, d_inputs = _launch(use, body, layers, (inputs, cotangents), results)
+    results = jax.tree.map(per_block, [*layers[:-1], layers[-1][:1]]), d_inputs
+    parts, d_inputs = _launch(use, body, layers, (inputs, cotangents), results)
     # Summed here, not by atomic adds, so that the order is fixed.
-    d_kernels, d_biases = jax.tree.map(lambda part: part.sum(axis=0), parts)
-    return list(zip(d_kernels, [*d_biases, cotangents.sum(axis=0)], strict=True)), d_inputs
+    *d_hidden, (d_kernel,) = jax.tree.map(lambda part: part.sum(axis=0), parts)
+    return [*d_hidden, (d_kernel, cotangents.sum(axis=0))], d_inputs
 
 
 def _launch(use: Use, body: Callable, layers: Layers, given: Any, results: Any) -> Any:
@@ -74,7 +71,11 @@ def _launch(use: Use, body: Callable, layers: Layers, given: Any, results: Any) 
         scratch_types=_shared_memory(use, rows),
         grid=(_blocks(use),),
         grid_names=("blocks",),
-        compiler_params=_OPTIONS,
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            approx_math=True,
+            reduction_scratch_bytes=_REDUCTION_BYTES * use.layer_norm,
+        ),
     )
     return jax.tree.unflatten(result_structure, call(*arrays))
 
@@ -85,9 +86,10 @@ def _shared_memory(use: Use, rows: int) -> tuple:
     stage, hidden = shared((2, rounded(rows, TILE), extent(streamed)), jnp.bfloat16), []
     for size in use.sizes[1:-1]:
         shape = pl.cdiv(size, TILE), TILE, rows
-        # Slopes are near or below one, so float16 has the range for them.
-        slopes = [shared(shape, jnp.float16)] if use.backward and use.activation != "relu" else []
-        hidden.append([shared((2, *shape), jnp.bfloat16), *slopes])
+        # Slopes are near or below 1 and standardised values below 16, so float16 has their range.
+        kept = ["slopes"] * (use.activation != "relu") + ["standard"] * use.layer_norm
+        halves = {name: shared(shape, jnp.float16) for name in kept if use.backward}
+        hidden.append({"values": shared((2, *shape), jnp.bfloat16), **halves})
     return stage, hidden
 
 
@@ -96,7 +98,8 @@ def _rows(use: Use) -> int:
 
     def fits(rows: int) -> bool:
         buffers = jax.tree.leaves(_shared_memory(use, rows))
-        return sum(2 * math.prod(buffer.shape) for buffer in buffers) <= _SHARED_BYTES
+        room = _SHARED_BYTES - _REDUCTION_BYTES * use.layer_norm
+        return sum(2 * math.prod(buffer.shape) for buffer in buffers) <= room
 
     return min(next(filter(fits, (128, 64, 32))), rounded(use.batch, STEP))
 

@@ -18,6 +18,7 @@ from espjax.networks.fused.memory import Ref
 
 TILE, STEP = 64, 16  # a product has 64 rows; its other sizes are multiples of 16
 Index = int | jax.Array
+Tiles = Callable[[Index], jax.Array]  # from the number of a tile to its values [64 units, rows]
 
 
 class Factor(NamedTuple):
@@ -40,6 +41,9 @@ class Factor(NamedTuple):
 
     def transposed(self) -> "Factor":
         return Factor(*(part.transpose((1, 0)) for part in self))
+
+    def load(self) -> jax.Array:
+        return self.high[...].astype(jnp.float32) + self.low[...].astype(jnp.float32)
 
     def store(self, value: jax.Array) -> None:
         self.high[...], self.low[...] = Factor.of(value)
@@ -101,12 +105,12 @@ class Matrix(NamedTuple):
         return Matrix(self.ref, self.shape[::-1], self.strides[::-1])
 
     def read(self, corner: Sequence[Index], shape: tuple[int, ...]) -> jax.Array:
-        return memory.gather(self.ref, *self._locate(corner, shape))
+        return memory.gather(self.ref, *self.locate(corner, shape))
 
     def write(self, corner: Sequence[Index], values: jax.Array) -> None:
-        memory.scatter(self.ref, *self._locate(corner, values.shape), values)
+        memory.scatter(self.ref, *self.locate(corner, values.shape), values)
 
-    def _locate(
+    def locate(
         self, corner: Sequence[Index], shape: tuple[int, ...]
     ) -> tuple[jax.Array, jax.Array]:
         """The offset of each element of a tile, and whether the matrix has it."""
@@ -117,6 +121,11 @@ class Matrix(NamedTuple):
             offsets.append(spread(index * self.strides[axis], shape, axis))
             inside.append(spread(index < self.shape[axis], shape, axis))
         return functools.reduce(jnp.add, offsets), functools.reduce(jnp.logical_and, inside)
+
+
+def per_unit(vector: Matrix, tile: Index, rows: int) -> jax.Array:
+    """A tile of a vector, such as a bias, for each of the rows: [64, rows]."""
+    return spread(vector.read((tile * TILE,), (TILE,)), (TILE, rows), 0)
 
 
 def spread(values: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
