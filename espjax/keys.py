@@ -38,7 +38,7 @@ def stream_key(seed: int | jax.Array, stream: Stream) -> jax.Array:
 
 def standard_key(key: jax.Array) -> jax.Array:
     """A Threefry key drawn from any key. Some samplers, such as Poisson's, accept no other."""
-    return jax.random.wrap_key_data(jax.random.bits(key, (2,)), impl="threefry2x32")
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
 
 
 def key_for(user: Any, key: jax.Array) -> jax.Array:

@@ -9,11 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from espjax.envs import Env, EnvBatch
+from espjax.envs.time_limits import BRIEF_EPISODE
 from espjax.keys import key_for
+from espjax.ops.bit_width import in_32_bits, narrowed
 from espjax.ops.hoisting import hoisting_scan
 from espjax.ops.precise import Sum
-from espjax.types import PyTree, Scalar, Transition
+from espjax.settings import LARGEST_INT
+from espjax.types import Info, PyTree, Scalar, Transition
 
+_LONGEST_LIMIT = 100_000
 _STEPS_BETWEEN_CHECKS = 8  # for the end of all episodes; on a GPU the host waits for each check
 
 
@@ -32,13 +36,13 @@ AnyPolicy = Policy | Callable[[jax.Array, jax.Array], jax.Array]  # or key, obse
 def acting(agent: Any, state: PyTree) -> Policy:
     """The agent as it acts while learning, exploration included."""
     return Policy(
-        lambda key, *seen: agent.step(state, key_for(agent.step, key), *seen),
-        agent.initial_carry(state),
+        lambda key, *seen: _choose(agent, state, key_for(agent.step, key), *seen),
+        narrowed(agent.initial_carry(state)),
     )
 
 
 def greedy(agent: Any, state: PyTree) -> Policy:
-    return Policy(lambda _, *seen: agent.step(state, None, *seen), agent.initial_carry(state))
+    return acting(agent, state)._replace(step=lambda _, *seen: _choose(agent, state, None, *seen))
 
 
 def overruled(
@@ -67,7 +71,7 @@ def step(
     """One step of every environment. Where an episode ends, the carry starts afresh too."""
     choose, initial = _as_policy(policy)
     act_key, env_key = jax.random.split(key)
-    carry, actions = choose(act_key, envs.carry, *envs.seen)
+    carry, actions = narrowed(choose(act_key, envs.carry, *envs.seen))
     moved, transition = env.step(env_key, envs, actions)
     restart = functools.partial(jax.vmap(jnp.where, (0, None, 0)), transition.done)
     carry = jax.tree.map(restart, initial, carry)
@@ -95,7 +99,7 @@ def accumulate(
     key: jax.Array,
     envs: EnvBatch,
     signal: Callable[[Transition], tuple[jax.Array, Scalar]],
-    horizon: int | jax.Array = 2**31 - 1,
+    horizon: int | jax.Array = LARGEST_INT,
 ) -> jax.Array:
     """Discounted sums to the end of each environment's episode, or for `horizon` steps.
 
@@ -105,7 +109,7 @@ def accumulate(
     def one(_: jax.Array, carry: tuple) -> tuple:
         time, envs, running, weight, total = carry
         envs, transition = step(env, policy, jax.random.fold_in(key, time), envs)
-        values, discount = signal(transition)
+        values, discount = narrowed(signal(transition))
         total += jnp.where(running[:, None] & (time < horizon), weight * values, 0)
         return time + 1, envs, running & ~transition.done, weight * discount, total
 
@@ -114,16 +118,66 @@ def accumulate(
         return (time < horizon) & running.any()
 
     shape = jax.eval_shape(lambda: signal(step(env, policy, key, envs)[1])[0]).shape
-    first = 0, envs, jnp.ones(shape[0], bool), jnp.ones(shape), jnp.zeros(shape)
+    first = 0, envs, jnp.ones(shape[0], bool), jnp.ones(shape, "f"), jnp.zeros(shape, "f")
     several = functools.partial(jax.lax.fori_loop, 0, _STEPS_BETWEEN_CHECKS, one)
     return jax.lax.while_loop(unfinished, several, first)[-1]
 
 
-def evaluate(env: Env, policy: AnyPolicy, key: jax.Array, episodes: int) -> jax.Array:
-    """The undiscounted return and the length of new episodes: [episodes, 2]."""
+class Evaluation(NamedTuple):
+    """What came of some episodes."""
+
+    scores: jax.Array  # [episodes, 2], the undiscounted return and the length
+    cut: jax.Array  # [episodes], true where it had not ended when play stopped
+    # Two means of each scalar in the environment's `info`. `info_NAME` is over the last steps of
+    # the episodes that ended, and `info_NAME_per_step` is over all steps.
+    info: Info
+
+
+def assess(
+    env: Env,
+    policy: AnyPolicy,
+    key: jax.Array,
+    episodes: int,
+    most_steps: int | jax.Array | None = None,
+) -> Evaluation:
+    """Play new episodes side by side, each to its end or until it is cut short.
+
+    Args:
+        env: where to play.
+        policy: who plays.
+        key: for the resets and for every step.
+        episodes: how many.
+        most_steps: after which an episode is cut short. By default 10,000, or the environment's
+            time limit if that is longer but at most 100,000. A limit beyond that stands for none.
+
+    Returns:
+        Their scores, and what the environment reported.
+    """
+    names: list[str] = []
+
+    def signal(transition: Transition) -> tuple[jax.Array, float]:
+        info, done = transition.info or {}, transition.done[:, None]
+        names[:] = info
+        scalars = [value[:, None] for value in info.values()]
+        at_end = [jnp.where(done, value, 0) for value in scalars]
+        return jnp.hstack([_scores(transition), done, *at_end, *scalars]), 1.0
+
+    if most_steps is None:
+        meant = (env.time_limit > BRIEF_EPISODE) & (env.time_limit <= _LONGEST_LIMIT)
+        most_steps = jnp.where(meant, env.time_limit, BRIEF_EPISODE)
     reset_key, play_key = jax.random.split(key)
     envs = start(env, policy, reset_key, episodes)
-    return accumulate(env, policy, play_key, envs, lambda step: (_scores(step), 1.0))
+    sums = accumulate(env.replace(reporting=True), policy, play_key, envs, signal, most_steps)
+    _, steps, ended, *totals = sums.sum(axis=0)
+    info: Info = {}
+    for name, last, every in zip(names, totals, totals[len(names) :], strict=False):
+        info |= {f"info_{name}": last / ended, f"info_{name}_per_step": every / steps}
+    return Evaluation(sums[:, :2], sums[:, 2] == 0, info)
+
+
+def evaluate(env: Env, policy: AnyPolicy, key: jax.Array, episodes: int) -> jax.Array:
+    """The undiscounted return and the length of new episodes, from `assess`: [episodes, 2]."""
+    return assess(env, policy, key, episodes).scores
 
 
 class EpisodeStats(flax.struct.PyTreeNode):
@@ -150,6 +204,11 @@ class EpisodeStats(flax.struct.PyTreeNode):
         """The mean return and length since the last report, NaN if no episode ended."""
         totals = self.finished.value.sum(axis=0)
         return self.replace(finished=self.finished.where(jnp.array(False))), totals[:2] / totals[2]
+
+
+@in_32_bits
+def _choose(agent: Any, state: PyTree, key: jax.Array | None, *seen: PyTree) -> tuple:
+    return agent.step(state, key, *seen)
 
 
 def _as_policy(policy: AnyPolicy) -> Policy:

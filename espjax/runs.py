@@ -16,6 +16,7 @@ from espjax.envs import Env
 from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
 from espjax.keys import Stream, key_for, stream_key
+from espjax.ops.bit_width import in_32_bits
 from espjax.store import folder
 from espjax.store.checkpoints import Arrays
 from espjax.store.plan import Plan
@@ -86,6 +87,7 @@ def _applied(env: Env, action: jax.Array) -> jax.Array:
 
 
 @functools.partial(repeatable.jit, static_argnums=0)
+@in_32_bits
 def _call(method: str, agent: Any, state: Any, *arrays: jax.Array | None) -> jax.Array:
     if agent.initial_carry(state) is not None:
         raise InputError(
@@ -98,6 +100,7 @@ def _call(method: str, agent: Any, state: Any, *arrays: jax.Array | None) -> jax
 
 
 @repeatable.jit
+@in_32_bits
 def _step(agent: Any, state: Any, memory: Any, observation: jax.Array, mask: Any) -> tuple:
     def step(batch: jax.Array, mask: jax.Array | None) -> tuple:
         def for_each(initial: jax.Array, given: jax.Array) -> jax.Array:
@@ -198,6 +201,7 @@ class Runs(Sequence[Run]):
 
 
 @functools.partial(jax.jit, static_argnums=1)
+@in_32_bits
 def _init(agent: Any, spec: Any) -> Any:
     return agent.init(key_for(agent.init, stream_key(0, Stream.INIT)), spec)
 

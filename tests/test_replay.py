@@ -59,3 +59,11 @@ def test_the_tally_counts_whole_episodes_across_rollouts():
         episodes += np.split(reward, np.flatnonzero(done) + 1)[:-1]
     expected = np.mean([[episode.sum(), len(episode)] for episode in episodes], axis=0)
     np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+def test_integers_come_back_exactly():
+    wide = np.array([2**24 + 1, -(2**24) - 1, 2**31 - 1, -(2**31), 7], np.int32)
+    flags, unsigned = np.zeros(5, bool), wide.astype(np.uint32)[:, None]
+    batch = Transition(unsigned, wide, np.ones(5, np.float32), ~unsigned, flags, flags)
+    stored = jax.jit(lambda batch: Buffer.empty(batch, 5).add(0, batch).get(np.arange(5), 1))(batch)
+    assert jax.tree.all(jax.tree.map(np.array_equal, stored, batch))

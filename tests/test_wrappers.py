@@ -1,6 +1,8 @@
 """Wrappers and environments as people write them, against what their rules say must happen."""
 
 import functools
+import runpy
+from pathlib import Path
 
 import flax.struct
 import gymnasium
@@ -18,6 +20,9 @@ from gymnax.wrappers.purerl import GymnaxWrapper
 import espjax
 from espjax.envs import Env, features
 from espjax.errors import InputError
+from espjax.ops.batches import unpack
+from espjax.store.trees import from_arrays
+from espjax.training import programs
 
 
 class Halved(GymnaxWrapper):
@@ -354,3 +359,22 @@ def test_pong_and_snake_lose_nothing_as_bits(name):
     first, state = env.reset(jax.random.key(0), params)
     _, seen = jax.lax.scan(step, state, jax.random.split(jax.random.key(1), 300))
     assert set(np.unique(seen)) == set(np.unique(first)) == {0, 1}
+    assert Env.create(name).layout.dtype == bool
+
+
+def test_the_example_learns_on_gymnasium():
+    found = runpy.run_path(str(Path(__file__).parents[1] / "scripts/examples/gymnasium_loop.py"))
+    assert found["early"] < 40 and found["late"] > 80  # chance scores about 22
+
+
+def test_a_checkpoints_float_images_become_bits():
+    images = np.random.default_rng(0).integers(2, size=(1, 2, 3, 10, 10, 3)).astype(np.float32)
+    experiment = espjax.preset("dqn", "Snake-misc")
+    like = programs.carry_shapes(experiment).memory.buffer.images
+    words = jax.ShapeDtypeStruct((1, 2, 3, *like.frames.shape[2:]), like.frames.dtype)
+    old = {"memory.buffer.images.frames": images.reshape(1, 2, 3, -1), "seen": images}
+    wanted = {"memory": {"buffer": {"images": {"frames": words}}}, "seen": images > 0}
+    new = from_arrays(old, wanted)
+    rows = new["memory"]["buffer"]["images"]["frames"][0, 1]
+    np.testing.assert_array_equal(unpack(rows, like.image), images[0, 1])
+    assert new["seen"].dtype == bool

@@ -17,6 +17,7 @@ from espjax.agents.base import Agent, over_batch
 from espjax.agents.neural import DeepQ, NeuralQ, Optimizer, QState, optimizer_setting, rate_setting
 from espjax.errors import InputError
 from espjax.networks import ESPNetwork, QNetwork
+from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
@@ -209,11 +210,13 @@ class ESP(NeuralQ, PredictsFeatures):
             self.baseline_hidden,
         )
 
+    @in_32_bits
     def init(self, key: jax.Array, spec: Spec) -> ESPState:
         bounds = ops.Bounds.unset((len(spec.features),), self.bound_values)
         bounded = self.explains and not self.overrides("loss", "gvf_target")
         return ESPState(**vars(super().init(key, spec)), gvf_bounds=bounds if bounded else None)
 
+    @in_32_bits
     def update(self, state: ESPState, batch: Transition) -> tuple[ESPState, Info]:
         if batch.features is None:
             raise InputError(NO_FEATURES)

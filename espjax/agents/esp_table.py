@@ -9,6 +9,7 @@ from espjax import ops
 from espjax.agents.esp import PredictsFeatures
 from espjax.agents.tabular import TableState, Tabular, report, state_indices
 from espjax.errors import InputError
+from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, Scalar, Spec, Transition
 
@@ -37,6 +38,7 @@ class ESPTable(Tabular, PredictsFeatures):
         high=64,
     )
 
+    @in_32_bits
     def init(self, key: jax.Array, spec: Spec) -> TableState:
         state = super().init(key, spec)
         combiner = self._as_declared(spec, jnp.zeros((len(spec.features), 2 * self.levels + 1)))
@@ -63,6 +65,7 @@ class ESPTable(Tabular, PredictsFeatures):
         hidden = jnp.kron(jnp.eye(len(table)), signs), -jnp.tile(distances, 2 * len(table))
         return [hidden, (bends.reshape(-1, 1), table[:, middle].sum(keepdims=True))]
 
+    @in_32_bits
     def update(self, state: TableState, batch: Transition) -> tuple[TableState, Info]:
         """Move the GVFs towards F + γ Q_F(s', a'), and the combiner towards r + β Q(s', a')."""
         if batch.features is None:

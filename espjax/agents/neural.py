@@ -19,6 +19,7 @@ from espjax.keys import key_for
 from espjax.networks import ACTIVATIONS, Network, own
 from espjax.networks.q import legal_values
 from espjax.ops.batches import pack, unpack
+from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
@@ -275,6 +276,7 @@ class NeuralQ(NeuralAgent, ValueBased):
     def next_action(self, state: Any, batch: Transition) -> jax.Array:
         raise NotImplementedError
 
+    @in_32_bits
     def init(self, key: jax.Array, spec: Spec) -> QState:
         self.validate(spec)
         params = self.q_network(spec).init(key)
@@ -282,6 +284,7 @@ class NeuralQ(NeuralAgent, ValueBased):
         # The user's own target may add a bonus, which the rewards say nothing of.
         return state.replace(bounds=None) if self.overrides("loss", "target") else state
 
+    @in_32_bits
     def update(self, state: Any, batch: Transition) -> tuple[Any, Info]:
         """One gradient step on transitions [batch]. `info["td_error"]` is per transition."""
         chex.assert_rank([batch.action, batch.reward, batch.terminated], 1)
@@ -347,6 +350,7 @@ class DeepQ(NeuralQ):
     )
     double_q: bool = setting(False, "Double DQN: the online network chooses the next action.")
 
+    @in_32_bits
     def init(self, key: jax.Array, spec: Spec) -> Any:
         state = super().init(key, spec)
         # Its own buffers, so that both can be donated.

@@ -11,6 +11,7 @@ from espjax import ops
 from espjax.agents.base import Layout, over_batch
 from espjax.agents.neural import NeuralAgent, NeuralState, flatten
 from espjax.networks import ACTIVATIONS, Network, apply, own, scales
+from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import PyTree, Scalar, Spec, Transition
 
@@ -50,6 +51,7 @@ class PolicyBased(NeuralAgent):
     )
     normalize_observations: bool = setting(False, "Scale observations by their running moments.")
 
+    @in_32_bits
     def init(self, key: jax.Array, spec: Spec) -> PolicyState:
         self.validate(spec)
         *keys, own_key = jax.random.split(key, 3)

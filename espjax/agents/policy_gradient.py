@@ -11,6 +11,7 @@ from espjax import ops
 from espjax.agents.base import Layout
 from espjax.agents.neural import flatten
 from espjax.agents.policy_based import PolicyBased, PolicyState
+from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
@@ -20,6 +21,7 @@ class PolicyGradient(PolicyBased):
 
     entropy_weight: Scalar = setting(0.0, "Weight of the entropy bonus.", low=0)
 
+    @in_32_bits
     def update(self, state: PolicyState, batch: Transition) -> tuple[PolicyState, Info]:
         """One step on transitions [time, environments]."""
         chex.assert_rank([batch.reward, batch.terminated, batch.truncated], 2)
@@ -76,6 +78,7 @@ class Reinforce(PolicyGradient):
         False, "Scale the credit at step t by γ^t, as the exact gradient of the return does."
     )
 
+    @in_32_bits
     def init(self, key: jax.Array, spec: Spec) -> ReinforceState:
         return ReinforceState(**vars(super().init(key, spec)), mean_return=jnp.zeros(()))
 
@@ -90,6 +93,7 @@ class Reinforce(PolicyGradient):
             credit = credit * self.discount ** ops.episode_ages(batch.done)
         return credit, returns
 
+    @in_32_bits
     def update(self, state: PolicyState, batch: Transition) -> tuple[PolicyState, Info]:
         state, info = super().update(state, batch)
         mean = jnp.average(self._returns(batch), weights=batch.weight)

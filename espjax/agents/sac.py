@@ -14,6 +14,7 @@ from espjax.agents.base import Layout, over_batch
 from espjax.agents.neural import NeuralAgent, QState, rate_setting
 from espjax.errors import InputError
 from espjax.networks import apply, own, scales
+from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
@@ -41,6 +42,7 @@ class SAC(NeuralAgent):
     )
     normalize_observations: bool = setting(False, "Scale observations by their running moments.")
 
+    @in_32_bits
     def init(self, key: jax.Array, spec: Spec) -> QState:
         self.validate(spec)
         own_key, actor_key, *critic_keys = jax.random.split(key, 4)
@@ -55,6 +57,7 @@ class SAC(NeuralAgent):
         bounds = None if self.overrides("loss", "target") else state.bounds
         return self.with_params(state.replace(bounds=bounds), params)
 
+    @in_32_bits
     def update(self, state: QState, batch: Transition) -> tuple[QState, Info]:
         """One step of the critics, the actor and α together, on transitions [batch]."""
         chex.assert_rank([batch.reward, batch.terminated], 1)

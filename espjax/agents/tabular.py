@@ -15,6 +15,7 @@ from espjax.agents.base import AgentState, Layout, over_batch
 from espjax.agents.value_based import ValueBased
 from espjax.errors import InputError
 from espjax.keys import key_for
+from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, Scalar, Spec, Transition
 
@@ -56,6 +57,7 @@ class Tabular(ValueBased):
         pytree_node=False, default=None, metadata={"rule": _TABLE}
     )
 
+    @in_32_bits
     def init(self, key: jax.Array, spec: Spec) -> TableState:
         self.validate(spec)
         shape = self.table_shape(spec)
@@ -74,6 +76,7 @@ class Tabular(ValueBased):
 
         return over_batch(values, state.spec, observation, mask)
 
+    @in_32_bits
     def update(self, state: TableState, batch: Transition) -> tuple[TableState, Info]:
         """One step on transitions with any leading axes, which `info["td_error"]` keeps."""
         q = self.lookup(state, batch.observation, batch.action)

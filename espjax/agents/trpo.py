@@ -14,6 +14,7 @@ from espjax import ops
 from espjax.agents.neural import flatten
 from espjax.agents.policy_based import PolicyBased, PolicyState
 from espjax.errors import InputError
+from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
@@ -44,11 +45,13 @@ class TRPO(PolicyBased):
     epochs: int = setting(4, "The critic's passes over each rollout.", static=True, low=1)
     minibatches: int = setting(4, "Minibatches of a rollout, for the critic.", static=True, low=1)
 
+    @in_32_bits
     def init(self, key: jax.Array, spec: Spec) -> PolicyState:
         state = super().init(key, spec)
         optimizer = self.transformation(self.optimizer, self.learning_rate)
         return state.replace(optimizer_state=optimizer.init({"critic": state.params["critic"]}))
 
+    @in_32_bits
     def update(self, state: PolicyState, batch: Transition) -> tuple[PolicyState, Info]:
         """One step of the actor, and the critic's epochs, on transitions [time, environments]."""
         chex.assert_rank([batch.reward, batch.terminated, batch.truncated], 2)

@@ -248,9 +248,7 @@ class Env(flax.struct.PyTreeNode):
 
     def _scalars(self, info: Mapping[str, Any]) -> Info:
         """The numbers in `info` that are the user's own. Nested names are joined by `_`."""
-        if all(
-            type(layer).__module__.startswith("gymnax.") for layer in wrapping.layers(self.gymnax)
-        ):
+        if wrapping.is_gymnaxs(self.gymnax):
             return {}
         own = {str(name): value for name, value in info.items() if name not in _BOOKKEEPING}
         return {

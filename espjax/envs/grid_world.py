@@ -15,6 +15,7 @@ from espjax.envs.features import Feature, FeatureSets, Step, indicator, read, te
 from espjax.envs.grid_map import GridMap, Kind, load_map
 from espjax.errors import InputError
 from espjax.mdp import FiniteMDP
+from espjax.ops.bit_width import in_32_bits
 from espjax.types import Scalar
 
 MOVES = np.array([[-1, 0], [0, 1], [1, 0], [0, -1]], np.int32)  # [actions, 2], clockwise from up
@@ -137,6 +138,7 @@ class GridWorld(environment.Environment[GridState, GridParams]):
     def is_terminated(self, state: GridState, params: GridParams) -> jax.Array:
         return ~_at(params.grid.standable, state.position)
 
+    @in_32_bits
     def reset_env(self, key: jax.Array, params: GridParams) -> tuple[jax.Array, GridState]:
         chance_key, cell_key = jax.random.split(key)
         anywhere = jax.random.choice(cell_key, np.argwhere(params.grid.standable))
@@ -144,6 +146,7 @@ class GridWorld(environment.Environment[GridState, GridParams]):
         state = _state_at(jnp.where(scattered, anywhere, jnp.array(params.grid.start)))
         return self.get_obs(state, params), state
 
+    @in_32_bits
     def step_env(
         self, key: jax.Array, state: GridState, action: Any, params: GridParams
     ) -> tuple[jax.Array, GridState, jax.Array, jax.Array, dict[str, jax.Array]]:

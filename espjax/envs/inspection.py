@@ -5,6 +5,7 @@ What cannot be trained on rightly is refused here, by name.
 
 import dataclasses
 import functools
+import re
 from typing import Any
 
 import jax
@@ -31,7 +32,8 @@ class Form:
     layout: Layout
     state_dtypes: tuple[Any, ...]  # of each leaf, if a reset's are too narrow for a step's
     regular: bool  # see `time_limits.is_regular`
-    indexed: bool = True  # whether `state_index`, if any, gets the observations it was written for
+    limited: bool  # `max_steps_in_episode` is sure to be enforced
+    indexed: bool  # whether `state_index`, if any, gets the observations it was written for
 
 
 def check_interface(env: Any) -> None:
@@ -58,7 +60,15 @@ def check_interface(env: Any) -> None:
 def describe(env: Any, params: PyTree) -> tuple[Spec, Form]:
     """What agents are told of the task, and what the adapter needs to know of it."""
     traits, spec = traits_of(env), _actions(env, params)
-    form = _form(env, _Sample(params, env.action_space(params)), jax.enable_x64.value)
+    try:
+        form = _form(env, _Sample(params, env.action_space(params)), jax.enable_x64.value)
+    except TypeError as error:
+        if not (jax.enable_x64.value and re.search("(int|float)64", str(error))):
+            raise
+        raise InputError(
+            f"{type(env).__name__} mixes 32 and 64 bits in JAX's 64-bit mode; turn jax_enable_x64 "
+            f"off, or make its types agree. JAX says: {str(error).splitlines()[0]}"
+        ) from error
     layout, count, index = form.layout, 0, None
     if traits.num_states and traits.state_index and form.indexed:
         count, index = traits.num_states(params), layout.reading(traits.state_index(params))
@@ -122,13 +132,17 @@ def _form(env: Any, sample: _Sample, x64: bool) -> Form:
     traits, params = traits_of(env), sample.params
     kinds = jax.eval_shape(lambda params: tuple(env.reset(jax.random.key(0), params)), params)
     binary, indexed, reset = traits.binary_observations, True, _dtypes(kinds[1])
-    if not all(map(is_built_in, layers(env))):
+    built_in = all(map(is_built_in, layers(env)))
+    if x64 or not built_in:
         kinds = _settled(env, sample, kinds)
+    if not built_in:
         _check_mask(env, sample, kinds[1])
         _check_final_observations(env, sample)
         binary, indexed = binary and _looks_binary(env, sample), _check_readers(env, sample)
     dtypes = () if _dtypes(kinds[1]) == reset else _dtypes(kinds[1])
-    return Form(Layout.of(kinds[0], binary), dtypes, time_limits.is_regular(env, kinds[1]), indexed)
+    regular = time_limits.is_regular(env, kinds[1])
+    limited = built_in and not defines(layers(env)[-1], "is_truncated")
+    return Form(Layout.of(kinds[0], binary), dtypes, regular, limited, indexed)
 
 
 def _dtypes(tree: PyTree) -> tuple[Any, ...]:

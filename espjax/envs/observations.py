@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.dtypes import canonicalize_dtype
 
 from espjax.errors import InputError
 from espjax.types import PyTree
@@ -63,7 +64,7 @@ class Layout:
         """The inverse of `encode`."""
         ends, flat = np.cumsum([part.size for part in self.parts]), array.ravel()
         leaves = (
-            flat[end - part.size : end].reshape(part.shape).astype(part.dtype)
+            flat[end - part.size : end].reshape(part.shape).astype(canonicalize_dtype(part.dtype))
             for part, end in zip(self.parts, ends, strict=True)
         )
         return jax.tree.unflatten(self.structure, leaves)

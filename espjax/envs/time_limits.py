@@ -18,6 +18,7 @@ from espjax.envs.wrapping import defines, is_built_in, rebuilt
 from espjax.settings import LARGEST_INT
 from espjax.types import PyTree
 
+BRIEF_EPISODE = 10_000  # steps that an evaluation always allows, unless it is told otherwise
 _LIMIT = "max_steps_in_episode"
 
 

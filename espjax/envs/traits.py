@@ -56,6 +56,8 @@ def _of_gymnax(env: Any) -> dict[str, Any]:
     name = env.name
     if name.endswith("-MinAtar"):
         return {"binary_observations": True, **minatar.names(env)}
+    if name in ("Pong-misc", "Snake-misc"):
+        return {"binary_observations": True}
     if name == "Catch-bsuite":
         return _tabular(env.rows * env.columns**2, _catch_index)
     if name == "DeepSea-bsuite":

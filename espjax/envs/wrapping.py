@@ -17,6 +17,11 @@ def is_built_in(env: Any) -> bool:
     return type(env).__module__.startswith(("gymnax.", "espjax."))
 
 
+def is_gymnaxs(env: Any) -> bool:
+    """Whether it is one of gymnax's own environments, in none but gymnax's own wrappers."""
+    return all(type(layer).__module__.startswith("gymnax.") for layer in layers(env))
+
+
 def defines(env: Any, method: str) -> bool:
     """Whether its class has this method, other than from gymnax's base class."""
     return getattr(type(env), method, None) not in (None, getattr(Environment, method))

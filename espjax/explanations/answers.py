@@ -21,6 +21,7 @@ from espjax.explanations.explanation import Explanation, Terms
 from espjax.explanations.measuring import Progress, Trials, silent
 from espjax.explanations.subject import Subject, once
 from espjax.explanations.weights import post_hoc_weights, reward_weights
+from espjax.ops.bit_width import in_32_bits
 from espjax.settings import Rule
 
 ROLLOUTS = 1024  # of each action of one decision, at most
@@ -177,6 +178,7 @@ def _checked_terms(subject: Subject) -> Terms:
 
 @repeatable.jit
 @jax.default_matmul_precision("highest")
+@in_32_bits
 def _believe(
     agent: Explainable,
     state: Any,
@@ -207,6 +209,7 @@ def _believe(
 
 
 @jax.jit
+@in_32_bits
 def _sufficient(contributions: jax.Array) -> dict[str, jax.Array]:
     """The MSX and the MSX- of whichever action wins."""
     for_winner = contributions * jnp.sign(contributions.sum(axis=-1, keepdims=True))

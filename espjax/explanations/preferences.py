@@ -16,6 +16,7 @@ from espjax.explanations.evidence import ROUNDING
 from espjax.explanations.measuring import Trials
 from espjax.explanations.requests import DEFAULT
 from espjax.explanations.subject import Subject
+from espjax.ops.bit_width import in_32_bits
 from espjax.types import PyTree
 
 _FEW_ACTIONS, _SAMPLED_ACTIONS = 8, 4
@@ -69,6 +70,7 @@ def candidates(scores: np.ndarray, random: np.random.Generator) -> tuple[np.ndar
 
 
 @jax.jit
+@in_32_bits
 def pair(scores: jax.Array, asked: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Two actions [states, 2], the best standing in for `DEFAULT`, and whether each is legal."""
 
@@ -83,6 +85,7 @@ def pair(scores: jax.Array, asked: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @repeatable.jit
 @jax.default_matmul_precision("highest")
+@in_32_bits
 def _scores(
     agent: Any, state: Any, env: Env, observation: jax.Array, carry: PyTree, mask: jax.Array | None
 ) -> jax.Array:

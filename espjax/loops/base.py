@@ -11,12 +11,14 @@ import jax.numpy as jnp
 from espjax import rollout
 from espjax.agents import Agent
 from espjax.envs import Env, EnvBatch
+from espjax.envs.time_limits import BRIEF_EPISODE
 from espjax.errors import InputError
 from espjax.goals import Goals, GoalState
 from espjax.keys import Stream, key_for, stream_key
+from espjax.ops.bit_width import in_32_bits, narrowed
 from espjax.ops.precise import Sum
 from espjax.settings import Holder, group, setting
-from espjax.types import Info, PyTree, Transition
+from espjax.types import Info, PyTree, Spec, Transition
 
 Span = tuple[jax.Array, jax.Array]  # the first iteration, and the one after the last
 _LOOPS = {"steps": "OffPolicy", "rollouts": "OnPolicy", "episodes": "Episodic"}
@@ -59,6 +61,13 @@ class Loop(Holder):
         low=1,
     )
     eval_episodes: int = setting(16, "Greedy episodes in each evaluation.", static=True, low=1)
+    eval_steps: int | None = setting(
+        None,
+        "An evaluation cuts episodes short after this many steps. If none, it allows 10,000, or "
+        "the environment's time limit where that is longer but at most 100,000.",
+        kind=int,
+        low=1,
+    )
     snapshots: int = setting(0, "Earlier policies to keep, evenly spaced.", low=0)
     goals: Goals = group(Goals())
 
@@ -111,17 +120,28 @@ class Loop(Holder):
         self.goals.check(self, agent, env)
 
     def init(self, agent: Agent, env: Env, seed: jax.Array) -> Carry:
-        agent_key, env_key, any_key = jax.random.split(stream_key(seed, Stream.INIT), 3)
-        state = agent.init(key_for(agent.init, agent_key), env.spec)
-        state = agent.plan(self.goals.start.state(agent, state, seed), self.planned_updates())
+        keys = jax.random.split(stream_key(seed, Stream.INIT), 3)
+        state = self._first_state(agent, env.spec, keys[0], seed)
         policy = rollout.acting(agent, state)
-        envs = rollout.start(env, policy, env_key, self.num_envs)
-        like = jax.eval_shape(lambda: rollout.step(env, policy, any_key, envs)[1])
+        envs = rollout.start(env, policy, keys[1], self.num_envs)
+        like = jax.eval_shape(lambda: rollout.step(env, policy, keys[2], envs)[1])
+        return self._first_carry(agent, env, keys[2], state, like).replace(position=envs)
+
+    @in_32_bits
+    def _first_state(self, agent: Agent, spec: Spec, key: jax.Array, seed: jax.Array) -> Any:
+        state = agent.init(key_for(agent.init, key), spec)
+        return agent.plan(self.goals.start.state(agent, state, seed), self.planned_updates())
+
+    @in_32_bits
+    def _first_carry(
+        self, agent: Agent, env: Env, key: jax.Array, state: Any, like: Transition
+    ) -> Carry:
+        """All but its environments."""
         info = _update.eval_shape(agent, state, self.batch_like(like))[1]
         totals = {name: Sum.of(jnp.zeros(())) for name in _counted(info)}
-        state, goals = self.goals.init(self, agent, env, any_key, state, like)
+        state, goals = self.goals.init(self, agent, env, key, state, like)
         tally = rollout.EpisodeStats.empty(self.num_envs)
-        return Carry(state, envs, self.init_memory(env, like), tally, totals, goals)
+        return Carry(state, None, self.init_memory(env, like), tally, totals, goals)  # type: ignore[arg-type]
 
     def advance(
         self,
@@ -139,6 +159,7 @@ class Loop(Holder):
             return jax.lax.platform_dependent(
                 cpu=lambda: at(Pace()), default=lambda: at(self.pace([agent], cpu=False))
             )
+        self, agent = narrowed((self, agent))
         key = stream_key(seed, Stream.TRAIN)
 
         def run(env: Env, carry: Carry, start: jax.Array, stop: jax.Array) -> Carry:
@@ -155,9 +176,19 @@ class Loop(Holder):
         self, agent: Agent, key: jax.Array, carry: Carry, batch: Transition
     ) -> tuple[Carry, Info]:
         """Update the agent, and add what it reports to the totals."""
+        state, totals, info = self._learned(agent, key, carry.replace(position=None), batch)
+        return carry.replace(agent=state, totals=totals), info
+
+    @in_32_bits
+    def _learned(self, agent: Agent, key: jax.Array, carry: Carry, batch: Transition) -> tuple:
         state, info = _update(agent, carry.agent, self.goals.batch(carry.goals, key, batch))
         totals = {name: carry.totals[name].plus(value) for name, value in _counted(info).items()}
-        return carry.replace(agent=state, totals=totals), info
+        return state, totals, info
+
+    def may_cut(self, env: Env) -> bool:
+        """Whether an evaluation's episodes may outlast it. If not, the curves lack `eval_cut`."""
+        brief = env.form.limited and env.time_limit <= BRIEF_EPISODE
+        return self.eval_steps is not None or not brief
 
     def evaluate(
         self, agent: Agent, env: Env, seed: jax.Array, carry: Carry, iteration: jax.Array
@@ -166,14 +197,19 @@ class Loop(Holder):
         key = jax.random.fold_in(stream_key(seed, Stream.EVALUATE), iteration)
         policy, broken = rollout.greedy(agent, carry.agent), agent.diverged(carry.agent)
 
-        def play(env: Env) -> jax.Array:
-            scores = rollout.evaluate(env.replace(unshaped=True), policy, key, self.eval_episodes)
-            return jnp.where(broken | ~jnp.isfinite(scores).all(), jnp.nan, scores.mean(axis=0))
+        def play(env: Env) -> rollout.Evaluation:
+            sizes = self.eval_episodes, self.eval_steps
+            return rollout.assess(env.replace(unshaped=True), policy, key, *sizes)
 
-        scores, (tally, training) = play(env), carry.tally.report()
+        def means(played: rollout.Evaluation) -> jax.Array:
+            sound = ~broken & jnp.isfinite(played.scores).all()
+            return jnp.where(sound, played.scores.mean(axis=0), jnp.nan)
+
+        played, (tally, training) = play(env), carry.tally.report()
+        scores = means(played)
         early = iteration < jnp.maximum(1, self.iterations // self.evaluations)
         goals, more = self.goals.evaluate(
-            carry.goals, agent, env, carry.agent, lambda env: play(env)[0], early
+            carry.goals, agent, env, carry.agent, lambda env: means(play(env))[0], early
         )
         sums = {name: total.value for name, total in carry.totals.items()}
         report = {
@@ -183,6 +219,8 @@ class Loop(Holder):
             "episode_length": training[1],
             **{name: total / sums["count"] for name, total in sums.items() if name != "count"},
             **more,
+            **played.info,
+            "eval_cut": played.cut.mean(dtype=jnp.float32),
             "diverged": jnp.isnan(scores[0]),
         }
         totals = jax.tree.map(jnp.zeros_like, carry.totals)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from espjax import ops, rollout
 from espjax.agents import Agent, HasTarget
 from espjax.envs import Env
+from espjax.envs.wrapping import is_gymnaxs
 from espjax.errors import InputError
 from espjax.goals import Goals, ReplayedImitation
 from espjax.loops.base import Carry, Loop, Pace, Span, with_leading
@@ -50,7 +51,7 @@ class OffPolicy(Loop):
     )
     lookahead: int = setting(
         1,
-        "Steps that a DQN target sums before it bootstraps.",
+        "The n of n-step returns: steps that a DQN target sums before it bootstraps.",
         static=True,
         low=1,
         high=16,
@@ -86,7 +87,9 @@ class OffPolicy(Loop):
 
     def init_memory(self, env: Env, like: Transition) -> Memory:
         images = len(env.spec.observation_shape) > 1
-        buffer = Buffer.empty(like, self.buffer_size, env.truncation_gap if images else None)
+        # Gymnax's integer observations are coordinates, and the actions are never so many.
+        small = ("action", *("observation", "next_observation") * is_gymnaxs(env.gymnax))
+        buffer = Buffer.empty(like, self.buffer_size, env.truncation_gap if images else None, small)
         prioritized = self.replay == "prioritized"
         priorities = Priorities.empty(len(buffer.rows)) if prioritized else None
         return Memory(buffer, priorities)
@@ -145,7 +148,8 @@ class OffPolicy(Loop):
                 return iterate(carry, jnp.minimum(iteration, stop), iteration < stop), None
 
             stop = jnp.minimum(stop, first + pace.length)
-            return hoisting_scan(turn, carry, first + jnp.arange(pace.length))[0], stop
+            iterations = first + jnp.arange(pace.length, dtype=jnp.int32)
+            return hoisting_scan(turn, carry, iterations)[0], stop
 
         if not pace.in_blocks:
             return iterate(carry, first), first + 1

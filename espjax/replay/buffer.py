@@ -6,6 +6,7 @@ vmapped along with it, which turns every write into a scatter.
 
 import functools
 import math
+from collections.abc import Collection
 from typing import Any
 
 import flax.struct
@@ -61,24 +62,42 @@ class Buffer(flax.struct.PyTreeNode):
 
     rows: jax.Array  # [slots * envs, width]
     images: Frames | None
+    # For each column of integers that float32 may round, by how much it did: [slots * envs, ...].
+    remainders: tuple[jax.Array | None, ...]
     num_envs: int = flax.struct.field(pytree_node=False)
     structure: Any = flax.struct.field(pytree_node=False)
     columns: tuple[jax.ShapeDtypeStruct, ...] = flax.struct.field(pytree_node=False)
 
     @classmethod
-    def empty(cls, like: Transition, size: int, truncation_gap: int | None = None) -> "Buffer":
-        """Room for at least `size` transitions, added in batches shaped as `like`.
+    def empty(
+        cls,
+        like: Transition,
+        size: int,
+        truncation_gap: int | None = None,
+        small: Collection[str] = (),
+    ) -> "Buffer":
+        """A buffer with nothing in it. Integers come back exactly, and floats as float32 has them.
 
-        With a `truncation_gap`, observations are stored once, which needs each batch to
-        continue the one before.
+        Args:
+            like: the shapes and types of each batch that will be added, [envs, ...].
+            size: the fewest transitions to make room for.
+            truncation_gap: the fewest steps between two truncations. With it, observations are
+                stored once, which needs each batch to continue the one before.
+            small: fields whose integers are known to stay within 2²⁴, which saves time.
         """
         num_envs = len(like.reward)
         slots = math.ceil(size / num_envs)
         images = Frames.empty(like.observation, slots, truncation_gap) if truncation_gap else None
-        leaves, structure = jax.tree.flatten(_packed_part(like, images))
-        columns = tuple(jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in leaves)
-        rows = jnp.zeros((slots * num_envs, sum(column.size for column in columns)))
-        return cls(rows, images, num_envs, structure, columns)
+        leaves, structure = jax.tree.flatten_with_path(_packed_part(like, images))
+        columns = tuple(jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for _, leaf in leaves)
+        rows = jnp.zeros((slots * num_envs, sum(column.size for column in columns)), "f")
+        remainders = tuple(
+            jnp.zeros((len(rows), *leaf.shape[1:]), leaf.dtype)
+            if leaf.dtype.kind in "iu" and leaf.dtype.itemsize > 2 and path[0].name not in small
+            else None
+            for path, leaf in leaves
+        )
+        return cls(rows, images, remainders, num_envs, structure, columns)
 
     @property
     def slots(self) -> int:
@@ -97,12 +116,18 @@ class Buffer(flax.struct.PyTreeNode):
         leaves = jax.tree.leaves(_packed_part(batch, self.images))
         row = jnp.concatenate([leaf.reshape(self.num_envs, -1) for leaf in leaves], 1, "float32")
         rows = _written(self.rows, row, self.first_index(step))
-        return self.replace(rows=rows, images=self.images and self.images.add(step, batch))
+        remainders = tuple(
+            None if ring is None else _written(ring, _remainder(leaf), self.first_index(step))
+            for ring, leaf in zip(self.remainders, leaves, strict=True)
+        )
+        images = self.images and self.images.add(step, batch)
+        return self.replace(rows=rows, images=images, remainders=remainders)
 
     def uniform(self, key: jax.Array, steps: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """Indices drawn with replacement, once `steps` batches are written."""
         # `randint` draws twice to remove a bias that is here below size / 2³².
-        return (jax.random.bits(key, shape) % jnp.uint32(self.size(steps))).astype(jnp.int32)
+        bits = jax.random.bits(key, shape, jnp.uint32)
+        return (bits % jnp.uint32(self.size(steps))).astype(jnp.int32)
 
     def get(self, indices: jax.Array, steps: jax.Array, lookahead: int = 1) -> Transition:
         """These transitions, each with up to `lookahead - 1` of the steps that followed it."""
@@ -123,6 +148,8 @@ class Buffer(flax.struct.PyTreeNode):
             part.reshape(-1, *column.shape).astype(column.dtype)
             for part, column in zip(parts, self.columns, strict=True)
         ]
+        for column, ring in enumerate(self.remainders):
+            leaves[column] = leaves[column] if ring is None else leaves[column] + ring[indices]
         batch = jax.tree.unflatten(self.structure, leaves)
         if self.images is None:
             return batch
@@ -150,6 +177,11 @@ def _written(ring: jax.Array, rows: jax.Array, first: jax.Array, axis: int = 0) 
         return jax.vmap(plain, [0 if each else None for each in batched])(*arguments), True
 
     return write(ring, rows, first)
+
+
+def _remainder(integers: jax.Array) -> jax.Array:
+    rounded = jax.lax.optimization_barrier(jnp.asarray(integers, jnp.float32))  # or XLA may skip it
+    return integers - rounded.astype(integers.dtype)
 
 
 def _packed_part(batch: Any, images: Frames | None) -> Transition:

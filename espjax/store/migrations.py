@@ -28,6 +28,7 @@ _FORMERLY = (
 # that its networks could not draw.
 _NEW = re.compile(
     r"(agent\.)?(key|(gvf_)?bounds\.(?P<side>\w+))|(totals\..*|tally\.finished)\.rest"
+    r"|memory\.buffer\.remainders\.\d+"  # nor did format 2 keep what its buffers had rounded off
 )
 
 
@@ -51,6 +52,17 @@ def upgraded(arrays: Arrays, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arra
             value = getattr(Bounds.unset(), new["side"]) if new["side"] else 0
             found[name] = np.full(like.shape, value, like.dtype)
     return found
+
+
+def retyped(name: str, stored: np.ndarray | None, like: jax.ShapeDtypeStruct) -> np.ndarray | None:
+    """An array in today's type. Format 2 kept Pong's and Snake's images as floats."""
+    if stored is None or stored.dtype == like.dtype:
+        return stored
+    if name.startswith("memory.buffer.images.") and like.dtype == np.uint32:
+        packed = np.packbits(stored != 0, axis=-1, bitorder="little")
+        padding = [(0, 0)] * (packed.ndim - 1) + [(0, -packed.shape[-1] % 4)]
+        return np.pad(packed, padding).view("<u4")
+    return stored.astype(like.dtype)
 
 
 def _find(arrays: Arrays, name: str) -> np.ndarray | None:

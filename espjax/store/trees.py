@@ -32,7 +32,7 @@ def from_arrays(arrays: Arrays, like: PyTree) -> PyTree:
 
     def restore(path: Any, leaf: Any) -> Any:
         name, is_key = _name(path), _is_key(leaf)
-        shape, stored = wanted[name].shape, arrays.get(name)
+        shape, stored = wanted[name].shape, migrations.retyped(name, arrays.get(name), wanted[name])
         if stored is None or stored.shape != shape:
             found = "nothing" if stored is None else f"shape {stored.shape}"
             raise StoreError(

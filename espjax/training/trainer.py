@@ -7,6 +7,7 @@ chunks, on the caller's.
 import collections
 import concurrent.futures
 import dataclasses
+import logging
 import math
 import threading
 import time
@@ -184,6 +185,11 @@ class Trainer:
         last = record.curves().tail(len(wave.runs))
         if count := last["diverged"].sum():
             self.progress.say(f"{count} of {len(last)} runs diverged; see the column `diverged`.")
+        if "eval_cut" in last and (count := (last["eval_cut"] > 0).sum()):
+            logging.getLogger(__name__).warning(
+                f"The last evaluation of {count} of {len(last)} runs cut episodes short, so their "
+                "eval_return is of a part of each; see the column `eval_cut`, and loop.eval_steps."
+            )
 
     def _with_network(self, wave: Wave, device: jax.Device) -> Wave:
         """The wave with the path that its networks take here, which the plan then records."""

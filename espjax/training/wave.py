@@ -45,6 +45,7 @@ class LiveWave:
         self.loop, self.iteration = experiments[0].loop, 0
         loop, fused = jax.tree.map(programs.as_array, self.loop), wave.network == "fused"
         pace = programs.pace_of(experiments, devices[0].platform)
+        self._may_cut = any(each.loop.may_cut(each.env) for each in experiments)
         self._vmaps = []
         for first, device in zip(range(0, len(wave.runs), wave.width), itertools.cycle(devices)):
             rows = range(first, min(first + wave.width, len(wave.runs)))
@@ -108,6 +109,8 @@ class LiveWave:
             vmap.carry = vmap.carry.replace(**changes)
         reports = [report for _, report in evaluations]
         columns = {name: np.concatenate([part[name] for part in reports]) for name in reports[0]}
+        if not self._may_cut:
+            columns.pop("eval_cut", None)
         # Through its shortest decimal form, so that a value reads the same in memory and in CSV.
         plain = {
             k: v if v.dtype == bool else v.astype(str).astype(float) for k, v in columns.items()

@@ -25,6 +25,7 @@ from espjax.envs.lunar_lander.fusion import once
 from espjax.envs.lunar_lander.physics import STEP
 from espjax.envs.lunar_lander.terrain import HEIGHT, WIDTH
 from espjax.envs.lunar_lander.vectors import Vector
+from espjax.ops.bit_width import in_32_bits
 from espjax.types import Scalar
 
 GOAL = Vector(WIDTH / 2, terrain.PAD_LEVEL + 18 * PIXEL)  # observed positions count from here
@@ -104,6 +105,7 @@ class LunarLander(environment.Environment[State, Params]):
         high = jnp.array([2.5, 2.5, 10, 10, 2 * math.pi, 10, 1, 1])
         return spaces.Box((-high).at[6:].set(0), high, (8,), jnp.float32)
 
+    @in_32_bits
     def reset_env(self, key: jax.Array, params: Params) -> tuple[jax.Array, State]:
         draws = jax.random.uniform(key, (2 + terrain.DRAWS,), jnp.float32)
         force = Vector(2 * draws[0] - 1, 2 * draws[1] - 1) * params.initial_force
@@ -120,6 +122,7 @@ class LunarLander(environment.Environment[State, Params]):
         )
         return self.get_obs(state), state
 
+    @in_32_bits
     def step_env(
         self, key: jax.Array, state: State, action: Any, params: Params
     ) -> tuple[jax.Array, State, jax.Array, jax.Array, dict[str, jax.Array]]:

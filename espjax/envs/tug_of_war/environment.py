@@ -15,6 +15,7 @@ from espjax import errors
 from espjax.envs.features import FeatureSets
 from espjax.envs.tug_of_war import features, game, opponents, purchases, rules
 from espjax.envs.tug_of_war.game import State
+from espjax.ops.bit_width import in_32_bits
 from espjax.types import PyTree, Scalar
 
 Policy = Callable[[PyTree, jax.Array, jax.Array], jax.Array]  # weights, key, observation -> action
@@ -105,11 +106,13 @@ class TugOfWar(environment.Environment[State, Params]):
     def observation_space(self, params: Params | None = None) -> spaces.Box:
         return spaces.Box(0.0, jnp.inf, (len(self.observation_names),))
 
+    @in_32_bits
     def reset_env(self, key: jax.Array, params: Params) -> tuple[jax.Array, State]:
         member = jax.random.randint(key, (), 0, params.members) if params.members > 1 else 0
         state = game.new_game(jnp.int32(member))
         return self.get_obs(state), state
 
+    @in_32_bits
     def step_env(
         self, key: jax.Array, state: State, action: Any, params: Params
     ) -> tuple[jax.Array, State, jax.Array, jax.Array, dict[str, jax.Array]]:
