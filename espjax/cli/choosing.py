@@ -173,18 +173,17 @@ def choose(
 
 def read_observation(text: str) -> Any:
     """The numbers of `--observation`: a list as in `--set`, JSON, or `@FILE` for either."""
-    from espjax.settings import Rule, split_list
+    from espjax.settings import split_list
 
     source = expand(text)
     items = None if source.lstrip().startswith("[") else split_list("--observation", source)
     try:
         if items is None:
             return json.loads(source)
-        return [Rule(float).read(f"entry {index}", item) for index, item in enumerate(items)]
+        return [float(item.replace("\N{MINUS SIGN}", "-")) for item in items]
     except (ValueError, RecursionError) as error:
         raise InputError(
-            f"--observation {text:.60} is not a list of numbers, such as 0,0.5,-0.1,2: "
-            f"{str(error).rstrip('.')}."
+            f"--observation {text:.60} is not a list of numbers, such as 0,0.5,-0.1,2: {error}."
         ) from error
 
 

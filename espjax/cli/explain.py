@@ -60,7 +60,7 @@ def explain(
     """Say why a trained agent prefers one action to another, and check it by playing both."""
     outs = [out.expanduser() for out in outs or ()]
     _check_outs(outs, every_step)
-    values = None if observation is None else _parse_observation(observation)
+    values = None if observation is None else choosing.read_observation(observation)
     if values is not None and (measure or worst):
         raise InputError(
             f"{'--measure' if measure else '--worst'} needs the environment's state, which an "
@@ -138,19 +138,6 @@ def _check_outs(outs: list[Path], every_step: bool) -> None:
             raise InputError(f"--out {out} has no known format; end it in {', '.join(_KINDS)}.")
     if every_step and not any(out.suffix.lower() in (".json", ".csv") for out in outs):
         raise InputError("--every-step is for an export; add --out FILE.json or FILE.csv.")
-
-
-def _parse_observation(text: str) -> Any:
-    source = common.read_text(Path(text[1:])) if text.startswith("@") else text
-    try:
-        if source.lstrip().startswith("["):
-            return json.loads(source)
-        return [float(word) for word in source.replace(",", " ").split()]
-    except ValueError as error:
-        raise InputError(
-            f"--observation {textwrap.shorten(text, 60)} is not a list of numbers, "
-            f"such as 0,0.5,-0.1,2: {error}."
-        ) from error
 
 
 def _stored_audit(source: choosing.Source, run: "Run") -> "Record":

@@ -152,7 +152,8 @@ def convolve(
 ) -> jax.Array:
     """A 3×3 convolution without padding, as the product of each window with `kernel`.
 
-    Under `vmap` that is one batched product, where XLA's own becomes a grouped convolution.
+    Under `vmap` that is one batched product, where XLA's own becomes a grouped convolution. That
+    is slower on a CPU, and on a GPU its gradient repeats its bits only under XLA's slower options.
     """
     rows, columns = (size - _WINDOW + 1 for size in images.shape[1:3])
     corners = itertools.product(range(_WINDOW), repeat=2)

@@ -37,9 +37,9 @@ def backward(
     """The gradients of the layers and, if the use has them, of the inputs."""
 
     def body(block: Block, number: Index, given: tuple, results: tuple) -> None:
-        d_layers, d_inputs = results
+        (inputs, cotangents), (d_layers, d_inputs) = given, results
         own = [[ref.at[number] for ref in layer] for layer in d_layers]
-        block.backward(*given, own, d_inputs)
+        block.backward(inputs, cotangents, own, d_inputs)
 
     def per_block(array: jax.Array) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((_blocks(use), *array.shape), array.dtype)
