@@ -238,7 +238,7 @@ def test_labels_name_folders_algorithms_and_environments(cli, tmp_path):
     text = cli("report", *folders, rival, *options, "--threshold", "Pole=2.25").text
     rows = [" ".join(line.split()) for line in text.splitlines()]
     assert any(row.startswith("The pole λ=1 λ=2 0.500") for row in rows)
-    assert any(row.startswith("The pole PPO 2.250 8 5") for row in rows)
+    assert "threshold 2.250:" in text and any(row.startswith("PPO 8 5 ") for row in rows)
     table = analysis.summary({"Ours": folders, "Theirs": rival})
     assert list(table["setting"]) == ["Ours rate=1", "Ours rate=2", "Theirs"]
 

@@ -83,7 +83,10 @@ def _on_tasks(results: Results) -> Iterator[str]:
     for env in results.envs:
         arms = [arm for arm in results.arms.values() if arm.env == env]
         if len(tasks := {arm.task for arm in arms}) > 1:
-            yield f"These differ in budget or parameters, and are not compared: {_some(tasks)}."
+            yield (
+                "These differ in budget or parameters, so their final returns are not compared: "
+                f"{_some(tasks)}."
+            )
         if results.step is not None and any(a.settings["loop.steps"] > results.step for a in arms):
             yield (
                 f"Runs on {env} are scored at step {results.step:,}, before their end. Schedules "

@@ -21,7 +21,15 @@ _OF_RUN = "post_hoc", "gvf_epsilon"
 
 
 def table(why: Explanation, times: ArrayLike | None = None) -> pd.DataFrame:
-    """A row for each decision and feature. `time` tells decisions apart, by default from 0."""
+    """An explanation as a long table.
+
+    Args:
+        why: what `espjax.explain` gave, for one decision or several.
+        times: `[decisions]`, for the column `time` that tells them apart. By default from 0.
+
+    Returns:
+        A row for each decision and feature.
+    """
     count, features = np.size(why.preferred), len(why.feature_names)
     times = np.arange(count) if times is None else times
     return pd.DataFrame(

@@ -70,7 +70,9 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
 
 def numeric(table: pd.DataFrame) -> list[bool]:
     """Which columns of `readable(table)` are set flush right."""
-    names = readable(table if _is_comparison(table) else table[:0])
+    if _is_comparison(table):  # its cells start with their values, and some have no interval
+        return [False] * readable(table).shape[1]
+    names = readable(table[:0])
     return [name not in table or pd.api.types.is_numeric_dtype(table[name]) for name in names]
 
 

@@ -24,6 +24,8 @@ RUN = ["arm", "seed"]  # the columns that identify a run
 class Results:
     """What `collect` gives. Every table and figure accepts it in place of the runs.
 
+    Its methods serve those tables and figures, and may change.
+
     Attributes:
         arms: by number, each setting of a method on an environment.
         runs: a row per run, with its `arm`, `seed`, `origin`, `run`, `reached`, `ended`,
@@ -34,6 +36,7 @@ class Results:
         origins: the sources, in the order given.
         step: at which the runs are scored, if not at their ends.
         repeats: the number of runs that were given twice, and count once.
+        metric: what the scores and estimates are of.
     """
 
     arms: dict[int, Arm]
@@ -42,7 +45,7 @@ class Results:
     origins: list[Origin]
     step: int | None = None
     repeats: int = 0
-    metric: str = RETURN  # what `scores` and `estimates` are of; see `measuring`
+    metric: str = RETURN
 
     @property
     def envs(self) -> list[str]:

@@ -25,6 +25,11 @@ class Estimate(NamedTuple):
 
     The bounds are NaN with fewer than five seeds, and -inf and inf where the scores are all equal
     and too few to rule out others.
+
+    Attributes:
+        value: the estimate, a number or an array.
+        low: the lower bound, of the same shape.
+        high: the upper bound.
     """
 
     value: Any

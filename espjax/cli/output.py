@@ -77,7 +77,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     import rich.console
     import rich.table
 
-    table = rich.table.Table(*header, box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    # A narrow terminal folds a cell, and never cuts off digits.
+    columns = (rich.table.Column(name, overflow="fold") for name in header)
+    look: dict[str, Any] = {"show_edge": False, "pad_edge": False, "padding": (0, 1, 0, 0)}
+    table = rich.table.Table(*columns, box=rich.box.SIMPLE_HEAD, **look)
     for row in rows:
         table.add_row(*(f"{cell:,.4g}" if isinstance(cell, float) else str(cell) for cell in row))
     console = rich.console.Console(markup=False, highlight=False, emoji=False)
@@ -86,14 +89,20 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     console.print(table)
 
 
-def print_frame(title: str, table: "pd.DataFrame", most: int = MOST_ROWS) -> None:
-    """A table of `espjax.analysis`, unless it is empty."""
+def print_frame(
+    title: str, table: "pd.DataFrame", most: int = MOST_ROWS, once: Sequence[str] = ()
+) -> None:
+    """A table of `espjax.analysis`, unless it is empty.
+
+    The columns in `once` move to the title if they have one value, to spare the terminal's width.
+    """
     from espjax.analysis.export import readable
 
     if len(table):
         cut = f", {most} of {len(table):,} rows (a report's page has all)" * (len(table) > most)
         shown = readable(table[:most])
-        print(f"{title}{cut}:")
+        same = [f"{name} {shown.pop(name)[0]}" for name in once if table[name].nunique() == 1]
+        print(f"{', '.join([title, *same])}{cut}:")
         print_table(list(shown), shown.to_numpy())
         print()
 

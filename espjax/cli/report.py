@@ -65,14 +65,14 @@ def report(
     ordered = for_reading(results)
     speed = analysis.speed(ordered, levels)  # first, as it may refuse a threshold
     few = MOST_ROWS if ordered is results else _FEW_ROWS
-    for title, table, most in [
-        ("Interquartile mean (IQM) of the return", analysis.summary(ordered), MOST_ROWS),
-        (output.BEST, analysis.best(results), MOST_ROWS),
-        ("Probability of improvement", analysis.improvement(results), MOST_ROWS),
-        ("Median time to a threshold", speed, few),
-        ("Area under the curve, as a mean return", analysis.area(ordered), few),
-    ]:
-        output.print_frame(title, table, most)
+    output.print_frame(
+        "Interquartile mean (IQM) of the return", analysis.summary(ordered), MOST_ROWS
+    )
+    output.print_frame(output.BEST, analysis.best(results), MOST_ROWS)
+    output.print_frame("Probability of improvement", analysis.improvement(results), MOST_ROWS)
+    output.print_frame("Median time to a threshold", speed, few, once=["env", "threshold"])
+    area, title = analysis.area(ordered), "Area under the curve, as a mean return"
+    output.print_frame(title, area, few, once=["env"])
     for note in analysis.notes(results):
         print(note)
     if out is None and export is None:

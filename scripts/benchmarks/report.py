@@ -18,7 +18,8 @@ import pandas as pd
 from espjax.store.folder import Folder
 from espjax.store.plan import Base, Config, Plan, Wave
 
-STEPS, EVALUATIONS, WAVE = 100_000, 20, 256
+STEPS, WAVE = 100_000, 256
+PROGRESS = np.array([0, 0.25, 0.5, *range(1, 21)]) / 20  # at each evaluation
 
 
 def rates(count):
@@ -55,19 +56,18 @@ def write_folder(path, algorithms, envs, learning_rates, periods, seeds):
         rows = [made_up_run(run, configs[runs[run][0]], rng) for run in ids]
         wave = folder.new_wave(ids)
         wave.save_curves(pd.concat(rows).sort_values(["step", "run"]))
+        wave.save_policy(STEPS, {})
         wave.finish(plan)
 
 
 def made_up_run(run, config, rng):
     rate, period = config.settings.values()
-    progress = np.arange(1, EVALUATIONS + 1) / EVALUATIONS
+    progress, count = PROGRESS, len(PROGRESS)
     skill = np.exp(-(np.log(rate / 1e-3) ** 2) / 12 - np.log(period / 200) ** 2 / 8)
     speed = (6 - config.base % 4) * skill * rng.lognormal(0, 0.5)
-    returns = np.clip(
-        520 * np.tanh(speed * progress**2 / 2) + rng.normal(10, 25, EVALUATIONS), 9, 500
-    )
+    returns = np.clip(520 * np.tanh(speed * progress**2 / 2) + rng.normal(10, 25, count), 9, 500)
     diverged = progress > rng.exponential(0.05 / rate) ** 2
-    noise = rng.lognormal(0, 0.3, (3, EVALUATIONS))
+    noise = rng.lognormal(0, 0.3, (3, count))
     metrics = {
         "eval_return": returns,
         "train_return": 0.7 * returns * noise[0],
@@ -77,7 +77,8 @@ def made_up_run(run, config, rng):
     }
     masked = {name: np.where(diverged, np.nan, values) for name, values in metrics.items()}
     steps = np.round(progress * STEPS).astype(int)
-    return pd.DataFrame({"run": run, "step": steps, **masked, "diverged": diverged})
+    timed = {"run": run, "step": steps, "seconds": 5 + 20 * progress}
+    return pd.DataFrame({**timed, **masked, "diverged": diverged})
 
 
 def measure(folder, page):

@@ -12,6 +12,7 @@ from scipy import stats
 from espjax import analysis
 
 TRIALS, BATCH, POPULATION = 2000, 100, 1_000_000
+RATES = np.arange(1, 200) / 200
 SHAPES = {
     "normal": lambda rng, size: rng.normal(size=size),
     "uniform": lambda rng, size: rng.random(size),
@@ -20,7 +21,7 @@ SHAPES = {
     "two modes, 50% solve": lambda rng, size: rng.normal(10 * (rng.random(size) < 0.5)),
     "two modes, 70% solve": lambda rng, size: rng.normal(10 * (rng.random(size) < 0.7)),
     "half at a ceiling": lambda rng, size: np.minimum(rng.normal(size=size), 0),
-    "0 or 1, 60% solve": lambda rng, size: 1.0 * (rng.random(size) < 0.6),
+    "70% at a ceiling": lambda rng, size: np.minimum(rng.random(size), 0.3),
     "10% diverge": lambda rng, size: np.where(rng.random(size) < 0.1, -np.inf, rng.random(size)),
 }
 
@@ -56,6 +57,33 @@ def profile_coverage(rng, draw, seeds):
     return covered(truth, bands[:, 1], bands[:, 2])
 
 
+def exact_coverage(seeds):
+    """For scores of 0 or 1, summed over every outcome."""
+    wins = np.arange(seeds + 1)
+    samples = 1.0 * (np.arange(seeds) < wins[:, None])
+    chances = 100 * stats.binom.pmf(wins, seeds, RATES[:, None])
+
+    def holds(truth, low, high):
+        return (low <= truth) & (truth <= high)
+
+    true_iqm = np.clip(2 * RATES[:, None] - 0.5, 0, 1)
+    iqm = (chances * holds(true_iqm, *analysis.iqm_interval(samples)[1:])).sum(axis=1)
+    bands = np.transpose([analysis.performance_profile([sample], 0.5) for sample in samples])
+    profile = (chances * holds(RATES[:, None], *bands[1:])).sum(axis=1)
+    pairs = [[analysis.probability_of_improvement([(a, b)]) for b in samples] for a in samples]
+    truth = (0.5 + np.subtract.outer(RATES, RATES) / 2)[..., None, None]
+    held = holds(truth, *np.moveaxis(pairs, -1, 0)[1:])
+    improvement = np.einsum("pa,qb,pqab->pq", chances, chances / 100, held)
+    return {
+        "seeds": seeds,
+        "IQM, 70% succeed": iqm[np.isclose(RATES, 0.7)].item(),
+        "IQM, lowest": iqm.min(),
+        "profile, lowest": profile.min(),
+        "improvement, lowest": improvement.min(),
+        "improvement, mean": improvement.mean(),
+    }
+
+
 def main():
     rng = np.random.default_rng(0)
     rows = [
@@ -70,10 +98,13 @@ def main():
     strata = list(SHAPES.values())[:4]
     stratified = {f"IQM, {seeds} seeds": iqm_coverage(rng, strata, seeds) for seeds in (16, 8, 5)}
     table = pd.DataFrame([*rows, {"scores": "the first four as strata", **stratified}])
+    exact = pd.DataFrame(map(exact_coverage, (5, 8, 16, 32)))
     text = (
         "# Coverage of the 95% intervals\n\nPercent of simulations, from "
         f"`python scripts/experiments/interval_coverage.py`: {TRIALS:,} for each IQM and "
-        f"{TRIALS // 2:,} for the others.\n\n{analysis.to_markdown(table)}"
+        f"{TRIALS // 2:,} for the others.\n\n{analysis.to_markdown(table)}\n"
+        "For scores of 0 or 1 the coverage is exact: a sum over every outcome, at each rate of "
+        f"success from 0.5% to 99.5% in steps of 0.5%.\n\n{analysis.to_markdown(exact)}"
     )
     (Path(__file__).parents[2] / "results" / "coverage.md").write_text(text, encoding="utf-8")
     print(text)
