@@ -177,6 +177,18 @@ def test_no_setting_is_best_among_equals(cli, tmp_path):
     assert (row.setting, row.tied, row.best_of) == ("dqn idle=1|2 rate=0.3", 2, 6)
 
 
+def test_of_settings_that_end_alike_the_quickest_is_scored(tmp_path):
+    def folder(rate, start, others):
+        def curve(step, seed):
+            return start if step < 900 else 500 if seed < 4 else others
+
+        return write(tmp_path / str(rate), fixed={"agent.rate": rate}, eval_return=curve)
+
+    poor = write(tmp_path / "poor", fixed={"agent.rate": 3})
+    (row,) = analysis.best([folder(1, 10, 490), folder(2, 90, 480), poor]).itertuples()
+    assert (row.setting, row.iqm) == ("dqn rate=2|1", 480)
+
+
 def test_seeds_that_have_not_run_do_not_take_away_the_best(tmp_path):
     def reached(seed):
         return np.inf if seed < 12 else 0

@@ -101,6 +101,13 @@ class Results:
         """By arm, the IQM of all finished seeds: `value`, `low` and `high`."""
         return self.estimated(self._values, iqm_interval)
 
+    @functools.cached_property
+    def progress(self) -> dict[int, float]:
+        """By arm, the mean return over all evaluations of the seeds that choose."""
+        choosing = self.runs.loc[self.runs["chooses"] & self.runs["score"].notna(), RUN]
+        rows = choosing.merge(self.curves[[*RUN, RETURN]])
+        return rows[RETURN].groupby(rows["arm"]).mean().fillna(-np.inf).to_dict()
+
     def estimated(self, values: Any, estimator: Callable[[np.ndarray], Estimate]) -> pd.DataFrame:
         """By arm, an estimate from a value for each of `runs`. NaN is no value."""
         rows = pd.DataFrame({"arm": self.runs["arm"], "value": np.asarray(values, float)}).dropna()

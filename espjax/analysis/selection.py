@@ -39,10 +39,10 @@ def rivals(results: Results) -> list[list[int]]:
 def places(results: Results, arms: list[int], chooses: bool | None = True) -> list[list[int]]:
     """Equals together and the best first, by default on the choosing seeds.
 
-    Arms with none of those finished are left out.
+    Among equals, the quicker learners come first. Arms with none of the seeds are left out.
     """
     equals = collections.defaultdict(list)
-    for arm in sorted(arms, key=lambda arm: results.arms[arm].key):
+    for arm in sorted(arms, key=lambda n: (-results.progress.get(n, 0), results.arms[n].key)):
         if len(own := np.sort(results.returns(arm, chooses))):
             # At a ceiling many settings have the same IQM. Their worst seeds then tell them apart.
             equals[statistics.iqm(own), np.isfinite(own).mean(), own.mean()].append(arm)

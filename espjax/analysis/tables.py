@@ -64,9 +64,9 @@ def best(runs: Sources) -> pd.DataFrame:
     Returns:
         A row per method and task that has a best, with the `iqm`, `low` and `high` of the `seeds`
         that did not choose. If `tied` is above 1, the `setting` lists the values that share the
-        first place, and the rest is of one of them. `experiment` is ready to train, and exports
-        leave it out. It is None for a folder that needs your own code or went through `collect`;
-        give `espjax.load(DIR)` in its place.
+        first place, and the rest is of the first, which learned quickest. `experiment` is ready to
+        train, and exports leave it out. It is None for a folder that needs your own code or went
+        through `collect`; give `espjax.load(DIR)` in its place.
     """
     results = collect(runs)
     table = winners(results)
