@@ -1,5 +1,6 @@
 """Training and loading, as a user calls them."""
 
+import dataclasses
 import functools
 import importlib
 import os
@@ -13,12 +14,13 @@ from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
 from espjax.runs import Runs
 from espjax.store.folder import Folder, Shard
-from espjax.store.plan import Plan, differences
+from espjax.store.identity import differences, without_code
+from espjax.store.plan import Config, Plan
 from espjax.store.tuning import runs_in
-from espjax.training.continuation import with_former_preset
+from espjax.training.agreement import with_former_preset
 from espjax.training.execution import execute
 from espjax.training.machine import wait_for_hosts
-from espjax.training.request import Request, restore, seed_list, settings_data
+from espjax.training.request import Request, other_experiment, restore, seed_list, settings_data
 from espjax.training.trainer import Options
 
 Location = str | os.PathLike[str]
@@ -31,10 +33,21 @@ def train(
     out: Location | None = None,
     **options: Any,
 ) -> Runs:
-    """Train an experiment with each seed: a count, which starts from 0, or a list.
+    """Train an experiment with several seeds at once.
 
-    With `out` the runs are stored in that folder, and the same call resumes them.
-    `options` are those of `run_request`.
+    Args:
+        experiment: What to train, as from `espjax.preset`.
+        seeds: A count, which starts from 0, or the seeds themselves.
+        steps: Environment steps for each seed, in place of the experiment's `loop.steps`.
+        out: A folder to store the runs in. The same call then resumes them, and a call with other
+            settings or code is refused.
+        **options: How to run, which changes no result. `progress=False` prints nothing.
+            `callback` is given the rows of each evaluation. `checkpoint_seconds` is the time
+            between checkpoints. `keep_buffer=True` keeps the last one, so that `steps` can be
+            raised later. `shard="I/N"` trains one of N shares of the runs.
+
+    Returns:
+        The runs, one for each seed, with their curves and agents.
     """
     request = Request([prepared(experiment, steps)], [(0, {})], seed_list(seeds))
     return run_request(request, out, **options)
@@ -71,27 +84,45 @@ def shard_of(out: Location | None, shard: str | None) -> Shard:
     return Shard() if out is None else Shard(jax.process_index(), jax.process_count())
 
 
-def load(path: Location, experiment: Experiment | None = None, imports: Sequence[str] = ()) -> Runs:
-    """The runs of a folder, finished or not. Those of a tuning folder are its winner's.
+def load(
+    path: Location,
+    experiment: Experiment | None = None,
+    imports: Sequence[str] = (),
+    *,
+    check_code: bool = True,
+) -> Runs:
+    """Open the runs of a folder, finished or not. Those of a tuning folder are its winner's.
 
     A folder never imports code by itself. Runs that used your own environment, agent, network,
     optimiser or features need the `experiment` that has them, or their modules in `imports`.
     Curves need neither.
+
+    Args:
+        path: The folder that was given as `out`.
+        experiment: The experiment that was trained. Its numbers are replaced by the stored ones.
+        imports: The modules that the folder's `module:name` entries may be taken from.
+        check_code: Refuse your own code if it has changed since the training. With `False`, the
+            stored weights run with today's code, which may give other actions and returns.
+
+    Returns:
+        The runs, in the order of their ids. An agent is read only when its run is asked for.
     """
     folder = runs_in(path)
-    plan = folder.plan()
+    whole = folder.plan()
+    plan = whole if check_code else _without_code(whole)
     import_modules(imports)
-    if experiment is not None:
-        experiment = with_former_preset(experiment.checked(), plan)
-        _check_match(plan, experiment)
+    experiment = None if experiment is None else _matched(plan, experiment.checked())
 
     @functools.cache
     def rebuild(config: int) -> Experiment:
         algorithm, env = plan.bases[plan.configs[config].base][:2]
         if experiment is not None and (algorithm, env) == (experiment.name, experiment.env.name):
             return restore(experiment, plan.settings(config), imports)
-        for name, known in ((algorithm, presets.WITH_SELF_PLAY), (env, envs.names())):
-            if ":" not in name and name not in known:
+        for name, known in (
+            (algorithm, algorithm in presets.WITH_SELF_PLAY),
+            (env, envs.is_known(env)),
+        ):
+            if ":" not in name and not known:
                 raise StoreError(
                     f"These runs used your own {name}. Pass the experiment that has it, as "
                     "load(DIR, experiment=...), or --import a module that registers it."
@@ -100,7 +131,7 @@ def load(path: Location, experiment: Experiment | None = None, imports: Sequence
             presets.blank(algorithm, env, imports=imports), plan.settings(config), imports
         )
 
-    return Runs(plan, folder.waves(), rebuild)
+    return Runs(whole, folder.waves(), rebuild)
 
 
 def import_modules(names: Iterable[str]) -> None:
@@ -114,15 +145,23 @@ def import_modules(names: Iterable[str]) -> None:
             raise InputError(f"Cannot import {name}: {error}.") from error
 
 
-def _check_match(plan: Plan, experiment: Experiment) -> None:
-    """Refuse an experiment of another algorithm, environment or network than the folder's."""
+def _without_code(plan: Plan) -> Plan:
+    bases = [base._replace(settings=without_code(base.settings)) for base in plan.bases]
+    configs = [Config(base, without_code(own)) for base, own in plan.configs]
+    return dataclasses.replace(plan, bases=bases, configs=configs)
+
+
+def _matched(plan: Plan, experiment: Experiment) -> Experiment:
+    """Refuse an experiment of another algorithm, environment, network or code than the folder's."""
     pair = experiment.name, experiment.env.name
-    stored = {base[:2]: base.settings for base in plan.bases}
+    stored = {base[:2]: base for base in plan.bases}
     if pair not in stored:
         held = ", ".join(map(" on ".join, stored))
         raise StoreError(f"This folder holds {held}, not {' on '.join(pair)}.")
+    experiment = with_former_preset(experiment, stored[pair], plan.swept)
     # Numbers come from the folder. What shapes the network has to agree.
     given = settings_data(experiment)
     free = [p for p, v in given.items() if p.startswith("loop.") or type(v) in (int, float)]
-    if lines := differences(stored[pair], given, [*free, *plan.swept]):
-        raise StoreError(f"This folder's runs were trained with other settings:\n{lines}")
+    if lines := differences(stored[pair].settings, given, [*free, *plan.swept]):
+        raise other_experiment(lines)
+    return experiment

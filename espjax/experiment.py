@@ -1,7 +1,7 @@
 """An experiment is one immutable pytree. A run is a pure function of it and a seed."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import flax.struct
 
@@ -17,6 +17,17 @@ def classes(agent: Agent, loop: Loop) -> tuple[type, ...]:
     return type(agent), type(loop), type(loop.goals.self_play)
 
 
+class Preset(NamedTuple):
+    """Where an experiment came from, so that its folder outlasts a retuning."""
+
+    name: tuple[str, str, str]  # the algorithm, the environment and the variant
+    # Each setting that the user has left alone: its path, its value, and its value before tuning.
+    left: tuple[tuple[str, Any, Any], ...]
+
+    def without(self, paths: Collection[str]) -> "Preset":
+        return self._replace(left=tuple(each for each in self.left if each[0] not in paths))
+
+
 class Experiment(flax.struct.PyTreeNode):
     agent: Agent
     loop: Loop
@@ -24,10 +35,7 @@ class Experiment(flax.struct.PyTreeNode):
     algorithm: str = flax.struct.field(pytree_node=False, default="")
     # The classes that `algorithm` stands for, if it is a preset's name.
     made_of: tuple[type, ...] = flax.struct.field(pytree_node=False, default=())
-    # For each earlier form of its preset, the values that it had where the user has set none.
-    formerly: tuple[tuple[tuple[str, Any], ...], ...] = flax.struct.field(
-        pytree_node=False, default=(), repr=False
-    )
+    preset: Preset | None = flax.struct.field(pytree_node=False, default=None, repr=False)
 
     @property
     def name(self) -> str:
@@ -44,6 +52,15 @@ class Experiment(flax.struct.PyTreeNode):
             "env": self.env.settings,
         }
         return {f"{part}.{k}": v for part, named in parts.items() for k, v in named.items()}
+
+    @property
+    def left_to_preset(self) -> dict[str, Any]:
+        """The paths that have their preset's values, each with its value before tuning."""
+        now, left = self.settings, self.preset.left if self.preset else ()
+        # `replace` changes a setting without a word.
+        return {
+            p: untuned for p, v, untuned in left if type(now.get(p)) is type(v) and now.get(p) == v
+        }
 
     def setting(self, path: str) -> Any:
         part, _, name = path.partition(".")
@@ -65,7 +82,7 @@ class Experiment(flax.struct.PyTreeNode):
             agent=settings.replace(self.agent, "agent", parts["agent"]),
             loop=settings.replace(self.loop, "loop", parts["loop"]),
             env=self.env.set(parts["env"]) if parts["env"] else self.env,
-            formerly=tuple(tuple(s for s in old if s[0] not in changes) for old in self.formerly),
+            preset=self.preset and self.preset.without(changes),
         )
         changed.agent.check(changed.env.spec)
         changed.loop.check(changed.agent, changed.env)

@@ -25,14 +25,30 @@ _GAMES_AT_ONCE = 50
 
 
 def against_itself(experiment: Experiment) -> Experiment:
-    """The same experiment as self-play. It gains `loop.pool_size` and `loop.promote_at`."""
+    """Turn an experiment on Tug-of-War into self-play.
+
+    Args:
+        experiment: The learner and its game.
+
+    Returns:
+        The same against its earlier selves, with `loop.pool_size` and `loop.promote_at`.
+    """
     loop = added_to(experiment.loop)
     name, made_of = experiment.name + SUFFIX, classes(experiment.agent, loop)
     return experiment.replace(loop=loop, algorithm=name, made_of=made_of).checked()
 
 
 def against(experiment: Experiment, opponent: Opponent) -> Experiment:
-    """The same experiment against a built-in player, a frozen run, or a pool of runs."""
+    """Give an experiment on Tug-of-War another opponent.
+
+    Args:
+        experiment: The learner and its game.
+        opponent: A built-in player's name, a frozen run, or a pool of runs of one kind. A run
+            folder keeps a fingerprint of the frozen runs, and refuses to go on against others.
+
+    Returns:
+        The same experiment against that opponent.
+    """
     env = experiment.env
     check_game(env)
     if isinstance(opponent, str):
@@ -49,7 +65,16 @@ def against(experiment: Experiment, opponent: Opponent) -> Experiment:
 
 
 def match(run: Run, opponent: Opponent, games: int = 500) -> pd.DataFrame:
-    """The shares of a run's greedy games that it wins, draws and loses: a row per opponent."""
+    """Play a trained run greedily against opponents.
+
+    Args:
+        run: A run of Tug-of-War.
+        opponent: As for `against`.
+        games: How many to play against each opponent.
+
+    Returns:
+        A row per opponent, with the shares of `wins`, `draws` and `losses`.
+    """
     games = Rule(int, low=1).read("games", games)
     env = against(run.experiment, opponent).env
     members = np.arange(env.params.members).repeat(games)

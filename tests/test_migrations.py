@@ -10,11 +10,8 @@ import jax
 import numpy as np
 import optax
 import pytest
-from envs_for_tests import Treadmill
 
-import espjax
-from espjax import FeatureSpec, Spec, Transition, agents, presets
-from espjax.errors import StoreError
+from espjax import FeatureSpec, Spec, Transition, agents
 from espjax.store.trees import from_arrays
 
 SPEC = Spec((3,), 2, features=(FeatureSpec("a"), FeatureSpec("b")))
@@ -61,17 +58,3 @@ def test_a_format_1_state_goes_on_as_it_would_have(name):
     stacked = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((2, *leaf.shape), leaf.dtype), like)
     second = jax.tree.map(lambda array: array[1], from_arrays(two, stacked))
     np.testing.assert_allclose(values(second), expected, rtol=1e-4, atol=1e-5)
-
-
-def test_a_folder_begun_with_a_former_preset_goes_on_with_it(tmp_path, capsys):
-    own = {"agent.hidden": (4,), "loop.steps": 320, "loop.evaluations": 1, "loop.eval_episodes": 1}
-    env, former = Treadmill(), presets.tuned_settings("esp_dqn", "Treadmill", version="0.1.0")
-    espjax.train(presets.blank("esp_dqn", env).checked(former | own), 1, out=tmp_path)
-
-    today = espjax.preset("esp_dqn", env).set(own)
-    runs = espjax.train(today, 2, out=tmp_path)
-    assert "keeps the preset that it began with" in capsys.readouterr().err
-    assert today.agent.fit_weights and not runs[1].experiment.agent.fit_weights
-    assert espjax.load(tmp_path, experiment=today)[1].experiment.agent.discount == 0.99
-    with pytest.raises(StoreError, match=r"agent\.discount: stored 0\.99, asked 0\.97"):
-        espjax.train(today.set({"agent.discount": 0.97}), 2, out=tmp_path)

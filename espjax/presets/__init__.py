@@ -4,8 +4,8 @@ The settings are data, in one TOML file per algorithm beside this one. A table i
 environment, or patterns of them parted by `|`; `["*"]` holds the defaults. Later tables win.
 A table `["ENV:NAME"]` is a variant, which starts from the agent's own defaults instead.
 
-A folder named for a version keeps the files that have been retuned since, so that runs which were
-begun with them go on with the same command.
+A table may be retuned at any time. A run folder records which settings were left to the preset,
+and goes on with the values that it began with.
 """
 
 import fnmatch
@@ -19,13 +19,12 @@ from espjax import agents, loops
 from espjax.envs import Env
 from espjax.envs.features import Feature
 from espjax.errors import InputError, match_name
-from espjax.experiment import Experiment, classes
+from espjax.experiment import Experiment, Preset, classes
 from espjax.goals import self_play
 from espjax.settings import flatten
 from espjax.store.given import with_files_read
 from espjax.store.values import resolve
 
-_VERSIONS = ("0.1.0",)
 _NEED_MEMORY = (
     *("MemoryChain-bsuite", "MetaMaze-misc", "PointRobot-misc"),
     *("BernoulliBandit-misc", "GaussianBandit-misc"),
@@ -75,25 +74,26 @@ def preset(
     files of `loop.demonstrations` and `loop.answers`.
     """
     experiment = blank(algorithm, env, params)
-
-    def table(version: str = "") -> dict[str, Any]:
-        tuned = tuned_settings(experiment.algorithm, experiment.env.name, variant, version)
-        if params is not None:  # the user's parameters outrank a preset's
-            tuned = {k: v for k, v in tuned.items() if k[:4] != "env." or k == "env.features"}
-        return ({"env.features": "default"} if experiment.agent.uses_features else {}) | tuned
-
-    now, own = table(), with_files_read(changes or {})
+    pair = experiment.algorithm, experiment.env.name
+    table = tuned_settings(*pair, variant)
+    if params is not None:  # the user's parameters outrank a preset's
+        table = {k: v for k, v in table.items() if k[:4] != "env." or k == "env.features"}
+    if experiment.agent.uses_features:
+        experiment = experiment.replace(env=experiment.env.set({"features": "default"}))
+    own = with_files_read(changes or {})
     own = own if features is None else {"env.features": features, **own}
-    tuned = experiment.set({**now, **own})
+    tuned = experiment.set({**table, **own})
 
-    def changed_since(version: str) -> tuple[tuple[str, Any], ...]:
-        then = table(version)
-        paths = (p for p in then | now if p not in own and then.get(p) != now.get(p))
-        old = {path: then.get(path, experiment.setting(path)) for path in paths}
-        old = {path: tuple(v) if isinstance(v, list) else v for path, v in old.items()}
-        return tuple((path, v) for path, v in old.items() if v != tuned.setting(path))
-
-    return tuned.replace(formerly=tuple(filter(None, map(changed_since, _VERSIONS))))
+    # What a factory, an environment object or `params` gives is the user's choice.
+    ours = ("agent.", "loop.") * (experiment.algorithm in WITH_SELF_PLAY)
+    ours += ("env.",) * (isinstance(env, str) and ":" not in env and params is None)
+    untuned, plain = experiment.settings, int | float | str | tuple | None
+    left = tuple(
+        (path, value, untuned[path])
+        for path, value in tuned.settings.items()
+        if path.startswith(ours) and path not in own and isinstance(value, plain)
+    )
+    return tuned.replace(preset=Preset((*pair, _variant(*pair, variant)), left))
 
 
 def blank(
@@ -117,18 +117,15 @@ def blank(
     return Experiment(agent, loop, adapted, algorithm, classes(agent, loop))
 
 
-def tuned_settings(
-    algorithm: str, env: str, variant: str | None = None, version: str = ""
-) -> dict[str, Any]:
-    tables = _matching(algorithm, env, version)
-    if variant is not None:
-        current = _matching(algorithm, env)
-        known = {"default", *(name or "default" for _, name, _ in current)}
-        variant = match_name(f"variant of {algorithm} on {env}:", variant, known)
-    chosen = [
-        settings for _, name, settings in tables if (name or "default") == (variant or "default")
-    ]
+def tuned_settings(algorithm: str, env: str, variant: str | None = None) -> dict[str, Any]:
+    wanted = _variant(algorithm, env, variant)
+    chosen = [own for _, name, own in _matching(algorithm, env) if (name or "default") == wanted]
     return {path: value for settings in chosen for path, value in settings.items()}
+
+
+def _variant(algorithm: str, env: str, variant: str | None) -> str:
+    known = {"default", *(name or "default" for _, name, _ in _matching(algorithm, env))}
+    return match_name(f"variant of {algorithm} on {env}:", variant or "default", known)
 
 
 def needs_memory(env: str) -> bool:
@@ -141,29 +138,25 @@ def is_tuned(algorithm: str, env: str) -> bool:
     return any(pattern != "*" and not name for pattern, name, _ in _matching(algorithm, env))
 
 
-def tables(algorithm: str, version: str = "") -> list[tuple[str, str, Mapping[str, Any]]]:
+def tables(algorithm: str) -> list[tuple[str, str, Mapping[str, Any]]]:
     """The pattern, the variant (or "") and the settings of each of an algorithm's tables."""
-    split = ((title.partition(":"), table) for title, table in _read(algorithm, version).items())
+    split = ((title.partition(":"), table) for title, table in _read(algorithm).items())
     return [(pattern, variant, flatten(table)) for (pattern, _, variant), table in split]
 
 
-def _matching(
-    algorithm: str, env: str, version: str = ""
-) -> list[tuple[str, str, Mapping[str, Any]]]:
+def _matching(algorithm: str, env: str) -> list[tuple[str, str, Mapping[str, Any]]]:
     matches = functools.partial(fnmatch.fnmatchcase, env)
-    return [table for table in tables(algorithm, version) if any(map(matches, table[0].split("|")))]
+    return [table for table in tables(algorithm) if any(map(matches, table[0].split("|")))]
 
 
 @functools.cache
-def _read(algorithm: str, version: str) -> dict[str, Any]:
+def _read(algorithm: str) -> dict[str, Any]:
     algorithm = algorithm.removesuffix(self_play.SUFFIX)
     if algorithm not in ALGORITHMS:
         return {}
     # DQN-full is ESP-DQN's baseline, so the two differ in nothing but the loss.
     name = "esp_dqn" if algorithm == "dqn_full" else algorithm
-    home = importlib.resources.files(__name__)
-    former = home / version / f"{name}.toml"
-    return tomllib.loads((former if former.is_file() else home / f"{name}.toml").read_text("utf-8"))
+    return tomllib.loads((importlib.resources.files(__name__) / f"{name}.toml").read_text("utf-8"))
 
 
 def _made(what: str, name: str, imports: Sequence[str] | None) -> tuple:

@@ -1,5 +1,10 @@
 """What the plans of formats 1 and 2 left unsaid."""
 
+import fnmatch
+import importlib.resources
+import json
+from collections.abc import Iterator
+
 from espjax.store.identity import Settings
 
 # The settings that came later, with their defaults, under one that their class already had.
@@ -11,6 +16,7 @@ _ADDED: dict[str, Settings] = {
         "agent.settle_fraction": None,
         "agent.fit_weights": False,
     },
+    "loop.steps": {"loop.start_from": None},
     "loop.buffer_size": {"loop.lookahead": 1, "loop.exploration_hold": 1},
 }
 
@@ -21,3 +27,16 @@ def completed(env: str, settings: Settings) -> Settings:
     for sibling in filter(settings.__contains__, _ADDED):
         added |= _ADDED[sibling]
     return settings | {path: value for path, value in added.items() if path not in settings}
+
+
+def presets(algorithm: str, env: str, variant: str) -> Iterator[Settings]:
+    """A preset in each form that it had under these formats. The file of them never changes."""
+    file = importlib.resources.files(__package__) / "former_presets.json"
+    name = algorithm.removesuffix("_selfplay").replace("dqn_full", "esp_dqn")
+    for tables in json.loads(file.read_text("utf-8")).get(name, ()):
+        settings: Settings = {}
+        for title, table in tables.items():
+            patterns, _, own = title.partition(":")
+            matches = any(fnmatch.fnmatchcase(env, pattern) for pattern in patterns.split("|"))
+            settings |= table if matches and (own or "default") == variant else {}
+        yield settings

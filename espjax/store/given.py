@@ -5,16 +5,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from espjax.goals.data_file import DataFile
-from espjax.store import answers, demonstrations
+from espjax.store import answers, demonstrations, policies
 
 _READERS: dict[str, Callable[[Any], DataFile]] = {
     "loop.demonstrations": demonstrations.read,
     "loop.answers": answers.read,
+    "loop.start_from": policies.stored_policies,
 }
 
 
 def with_files_read(changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`changes`, in which a path to demonstrations or answers is replaced by what it holds."""
+    """`changes`, in which a path to demonstrations, answers or runs is replaced by their data."""
 
     def read(path: str, value: Any) -> Any:
         named = isinstance(value, str | os.PathLike) and str(value).strip().lower() != "none"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -90,7 +91,10 @@ class Plan:
         base = self.bases[self.configs[config].base]
         settings = {path: essence(data) for path, data in self.settings(config).items()}
         settings.pop("loop.snapshots", None)  # keeping policies changes no result
-        return {"algorithm": base.algorithm, "env": base.env} | settings
+        names = {"algorithm": (base.algorithm, "agent.class"), "env": (base.env, "env.class")}
+        for key, (name, path) in names.items():  # a factory with a fingerprint may have moved
+            settings[key] = name.rpartition(":")[2] if path in settings else name
+        return settings
 
     def lengthened(self, run: int) -> tuple[int, ...]:
         """The smaller budgets at which a run finished before. Formats 1 and 2 did not keep them.
@@ -136,7 +140,7 @@ class Plan:
         all_bases, places = self._including_bases(bases, swept)
 
         def identity(base: int, settings: Settings) -> tuple:
-            return base, *(_cell(settings.get(path)) for path in swept)
+            return base, *(_cell(essence(settings.get(path))) for path in swept)
 
         known = {identity(c.base, self.settings(i)): i for i, c in enumerate(self.configs)}
         all_configs, ids = list(self.configs), {run: i for i, run in enumerate(self.runs)}
@@ -148,8 +152,10 @@ class Plan:
                 values = {path: settings[path] for path in swept if path in settings}
                 all_configs.append(Config(places[base], values))
             wanted.append([ids.setdefault((config, seed), len(ids)) for seed in seeds])
+        _check_namesakes(all_bases, all_configs, swept)
+        withdrawn = self.withdrawn.difference(*wanted)
         grown = dataclasses.replace(self, bases=all_bases, configs=all_configs, runs=list(ids))
-        return grown, wanted
+        return dataclasses.replace(grown, withdrawn=withdrawn), wanted
 
     def _including_bases(
         self, bases: Sequence[Base], swept: Sequence[str]
@@ -162,8 +168,8 @@ class Plan:
         for pair in (pair for pair in asked if pair in stored):
             if lines := differences(stored[pair].settings, asked[pair].settings, swept):
                 raise StoreError(
-                    f"This folder holds {' on '.join(pair)} with other settings:\n{lines}\n"
-                    "Only seeds and swept values can be added. Restore these settings, or "
+                    f"This folder holds {' on '.join(pair)} with other settings or code:\n{lines}\n"
+                    "Only seeds and swept values can be added. Restore what differs, or "
                     "choose another folder."
                 )
         merged = stored | {pair: base for pair, base in asked.items() if pair not in stored}
@@ -212,6 +218,19 @@ class Plan:
             and all(wave.runs and wave.width > 0 for wave in self.waves)
             and all(self.budget(run) > 0 for run in ids)  # which follows every index
         )
+
+
+def _check_namesakes(bases: list[Base], configs: list[Config], swept: list[str]) -> None:
+    """Results tell swept objects apart by name, so one that was edited cannot join its old self."""
+    seen: dict[tuple, Data] = {}
+    for (base, own), path in itertools.product(configs, swept):
+        if isinstance(data := own.get(path, bases[base].settings.get(path)), dict):
+            first = seen.setdefault((base, path, data["object"]), data)
+            if lines := differences({path: first}, {path: data}):
+                raise StoreError(
+                    f"Two swept values have one name:\n{lines}\nIf you have edited it since this "
+                    "folder began, restore it or choose another folder. Else name them apart."
+                )
 
 
 def _cell(data: Data) -> Any:

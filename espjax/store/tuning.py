@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -13,7 +13,7 @@ from espjax.store import files
 from espjax.store.folder import TUNING, Folder
 from espjax.store.plan import Settings
 
-FORMAT = 1
+FORMAT = 2
 BEST = "best"  # the last stage: the winner on fresh seeds
 Draw = dict[str, float]  # for each tuned setting its number, or the index of its choice
 
@@ -25,6 +25,7 @@ class Record(NamedTuple):
     settings: Settings  # those that are not tuned, resolved
     rungs: list[int]  # the steps of each
     rounds: list[list[Draw]]  # the trials, as they were drawn
+    preset: dict[str, Any] | None  # see `Base`; format 1 had none, nor any fingerprint
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **self._asdict()}, indent=2) + "\n"
@@ -32,6 +33,7 @@ class Record(NamedTuple):
     @classmethod
     def from_json(cls, text: str) -> "Record":
         data = files.versioned(text, FORMAT, "tuning folder")
+        data = data | {"preset": None} if data["format"] == 1 else data
         return cls(*(data[name] for name in cls._fields))
 
 

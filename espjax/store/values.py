@@ -1,7 +1,8 @@
-"""Settings as JSON data. A user's own object is stored by name, never as code."""
+"""Settings as JSON data. A user's own object is stored by name and fingerprint, never as code."""
 
 import dataclasses
 import functools
+import math
 import pkgutil
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,8 +11,8 @@ import numpy as np
 
 from espjax.errors import InputError
 from espjax.store import closures
-
-Data = Any
+from espjax.store.fingerprint import fingerprint
+from espjax.store.identity import MOST_NUMBERS, Data, numbers_digest
 
 
 def to_data(value: Any) -> Data:
@@ -19,19 +20,26 @@ def to_data(value: Any) -> Data:
         return value
     if isinstance(value, tuple | list) and all(isinstance(item, int | float) for item in value):
         return list(value)
-    if hasattr(value, "__array__"):
-        return np.asarray(value).tolist()
-    is_optax = closures.is_optax(value)
-    return {"object": closures.describe(value, _describe) if is_optax else _describe(value)}
+    if not hasattr(value, "__array__"):
+        is_optax = closures.is_optax(value)
+        return named(closures.describe(value, _describe) if is_optax else _describe(value), value)
+    if math.prod(shape := np.shape(value)) > MOST_NUMBERS:
+        return {"object": f"an array of shape {shape}", "code": numbers_digest(value)}
+    return np.asarray(value).tolist()
+
+
+def named(name: str, value: Any) -> Data:
+    """An object as it is stored; see `identity`."""
+    return {"object": name, **fingerprint(value)._asdict()}
 
 
 def from_data(path: str, data: Data, at_hand: Any, imports: Collection[str]) -> Any:
-    """The value again. An object must be `at_hand`, or importable from one of `imports`."""
+    """The object of that name, which must be `at_hand` or importable from one of `imports`."""
     if not isinstance(data, Mapping):
         return data
-    if to_data(at_hand) == data:
+    name, held = data["object"], to_data(at_hand)
+    if isinstance(held, Mapping) and held["object"] == name:
         return at_hand
-    name = data["object"]
     if name.replace(":", ".", 1).replace(".", "_").isidentifier() and ":" in name:
         return resolve(path, name, imports)
     raise InputError(
@@ -58,7 +66,7 @@ def resolve(what: str, name: str, imports: Collection[str] | None = None) -> Any
 
 
 def _describe(value: Any) -> str:
-    """A name that is the same in every process, and differs where plain arguments do."""
+    """A name for people, and all that formats 1 and 2 know of an object: it must not change."""
     if isinstance(value, tuple | list):
         return f"[{', '.join(_describe(item) for item in value)}]"
     if isinstance(value, functools.partial):

@@ -32,8 +32,19 @@ def sweep(
 ) -> Runs:
     """Train every combination of the grid's values, the sample's draws and the seeds.
 
-    `sample` is like `{"count": 20, "agent.learning_rate": {"log_uniform": [1e-5, 1e-2]}}`.
-    Of several experiments, each takes the swept settings that it has. The rest is as for `train`.
+    Args:
+        experiment: One, or a list. Of several, each takes the swept settings that it has.
+        grid: The values of each swept setting, like `{"agent.discount": [0.9, 0.99]}`.
+        seeds: A count, which starts from 0, or the seeds themselves.
+        steps: Environment steps for each run, in place of `loop.steps`.
+        out: A folder to store the runs in. The same call then resumes them.
+        sample: Settings to draw at random, like
+            `{"count": 20, "agent.learning_rate": {"log_uniform": [1e-5, 1e-2]}}`.
+        shard: `"I/N"` trains one of N shares of the runs, into the same `out`.
+        **options: As for `train`.
+
+    Returns:
+        The runs, with the seeds of each setting next to each other.
     """
     listed: Any = experiment if isinstance(experiment, list | tuple) else [experiment]
     examples = [api.prepared(each, None) for each in listed]

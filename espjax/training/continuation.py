@@ -1,75 +1,151 @@
-"""Bringing a stored plan up to date for a request that continues it."""
+"""How a request continues a stored plan: what it adds, lengthens and takes back."""
 
-import contextlib
 import dataclasses
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
-from espjax.errors import InputError, StoreError
-from espjax.experiment import Experiment
-from espjax.store.folder import Folder
-from espjax.store.plan import Base, Plan, differences
-from espjax.store.values import to_data
-from espjax.training.request import Request, default_settings
+from espjax.errors import StoreError
+from espjax.store.folder import Folder, begun
+from espjax.store.identity import differences, is_class, same
+from espjax.store.plan import Base, Config, Plan
+from espjax.store.waves import WaveFolder
+from espjax.training.agreement import completed, with_former_preset
+from espjax.training.request import Request
 
-
-def as_begun(folder: Folder | None, request: Request) -> Request:
-    """The request, with the presets as they were if the folder began before they were retuned."""
-    if folder is None or not any(each.formerly for each in request.experiments):
-        return request
-    plan = folder.plan_so_far()
-    begun = [with_former_preset(each, plan, request.swept) for each in request.experiments]
-    same = all(map(operator.is_, begun, request.experiments))
-    return request if same else dataclasses.replace(request, experiments=begun)
+_NOT_KEPT = "Only runs that finished with --keep-buffer (keep_buffer=True) can be made longer."
 
 
-def with_former_preset(
-    experiment: Experiment, plan: Plan, swept: Collection[str] = ()
-) -> Experiment:
-    """It takes a former preset's values only if the plan has every one of them."""
-    pair, defaults = (experiment.name, experiment.env.name), default_settings(experiment)
-    stored = next((base.settings for base in plan.bases if base[:2] == pair), None)
-    for former in experiment.formerly if stored else ():
-        old = {path: value for path, value in former if path not in (*swept, *plan.swept)}
-        with contextlib.suppress(InputError):  # they need not suit the user's own changes
-            then = experiment.set(old)
-            held = {p: to_data(defaults.get(p)) for p in old} | dict(stored or {})
-            if old and all(held[path] == to_data(then.setting(path)) for path in old):
-                return then
-    return experiment
+class Continuation(NamedTuple):
+    request: Request  # with the presets that the folder began with
+    stored: Plan  # as it was read, or empty if nothing of it is kept
+    plan: Plan  # with the request's runs and budgets
+    ids: list[list[int]]  # of the request's runs, [entry][seed]
+    records: list[WaveFolder]
+    rewound: list[WaveFolder]  # their budget changes, so they go back to where they last finished
+    notes: list[str]  # for the user
+    replaces: bool  # a stored plan or budget, by which another process may be training
 
 
-def stored_plan(folder: Folder | None, request: Request) -> Plan:
-    """The folder's plan, with settings that are newer than it, and a larger budget if asked."""
-    if folder is None:
-        return Plan()
-    plan = folder.plan_so_far()
-    pairs = zip(request.bases, request.experiments, strict=True)
-    asked = {base[:2]: (base.settings, experiment) for base, experiment in pairs}
-    swept = {*plan.swept, *request.swept}
-
-    def updated(index: int, base: Base) -> Base:
-        if base[:2] not in asked:
-            return base
-        new, experiment = asked[base[:2]]
-        defaults = {path: to_data(value) for path, value in default_settings(experiment).items()}
-        old = base.settings | {p: defaults.get(p, new[p]) for p in new if p not in base.settings}
-        longer = "loop.steps" not in swept and new["loop.steps"] > old["loop.steps"]
-        if longer and not differences(old, new, {"loop.steps", *swept}):
-            _check_state_is_kept(folder, plan, index, new["loop.steps"])
-            old["loop.steps"] = new["loop.steps"]
-        return base._replace(settings=old)
-
-    return dataclasses.replace(plan, bases=[updated(*entry) for entry in enumerate(plan.bases)])
+def continued(folder: Folder | None, request: Request) -> Continuation:
+    """It writes nothing, and refuses a request that would mix results."""
+    records = folder.waves() if folder else []  # before the plan, which then holds all their runs
+    stored = folder.plan_so_far() if folder else Plan()
+    try:
+        return _continued(stored, records, request)
+    except StoreError:
+        if records or not stored.runs:
+            raise
+    return _continued(Plan(), [], request)._replace(replaces=True)  # nothing has begun
 
 
-def _check_state_is_kept(folder: Folder, plan: Plan, base: int, steps: int) -> None:
-    own = [wave for wave in folder.waves() if plan.config_of(wave.runs[0]).base == base]
-    if not (own and all(wave.finished(plan) and wave.has_final_state() for wave in own)):
-        algorithm, env, settings, _ = plan.bases[base]
-        raise StoreError(
-            f"This folder holds {algorithm} on {env} with other settings:\n"
-            f"  loop.steps: stored {settings['loop.steps']}, asked {steps}\n"
-            "Only runs that finished with --keep-buffer (keep_buffer=True) can be made longer. "
-            "Restore the steps, or choose another folder."
+def _continued(stored: Plan, records: list[WaveFolder], request: Request) -> Continuation:
+    swept, places = {*stored.swept, *request.swept}, _places(stored.bases, request.bases)
+    experiments = list(request.experiments)
+    for index, asked in places.items():
+        experiments[asked] = with_former_preset(experiments[asked], stored.bases[index], swept)
+    notes = []
+    if not all(map(operator.is_, experiments, request.experiments)):
+        notes.append("This folder keeps the preset that it began with, which was retuned since.")
+        request = dataclasses.replace(request, experiments=experiments)
+
+    bases, rewound, replaces = list(stored.bases), list[WaveFolder](), False
+    waves = dict(zip((record.runs[0] for record in records), begun(stored, records), strict=True))
+    for index, asked in places.items():
+        new = request.bases[asked]
+        base = bases[index] = completed(bases[index], new, experiments[asked])
+        if stored.bases[index].preset is None and any(map(is_class, new.settings)):
+            notes.append(
+                f"This folder is too old to tell whether the code of {_pair(new)} changed."
+            )
+        steps = new.settings["loop.steps"]
+        if "loop.steps" in swept or steps == base.settings["loop.steps"]:
+            continue
+        if not differences(base.settings, new.settings, {"loop.steps", *swept}):
+            own = [record for record in records if stored.config_of(record.runs[0]).base == index]
+            _check_budget(base, steps, own, stored.withdrawn)
+            bases[index], rewound, replaces = _with_steps(base, steps), rewound + own, True
+
+    plan = dataclasses.replace(stored, bases=bases, configs=_adopted(stored, request, places))
+    for record in rewound:
+        wave, had = plan.wave_from[record.runs[0]], record.had()
+        earlier = {*waves[record.runs[0]].lengthened, had} - {0, plan.budget(record.runs[0])}
+        plan = plan.with_wave(wave._replace(lengthened=tuple(sorted(earlier))))
+    plan, ids = plan.including(request.bases, request.configs, request.seeds)
+    if any(len({*map(plan.lengthened, runs)}) > 1 for runs in ids):
+        notes.append(
+            "Some seeds were made longer after they had finished, and others have one unbroken "
+            "budget. Their schedules differ, so results keep the two apart."
         )
+    return Continuation(request, stored, plan, ids, records, rewound, notes, replaces)
+
+
+def _places(stored: Sequence[Base], asked: Sequence[Base]) -> dict[int, int]:
+    """For each stored base that is asked for, its index among the asked."""
+    names, held = [base[:2] for base in asked], {base[:2] for base in stored}
+
+    def has_moved(then: Base, now: Base) -> bool:
+        """Whether these are the same factories in other modules."""
+        short = [[name.rpartition(":")[2] for name in base[:2]] for base in (then, now)]
+        paths = [path for path in now.settings if is_class(path)]
+        alike = all(same(then.settings.get(path), now.settings[path]) for path in paths)
+        return short[0] == short[1] and bool(paths) and alike and now[:2] not in held
+
+    places = {i: names.index(base[:2]) for i, base in enumerate(stored) if base[:2] in names}
+    for index, then in enumerate(stored):
+        for place, now in enumerate(asked):
+            if index not in places and place not in places.values() and has_moved(then, now):
+                places[index] = place
+    return places
+
+
+def _adopted(stored: Plan, request: Request, places: Mapping[int, int]) -> list[Config]:
+    """The stored configs. A swept object with no fingerprint takes that of its asked namesake."""
+    objects = {
+        (base, path, data["object"]): data
+        for base, own in request.configs
+        for path, data in (request.bases[base].settings | own if stored.swept else {}).items()
+        if isinstance(data, dict)
+    }
+
+    def adopted(base: int, path: str, data: object) -> object:
+        bare = isinstance(data, dict) and "code" not in data and base in places
+        return objects.get((places[base], path, data["object"]), data) if bare else data  # type: ignore[index]
+
+    return [Config(b, {p: adopted(b, p, d) for p, d in own.items()}) for b, own in stored.configs]
+
+
+def _with_steps(base: Base, steps: int) -> Base:
+    preset = base.preset
+    if preset and "loop.steps" not in preset["changed"]:
+        preset = preset | {"changed": [*preset["changed"], "loop.steps"]}
+    return base._replace(settings=base.settings | {"loop.steps": steps}, preset=preset)
+
+
+def _check_budget(
+    base: Base, steps: int, records: Sequence[WaveFolder], withdrawn: Collection[int]
+) -> None:
+    """Refuse another budget if a finished result, or more work than it asks for, would be lost."""
+    stored, had = base.settings["loop.steps"], [record.had() for record in records]
+    raised = any(0 < each < stored for each in had)  # and that is now taken back, with its seeds
+    for record, each in zip(records, had, strict=True):
+        reached = max([0, *record.checkpoint_steps(), *record.policy_steps()])
+        if each > steps:
+            reason = f"Its runs have finished {each:,} steps."
+        elif each:
+            reason = "" if each == steps or record.has_final_state() else _NOT_KEPT
+        elif raised or record.runs[0] in withdrawn or reached <= steps < stored:
+            reason = ""
+        else:
+            reason = f"Its runs have had {reached:,} steps, with schedules for the stored budget."
+            reason += f" {_NOT_KEPT}" * (steps > stored)
+        if reason:
+            raise StoreError(
+                f"This folder holds {_pair(base)} with other settings:\n"
+                f"  loop.steps: stored {stored}, asked {steps}\n"
+                f"{reason} Restore the steps, or choose another folder."
+            )
+
+
+def _pair(base: Base) -> str:
+    return f"{base.algorithm} on {base.env}"

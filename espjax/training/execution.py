@@ -35,8 +35,7 @@ def execute(
         with folder.exclusive():
             claim.enter_context(folder.claim(shard))
             schedule = Schedule(request, folder, machine, shard)  # with other shards' doings
-            if schedule.unfinished:
-                folder.save_plan(schedule.plan)
+            schedule.store(folder)
             for record in schedule.finished:
                 record.tidy()  # a kill may have come just before this
         _train(schedule, folder, options, stop)
@@ -53,7 +52,7 @@ def _train(
         Progress(steps, options.progress) as progress,
         _workers(schedule.machine) as pool,
     ):
-        progress.say(_announcement(schedule))
+        progress.say(" ".join([_announcement(schedule), *schedule.notes]))
         trainer = Trainer(schedule, folder, options, progress, stop, pool)
         trainer.run()
         if stop.is_set():
@@ -86,6 +85,4 @@ def _announcement(schedule: Schedule) -> str:
     changed = [f"{name} {then[name]}" for name in now if then.get(name, now[name]) != now[name]]
     if changed:
         line += f" This folder began with {', '.join(changed)}, whose results may differ."
-    if schedule.keeps_former_preset:
-        line += " It keeps the preset that it began with, which has been retuned since."
     return line

@@ -4,18 +4,20 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from espjax.errors import InputError
+from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
 from espjax.settings import Rule
 from espjax.store.given import with_files_read
+from espjax.store.identity import Settings, differences, is_class, same
 from espjax.store.plan import Base, Config
 from espjax.store.values import from_data, to_data
+from espjax.training.classes import class_data
 
 MOST_RUNS = 1_000_000
 
@@ -32,7 +34,10 @@ class Request:
     def resolved(self) -> list[Experiment]:
         """The experiment of each entry of `changes`."""
         check_size(len(self.changes), len(self.seeds))
-        return [self.experiments[base].set(with_files_read(own)) for base, own in self.changes]
+        resolved = [self.experiments[base].set(with_files_read(own)) for base, own in self.changes]
+        for start in {experiment.loop.goals.start for experiment in resolved}:
+            start.check_seeds(self.seeds)
+        return resolved
 
     @functools.cached_property
     def swept(self) -> set[str]:
@@ -40,12 +45,18 @@ class Request:
 
     @functools.cached_property
     def bases(self) -> list[Base]:
-        return [Base(e.name, e.env.name, settings_data(e)) for e in self.experiments]
+        return [base_of(experiment) for experiment in self.experiments]
 
     @functools.cached_property
     def configs(self) -> list[Config]:
+        objects: dict[int, Any] = {}  # a grid has each in many of its points
+
+        def data(value: Any) -> Any:
+            stored = objects.get(id(value)) or to_data(value)
+            return objects.setdefault(id(value), stored) if isinstance(stored, dict) else stored
+
         return [
-            Config(base, {path: to_data(experiment.setting(path)) for path in changes})
+            Config(base, {path: data(experiment.setting(path)) for path in changes})
             for (base, changes), experiment in zip(self.changes, self.resolved, strict=True)
         ]
 
@@ -69,31 +80,63 @@ def check_size(settings: int, seeds: int) -> None:
         )
 
 
-def settings_data(experiment: Experiment) -> dict[str, Any]:
-    return {path: to_data(value) for path, value in experiment.settings.items()}
+def settings_data(experiment: Experiment) -> Settings:
+    """An experiment's settings and classes, as a folder stores them."""
+    data = {path: to_data(value) for path, value in experiment.settings.items()}
+    return data | class_data(experiment)
+
+
+def base_of(experiment: Experiment) -> Base:
+    preset: dict[str, Any] = {}
+    if experiment.preset:
+        left = experiment.left_to_preset
+        changed = [path for path in experiment.settings if path not in left]
+        preset = {"name": list(experiment.preset.name), "changed": changed}
+    return Base(experiment.name, experiment.env.name, settings_data(experiment), preset)
 
 
 def default_settings(experiment: Experiment) -> dict[str, Any]:
     """A setting's default is how espjax behaved before it had that setting."""
     parts = {"agent": experiment.agent, "loop": experiment.loop, "env": experiment.env.params}
     return {"env.sticky_actions": 0.0} | {  # the one setting that is no field
-        f"{part}.{field.name}": field.default
+        f"{part}.{name}": default
         for part, holder in parts.items()
-        if dataclasses.is_dataclass(holder)
-        for field in dataclasses.fields(holder)
-        if field.default is not dataclasses.MISSING
+        for name, default in _defaults(holder)
     }
 
 
+def _defaults(holder: Any) -> Iterator[tuple[str, Any]]:
+    for field in dataclasses.fields(holder) if dataclasses.is_dataclass(holder) else ():
+        if "group" in field.metadata:
+            yield from _defaults(getattr(holder, field.name))
+        elif field.default is not dataclasses.MISSING:
+            yield field.name, field.default
+
+
 def restore(base: Experiment, stored: Mapping[str, Any], imports: Sequence[str] = ()) -> Experiment:
-    """`base` with stored settings. The user's own objects come from it, or from `imports`."""
-    at_hand = base.settings
+    """`base` with stored settings. The user's own objects come from it, or from `imports`.
+
+    They are refused if their code is not the one that was stored.
+    """
+    at_hand, held = base.settings, settings_data(base)
     newer = {p: v for p, v in default_settings(base).items() if p in at_hand and p not in stored}
-    changes = {p: value for p, value in newer.items() if to_data(at_hand[p]) != to_data(value)}
+    changes = {p: value for p, value in newer.items() if held[p] != to_data(value)}
     for path, data in stored.items():
-        if to_data(at_hand.get(path)) != data:
+        if not (is_class(path) or same(data, held.get(path))):
             changes[path] = from_data(path, data, at_hand.get(path), imports)
+            held[path] = to_data(changes[path])
+    objects = {path: data for path, data in stored.items() if isinstance(data, dict)}
+    if lines := differences(objects, held):
+        raise other_experiment(lines)
     return base.set(changes)
+
+
+def other_experiment(lines: str) -> StoreError:
+    return StoreError(
+        f"This folder's runs were trained with other settings or code:\n{lines}\n"
+        "Restore them. Curves, `status` and `report` need no code. To run the stored weights with "
+        "today's code all the same, call load(DIR, check_code=False)."
+    )
 
 
 def seed_list(seeds: int | Iterable[int]) -> list[int]:

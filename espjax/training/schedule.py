@@ -6,16 +6,17 @@ import itertools
 from collections.abc import Iterator
 
 from espjax.experiment import Experiment
-from espjax.store.folder import Folder, Shard, begun
-from espjax.store.plan import Wave
+from espjax.store import rewind
+from espjax.store.folder import Busy, Folder, Shard, begun
+from espjax.store.plan import Plan, Wave
 from espjax.training import memory, packing
-from espjax.training.continuation import as_begun, stored_plan
+from espjax.training.continuation import continued
 from espjax.training.machine import Machine, versions
 from espjax.training.request import Request, restore
 
 
 class Schedule:
-    """It reads the folder and writes nothing. Any error in the request comes from here.
+    """Making one reads the folder and writes nothing. Any error in the request comes from here.
 
     Shards that run together agree in N, so one may change any wave but those of its peers.
     """
@@ -23,12 +24,11 @@ class Schedule:
     def __init__(
         self, request: Request, folder: Folder | None, machine: Machine, shard: Shard
     ) -> None:
-        # Before the plan, which then holds all of their runs.
-        self.records = {record.runs[0]: record for record in (folder.waves() if folder else [])}
-        asked, request = request, as_begun(folder, request)
-        self.keeps_former_preset = request is not asked
-        stored = stored_plan(folder, request)
-        self.plan, self.ids = stored.including(request.bases, request.configs, request.seeds)
+        self._since = since = continued(folder, request)
+        self.plan, self.ids, self.notes = since.plan, since.ids, list(since.notes)
+        afresh = {record.runs[0] for record in since.rewound if not record.had()}
+        self.records = {r.runs[0]: r for r in since.records if r.runs[0] not in afresh}
+        request, stored = since.request, since.stored
         if not stored.runs:
             self.plan = dataclasses.replace(self.plan, versions=versions(), device=str(machine))
         self.machine, self._shard, self._total = machine, str(shard), shard.total
@@ -40,10 +40,30 @@ class Schedule:
         self._sizes = collections.Counter(self.group_of.values())
         self._done = {first for first, record in self.records.items() if record.finished(self.plan)}
         self.plan = dataclasses.replace(self.plan, waves=self._waves())
+        self.plan = self._without_unwanted(stored)
         self.unfinished = [wave for wave in self.plan.waves if self._is_left(wave)]
         self.own = [wave for wave in self.unfinished if wave.shard == self._shard]
         others = {wave.runs[0] for wave in self.plan.waves if self._is_a_peers(wave)}
         self.finished = [self.records[first] for first in self._done - others]
+
+    def store(self, folder: Folder) -> None:
+        """Make this the folder's plan. Call it in an exclusive turn, with the shard claimed."""
+        since = self._since
+        if since.replaces and len(folder.held_shards()) > 1:
+            raise Busy(
+                f"Another shard is training in {folder.path} with other settings or steps. "
+                "Wait for it or stop it."
+            )
+        for record in since.rewound:
+            rewind.set_aside(folder, record, since.stored.budget(record.runs[0]))
+
+        def outline(plan: Plan) -> tuple:
+            return [base[:2] for base in plan.bases], plan.ids
+
+        if self.unfinished or since.replaces or outline(self.plan) != outline(since.stored):
+            folder.save_plan(self.plan)
+        for first in self.records.keys() & {wave.runs[0] for wave in self.own}:
+            rewind.bring_back(self.records[first], self.plan.budget(first))
 
     def experiment(self, config: int) -> Experiment:
         if config not in self._experiments:  # it shares a wave with one that was asked
@@ -62,6 +82,28 @@ class Schedule:
 
     def _is_left(self, wave: Wave) -> bool:
         return wave.runs[0] not in self._done and any(run in self.group_of for run in wave.runs)
+
+    def _without_unwanted(self, stored: Plan) -> Plan:
+        """A request for only some of the planned runs withdraws the unfinished others."""
+        plan, withdrawn = self.plan, set(self.plan.withdrawn)
+        if len(self.group_of) < len(plan.runs) == len(stored.runs):
+            asked = {plan.config_of(runs[0]).base for runs in self.ids}
+            peers = {run for wave in plan.waves if self._is_a_peers(wave) for run in wave.runs}
+            withdrawn |= {run for run in plan.ids if plan.config_of(run).base in asked} - peers
+        for wave in plan.waves:  # which trains as a whole
+            if wave.runs[0] in self._done or self._is_left(wave):
+                withdrawn.difference_update(wave.runs)
+        if count := len(withdrawn - plan.withdrawn):
+            self.notes.append(
+                f"{count:,} unfinished run{'s are' if count > 1 else ' is'} no longer asked for, "
+                "and so taken out of the plan. Nothing stored is deleted."
+            )
+        # One that has begun keeps its files and its id, and goes on if it is asked for again.
+        waves = [w for w in plan.waves if w.runs[0] in self.records or w.runs[0] not in withdrawn]
+        used = {*range(len(plan.runs))} - withdrawn | {run for w in waves for run in w.runs}
+        runs = plan.runs[: max(used) + 1]
+        left = frozenset(run for run in withdrawn if run < len(runs))
+        return dataclasses.replace(plan, runs=runs, waves=waves, withdrawn=left)
 
     def _waves(self) -> list[Wave]:
         # In format 1 the shards took the entries of the plan in turn.

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from espjax.analysis.statistics import FEWEST_SEEDS
 from espjax.errors import InputError, StoreError
-from espjax.store.plan import Base, Plan, differences
+from espjax.store.identity import differences
+from espjax.store.plan import Base
 from espjax.store.tuning import Draw, Record, TuningFolder
 from espjax.sweeps.api import Subject, check_known, is_whole
 from espjax.sweeps.space import Point
-from espjax.training.continuation import with_former_preset
-from espjax.training.request import Request, check_size, seed_list, settings_data
+from espjax.training.agreement import completed, with_former_preset
+from espjax.training.request import Request, base_of, check_size, seed_list
 from espjax.tuning import sampling
 from espjax.tuning.search import RUNGS, Search
 
@@ -38,6 +39,7 @@ class Study:
         self._whole = {path for path in search.ranges if is_whole(subject.example, path)}
         # With the first of each range, as the fixed settings alone need not suit each other.
         self.experiment = subject.build(fixed | {p: d.values[0] for p, d in search.ranges.items()})
+        self.experiment.loop.goals.start.check_seeds(self.fresh_seeds)
         for path, drawn in search.ranges.items():
             for value in drawn.values:
                 self._request([{path: value}], self.experiment.loop.steps).resolved  # noqa: B018
@@ -52,15 +54,18 @@ class Study:
         """Go on as a folder began. Anything else than what it began with is refused."""
         if stored is None:
             return
-        began = Base(stored.search["algorithm"], stored.search["env"], stored.settings)
-        self.experiment = with_former_preset(self.experiment, Plan([began]), self.search.ranges)
+        began = Base(
+            stored.search["algorithm"], stored.search["env"], stored.settings, stored.preset
+        )
+        self.experiment = with_former_preset(self.experiment, began, self.search.ranges)
         asked = self._record(stored.rungs, stored.rounds)
         added = {key: None for key in asked.search if key.startswith("tune.")}
         lines = differences(added | stored.search, asked.search)
-        if lines := lines or differences(stored.settings, asked.settings):
+        then = completed(began, began._replace(settings=asked.settings), self.experiment)
+        if lines := lines or differences(then.settings, asked.settings):
             raise StoreError(
                 f"This folder holds another tuning:\n{lines}\n"
-                "Restore these values, or choose another folder."
+                "Restore what differs, or choose another folder."
             )
         self.record = stored
 
@@ -106,7 +111,7 @@ class Study:
         """The first `count` whose settings differ from each other's and from the earlier ones."""
 
         def identity(draw: Draw) -> str:
-            return repr(Request([self.experiment], [(0, self.point(draw))], [0]).configs)
+            return repr(Request([self.experiment], [(0, self.point(draw))], self.seeds).configs)
 
         seen, new = set(map(identity, earlier)), list[Draw]()
         for draw in proposed if count > 0 else ():
@@ -141,7 +146,7 @@ class Study:
         return False
 
     def _record(self, rungs: list[int], rounds: list[list[Draw]]) -> Record:
-        experiment, data = self.experiment, settings_data(self.experiment)
-        subject = {"algorithm": experiment.name, "env": experiment.env.name, "seeds": self.seeds}
+        algorithm, env, data, preset = base_of(self.experiment)
+        subject = {"algorithm": algorithm, "env": env, "seeds": self.seeds}
         untuned = {path: value for path, value in data.items() if path not in self.search.ranges}
-        return Record(subject | self.search.as_data(), untuned, rungs, rounds)
+        return Record(subject | self.search.as_data(), untuned, rungs, rounds, preset)

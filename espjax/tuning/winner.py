@@ -6,6 +6,7 @@ from typing import Any
 from espjax import presets
 from espjax.errors import InputError
 from espjax.experiment import Experiment, classes
+from espjax.store.identity import essence
 from espjax.store.tuning import BEST
 from espjax.sweeps.space import Point
 from espjax.training.request import settings_data
@@ -21,7 +22,7 @@ def sweep_file(study: Study, best: Experiment, point: Point) -> dict[str, str]:
     given, data = study.fixed | point, settings_data(best)
 
     def written(path: str) -> Any:
-        if not isinstance(data[path], dict):
+        if essence(data[path]) is data[path]:
             return "none" if data[path] is None else data[path]
         if not isinstance(given.get(path), str | os.PathLike):  # such as of demonstrations
             raise InputError(f"{path} is an object of your own, which a file cannot hold.")
