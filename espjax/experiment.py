@@ -44,6 +44,11 @@ class Experiment(flax.struct.PyTreeNode):
         return self.algorithm if self.algorithm and intact else type(self.agent).__name__
 
     @property
+    def has_memory(self) -> bool:
+        """Whether the agent remembers anything of its episode."""
+        return type(self.agent).initial_carry is not Agent.initial_carry
+
+    @property
     def settings(self) -> dict[str, Any]:
         """Every setting by its path, such as `agent.discount`."""
         parts = {

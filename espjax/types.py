@@ -101,7 +101,7 @@ class Spec:
     def legal(self, observation: jax.Array, mask: jax.Array | None) -> jax.Array | None:
         """The given mask, or else the task's own for this batch of observations, if it has one."""
         if mask is None and self.legal_actions is not None:
-            return jax.vmap(self.legal_actions)(observation)
+            return jnp.asarray(jax.vmap(self.legal_actions)(observation), bool)
         return mask
 
     @property

@@ -92,6 +92,17 @@ class OwnReset(OldClock):
         return *jax.tree.map(choose, self.reset_env(key, params), tuple(moved)), reward, done, info
 
 
+class Around(Clock):
+    """An environment that holds another, and so works by `step_env`."""
+
+    def __init__(self, env):
+        self._env = env
+
+    def step_env(self, key, state, action, params):
+        observation, *rest = self._env.step_env(key, state, action, params)
+        return observation / 2, *rest
+
+
 @flax.struct.dataclass
 class Counted:
     env_state: object
@@ -147,6 +158,7 @@ SCALED = {
     "observed from the state": (FromState(Clock()), 2),
     "held by another name": (Holding(Clock()), 2),
     "subclass": (Subclass(), 2),
+    "by step_env": (Around(Clock()), 2),
     "own reset": (OwnReset(), 1),
     "gymnax's five values": (wrappers.LegacyStepAPIWrapper(Clock()), 1),
     "own time limit": (Halved(Cut(Halved(Clock()))), 4),
@@ -301,6 +313,11 @@ class BadMask(Clock):
         return jnp.ones(3, bool)
 
 
+class OtherMask(Clock):
+    def action_mask(self, state):
+        return jnp.ones(2, bool)
+
+
 class Backwards(Clock):
     def action_space(self, params=None):
         return spaces.Box(1.0, 0.0, (1,))
@@ -313,7 +330,8 @@ class Backwards(Clock):
         (lambda: HalvedAndCut(Clock()), "HalvedAndCut.step truncates.*final_observation"),
         (lambda: Halved(Choosy()), "Halved changes the observations that legal_actions"),
         (Growing, r"state.place has shape \(\) after a reset, but \(2,\)"),
-        (BadMask, r"action_mask has shape \(3,\)"),
+        (BadMask, r"action_mask\(state, params\) has shape \(3,\)"),
+        (OtherMask, r"calls OtherMask.action_mask\(state, params\), and cannot"),
         (Backwards, "low bounds"),
         (lambda: Clock, r"did you mean Clock\(\)"),
         (lambda: gymnasium.make("CartPole-v1"), "is a Gymnasium env.*gymnasium_loop.py"),
@@ -328,6 +346,11 @@ def test_what_cannot_be_trained_rightly_is_refused_by_name(make, message):
 def test_a_wrapper_that_keeps_the_observations_keeps_their_mask():
     spec = Env.create(Bonus(wrappers.LogWrapper(Choosy()))).spec
     assert spec.legal(np.array([[0.0], [1.0]]), None).tolist() == [[True, False], [False, True]]
+
+
+def test_a_scaled_state_number_is_no_longer_read_as_one():
+    lake = gymnax.make("FrozenLake-misc")[0]
+    assert [Env.create(kind(lake)).spec.num_states for kind in (Bonus, Halved)] == [16, 0]
 
 
 class Lamp(Clock):

@@ -5,6 +5,7 @@ What cannot be trained on rightly is refused here, by name.
 
 import dataclasses
 import functools
+import inspect
 import re
 from typing import Any
 
@@ -33,7 +34,7 @@ class Form:
     state_dtypes: tuple[Any, ...]  # of each leaf, if a reset's are too narrow for a step's
     regular: bool  # see `time_limits.is_regular`
     limited: bool  # `max_steps_in_episode` is sure to be enforced
-    indexed: bool  # whether `state_index`, if any, gets the observations it was written for
+    indexed: bool  # no wrapper has changed the observations that index a table
 
 
 def check_interface(env: Any) -> None:
@@ -72,8 +73,9 @@ def describe(env: Any, params: PyTree) -> tuple[Spec, Form]:
     layout, count, index = form.layout, 0, None
     if traits.num_states and traits.state_index and form.indexed:
         count, index = traits.num_states(params), layout.reading(traits.state_index(params))
-    elif layout.shape == () and isinstance(space := env.observation_space(params), spaces.Discrete):
-        count, index = space.n, jnp.int32
+    elif layout.shape == () and form.indexed:
+        space = env.observation_space(params)
+        count, index = (space.n, jnp.int32) if isinstance(space, spaces.Discrete) else (0, None)
     return dataclasses.replace(
         spec,
         observation_shape=layout.shape,
@@ -136,9 +138,10 @@ def _form(env: Any, sample: _Sample, x64: bool) -> Form:
     if x64 or not built_in:
         kinds = _settled(env, sample, kinds)
     if not built_in:
-        _check_mask(env, sample, kinds[1])
         _check_final_observations(env, sample)
-        binary, indexed = binary and _looks_binary(env, sample), _check_readers(env, sample)
+        binary = binary and _looks_binary(env, sample)
+        indexed = _check_readers(env, sample, kinds[0])
+        _check_masks(env, sample, *kinds)
     dtypes = () if _dtypes(kinds[1]) == reset else _dtypes(kinds[1])
     regular = time_limits.is_regular(env, kinds[1])
     limited = built_in and not defines(layers(env)[-1], "is_truncated")
@@ -162,15 +165,25 @@ def _settled(env: Any, sample: _Sample, kinds: PyTree) -> PyTree:
     return kinds if wider == kinds else _settled(env, sample, wider)
 
 
-def _check_mask(env: Any, sample: _Sample, state: PyTree) -> None:
-    if mask := traits_of(env).action_mask:
-        given = innermost_state(env, state), sample.params
+def _check_masks(env: Any, sample: _Sample, observation: PyTree, state: PyTree) -> None:
+    def check(name: str, parameters: str, *given: PyTree) -> None:
+        if (mask := getattr(traits_of(env), name)) is None:
+            return
+        call = f"{type(env).__name__}.{name}({parameters})"
+        try:
+            inspect.signature(mask).bind(*given)
+        except TypeError as error:
+            raise InputError(
+                f"espjax calls {call}, and cannot: {error}. Fix or rename it."
+            ) from None
         shape = jax.eval_shape(lambda *given: jnp.asarray(mask(*given)), *given).shape
         if shape != (sample.count,):
             raise InputError(
-                f"{type(env).__name__}.action_mask has shape {shape}; give one flag for each of "
-                f"its {sample.count} discrete actions."
+                f"{call} has shape {shape}; give a flag for each of {sample.count} actions."
             )
+
+    check("legal_actions", "observation", observation)
+    check("action_mask", "state, params", innermost_state(env, state), sample.params)
 
 
 def _first_step(layer: Any, sample: _Sample, step: Any) -> Any:
@@ -229,14 +242,17 @@ def _check_final_observations(env: Any, sample: _Sample) -> None:
             check(layer, own)
 
 
-def _check_readers(env: Any, sample: _Sample) -> bool:
+def _check_readers(env: Any, sample: _Sample, observation: PyTree) -> bool:
     """Refuse a wrapper that changes what an inner function reads. A table's index is only lost."""
     indexed = True
+    fraction = getattr(observation, "shape", None) == () and observation.dtype.kind == "f"
     for layer, own in _own_layers(env, sample):
         if layer.inner is None or layer.inherits:
             continue
         outer, inner = traits_of(layer.env), traits_of(layer.inner.env)
         read = [n for n in _READERS if (fn := getattr(inner, n)) and fn == getattr(outer, n)]
+        if fraction and not defines(layer.env, "observation_space"):
+            read.append("state_index")  # which a discrete space inside would stand for
         if read and not _keeps_observations(layer, own):
             indexed = False
             if read[0] != "state_index":
