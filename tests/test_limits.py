@@ -82,7 +82,7 @@ def test_a_dry_run_of_many_programs_says_so_before_it_traces_any(cli, tmp_path, 
     tables = f"[grid]\nloop.batch_size = {list(range(1, 41))}"
     file = write_sweep(tmp_path / "s.toml", tables=tables)
     file.write_text(file.read_text().replace("loop.batch_size = 16\n", ""))
-    assert "need 40 programs" in cli("sweep", file, "--dry-run").text
+    assert "These 40 settings differ in static values" in cli("sweep", file, "--dry-run").text
 
 
 def test_a_limit_on_the_size_of_files_gives_one_message(tmp_path, monkeypatch):

@@ -1,11 +1,12 @@
 """Refusing a request that cannot fit, before anything is written."""
 
-import rich.console
+import random
 
 from espjax.errors import InputError
 from espjax.store.folder import Folder, Shard
 from espjax.training import memory, programs
 from espjax.training.machine import Machine
+from espjax.training.progress import Progress
 from espjax.training.request import Request
 from espjax.training.schedule import Schedule
 
@@ -26,14 +27,10 @@ def checked_schedule(
 
     `in_memory` says that the policies stay in the process.
     """
-    one_of_each = dict(zip(request.groups, request.resolved, strict=True)).values()
-    count = len({programs.signature(experiment) for experiment in one_of_each})
-    if progress and count > _QUICK_PROGRAMS:
-        rich.console.Console(stderr=True).print(
-            f"These settings need {count:,} programs, one for each value of a static setting. "
-            "Checking the memory of each takes about a second, and compiling it several more.",
-            highlight=False,
-            soft_wrap=True,
+    if progress and _has_many_programs(request):
+        Progress(0, shown=True).say(
+            f"These {len(request.resolved):,} settings differ in static values, and each needs "
+            "a program. Checking a program's memory takes up to a second, and compiling it several."
         )
     schedule = Schedule(request, folder, machine, shard)  # its packing asks how many runs fit
     needed = 0
@@ -52,3 +49,10 @@ def checked_schedule(
             f"number of runs{', or give `out`' * in_memory}."
         )
     return schedule
+
+
+def _has_many_programs(request: Request) -> bool:
+    """By a sample, as telling thousands of programs apart takes many seconds itself."""
+    each = request.resolved
+    sample = random.Random(0).sample(each, min(len(each), 10 * _QUICK_PROGRAMS))
+    return len({programs.signature(experiment) for experiment in sample}) > _QUICK_PROGRAMS

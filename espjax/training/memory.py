@@ -19,6 +19,7 @@ from espjax.training.machine import Machine
 _LARGEST_CHECKPOINT = 16 * 2**30
 _WIDEST = 65_535  # the fused kernel has an axis of CUDA's grid for the runs
 _SMALL_CARD = 6 * 2**30  # what is planned for where a device does not tell
+_MOST_TRACES = 500  # JAX keeps 2 MB of each, and a sweep may have thousands
 _MOST_FUSED = 100  # an estimate this many times too large is not worth a compilation
 # The settings that make a run large, and each of its programs.
 _OF_THE_STATE = ("loop.buffer_size", "loop.num_envs", "agent.hidden")
@@ -88,6 +89,8 @@ def _too_large(
 @functools.cache
 def _working_bytes(signature: tuple, platform: str, pace: Pace) -> list[int]:
     """For each of `_TASKS`."""
+    if _working_bytes.cache_info().currsize % _MOST_TRACES == _MOST_TRACES - 1:
+        jax.clear_caches()
     jaxprs = programs.jaxprs(signature, pace)
     state = {(leaf.shape, leaf.dtype) for leaf in jaxprs[0].out_avals}  # updated in place
 

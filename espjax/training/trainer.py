@@ -39,12 +39,22 @@ class _Dispensable(list[Future]):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """How to run. None of it changes a result."""
+    """How to run. None of it changes a result.
+
+    Attributes:
+        progress: show progress on standard error.
+        callback: gets each evaluation, on the thread that called espjax: a row per run of the
+            wave, with the columns of curves.csv and `seconds`, the wave's wall time so far. After
+            a kill, the evaluations since the last checkpoint come again.
+        checkpoint_seconds: the time between checkpoints. It stretches to keep them under 5% of
+            the time. With 0 there is one after every chunk.
+        keep_buffer: keep the last checkpoint, so that `steps` can be raised later.
+    """
 
     progress: bool = True
-    callback: Callable[[pd.DataFrame], object] | None = None  # gets each evaluation's rows
+    callback: Callable[[pd.DataFrame], object] | None = None
     checkpoint_seconds: float = 60.0
-    keep_buffer: bool = False  # keep the last checkpoint, so that `steps` can be raised later
+    keep_buffer: bool = False
 
     def __post_init__(self) -> None:
         Rule(float, low=0).read("checkpoint_seconds", self.checkpoint_seconds)
