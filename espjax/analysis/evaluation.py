@@ -8,24 +8,28 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
 from espjax import api, repeatable, rollout
 from espjax.agents.tabular import Tabular
+from espjax.envs import Env
 from espjax.errors import InputError, StoreError, unknown
 from espjax.experiment import Experiment
 from espjax.goals.self_play import stack
 from espjax.keys import Stream, stream_key
+from espjax.loops import Loop
+from espjax.ops.bit_width import narrowed
 from espjax.runs import Run, Runs
 from espjax.settings import Rule
 from espjax.training import programs
+from espjax.types import Spec
 
-_EPISODES = Rule(int, low=1, high=1_000_000)
-_EPISODES_AT_ONCE = 128  # of one run
-_RUNS_AT_ONCE = {"cpu": 4}  # as a batch lasts as long as its longest episode
-_RUNS_ON_AN_ACCELERATOR = 128
+_EPISODES = Rule(int, low=1, high=100_000)  # those of a run are played side by side
+_EPISODES_AT_ONCE = {"cpu": 512}  # over all runs; few, as a batch lasts as long as its longest
+_ON_AN_ACCELERATOR = 16_384
+_MOST_RUNS_AT_ONCE = 128
+_AFTER_TRAINING = np.uint32(2**31)  # no iteration has this number, so none had these episodes
 
 
 def evaluate(
@@ -33,6 +37,7 @@ def evaluate(
     changes: Mapping[str, Any] | None = None,
     episodes: int = 100,
     *,
+    eval_steps: int | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> pd.DataFrame:
     """Score each run's greedy policy on episodes that its training never saw.
@@ -44,30 +49,35 @@ def evaluate(
         runs: What `train`, `sweep` or `load` gave, one or a list of their runs, or a folder's path.
         changes: Parameters of the environment, such as `{"env.length": 1.0}`. They must leave its
             observations and actions as the policy knows them.
-        episodes: Episodes for each run.
+        episodes: Episodes for each run, up to 100,000.
+        eval_steps: Steps after which an episode is cut short. By default as in the run's training.
         progress: Called with the number of runs that are done, and of all runs.
 
     Returns:
         A row for every run, with its id, algorithm, environment, seed and the swept values that it
         trained with. `eval_return` and `eval_length` are means over the episodes, and `eval_error`
-        is the standard error of the first. They are NaN for a run that has `diverged`. An
-        `unfinished` run is scored as it was stored at `step`, or has NaN if it has stored nothing.
+        is the standard error of the first. `eval_cut` is the share of episodes that were cut short,
+        and scalars of the environment's `info` have columns as in the curves. All are NaN for a run
+        that has `diverged`. An `unfinished` run is scored as it was stored at `step`, or has NaN if
+        it has stored nothing.
     """
-    episodes = _EPISODES.read("episodes", episodes)
-    changes = _checked(changes)
+    episodes, changes = _EPISODES.read("episodes", episodes), _checked(changes)
+    eval_steps = Rule(int, low=1, optional=True).read("eval_steps", eval_steps)
     table, each = _listed(api.load(runs) if isinstance(runs, str | os.PathLike) else runs)
-    steps, scores = np.zeros(len(table), int), np.full((len(table), 3), np.nan)
-    played = np.zeros(len(table), bool)
-    for rows, batch in _batches(each, changes, len(table)):
-        steps[rows] = [run.step for run in batch[: len(rows)]]
-        scores[rows], played[rows] = _scores(batch, episodes)[: len(rows)], True
+    room = _EPISODES_AT_ONCE.get(jax.default_backend(), _ON_AN_ACCELERATOR) // episodes
+    width = max(1, min(room, len(table), _MOST_RUNS_AT_ONCE))
+    found: dict[int, dict[str, Any]] = {}
+    for batch in _batches(each, changes, eval_steps, width):
+        found |= zip(batch, _scores([*batch.values()], width, episodes), strict=False)
         if progress:
-            progress(int(played.sum()), len(table))
-    table["diverged"] |= played & np.isnan(scores[:, 0])
-    scores[table["diverged"]] = np.nan
-    measured = dict(zip(("eval_return", "eval_error", "eval_length"), scores.T, strict=True))
-    flags = {name: table.pop(name) for name in ("diverged", "unfinished")}
-    return table.assign(step=steps, **measured, **flags)
+            progress(len(found), len(table))
+    scores = pd.DataFrame.from_dict(found, orient="index").reindex(table.index)
+    steps = scores.pop("step").fillna(0).astype(int)
+    flags = {"diverged": table.pop("diverged") | scores.pop("broken").eq(True)}
+    first = ["eval_return", "eval_error", "eval_length", "eval_cut"]
+    scores = scores[first + sorted(scores.columns.drop(first))].mask(flags["diverged"], axis=0)
+    flags["unfinished"] = table.pop("unfinished")
+    return table.assign(step=steps).join(scores).assign(**flags)
 
 
 def _checked(changes: Any) -> Mapping[str, Any]:
@@ -109,25 +119,24 @@ def _stored(runs: Runs, unfinished: Sequence[bool]) -> Iterator[tuple[int, Run]]
 
 
 def _batches(
-    runs: Iterator[tuple[int, Run]], changes: Mapping[str, Any], count: int
-) -> Iterator[tuple[list[int], list[Run]]]:
-    """Rows, and their changed runs, which one program can play. All batches have one length."""
-    width = min(count, _RUNS_AT_ONCE.get(jax.default_backend(), _RUNS_ON_AN_ACCELERATOR))
+    runs: Iterator[tuple[int, Run]], changes: Mapping[str, Any], eval_steps: int | None, width: int
+) -> Iterator[dict[int, Run]]:
+    """Up to `width` changed runs at a time, by their rows, which one program can play."""
     waiting: dict[tuple, dict[int, Run]] = collections.defaultdict(dict)
     trained = None
     for row, run in runs:
         if run.experiment is not trained:  # the seeds of a setting are neighbours, and share it
-            trained, changed = run.experiment, _changed(run.experiment, changes)
-            kind = programs.signature(changed.replace(loop=None)), jax.tree.structure(run.state)
+            trained = run.experiment
+            loop = Loop(eval_steps=eval_steps or trained.loop.eval_steps)  # all that matters of it
+            changed = trained.replace(env=_changed(trained, changes), loop=loop)
+            kind = programs.signature(changed), jax.tree.structure(run.state)
         waiting[kind][row] = dataclasses.replace(run, experiment=changed)
         if len(waiting[kind]) == width:
-            yield list(waiting[kind]), list(waiting.pop(kind).values())
-    for rest in waiting.values():
-        batch = list(rest.values())
-        yield list(rest), batch + batch[-1:] * (width - len(batch))
+            yield waiting.pop(kind)
+    yield from waiting.values()
 
 
-def _changed(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
+def _changed(experiment: Experiment, changes: Mapping[str, Any]) -> Env:
     """Only the environment is checked again, since nothing trains."""
     env, known = experiment.env, [path for path in experiment.settings if path.startswith("env.")]
     for path in (path for path in changes if path not in known):
@@ -135,7 +144,7 @@ def _changed(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
             raise unknown(f"setting of {env.name}:", path, known)
     env = env.set({path[4:]: value for path, value in changes.items()}) if changes else env
 
-    def needs(spec: Any) -> dict[str, Any]:
+    def needs(spec: Spec) -> dict[str, Any]:
         indexed = isinstance(experiment.agent, Tabular) or not spec.observation_shape
         return {
             "shape of an observation": spec.observation_shape,
@@ -150,31 +159,33 @@ def _changed(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
             f"{' with '.join(changes)} changes the {what} from {then[what]} to {now[what]}, "
             f"which this {experiment.name} policy cannot take."
         )
-    return experiment.replace(env=env.replace(unshaped=True))
+    return env
 
 
-def _scores(runs: Sequence[Run], episodes: int) -> np.ndarray:
-    """The mean return, its standard error and the mean length: [runs, 3]."""
-    inputs = programs.stack([run.experiment for run in runs], [run.seed for run in runs])
-    states, turns = stack([run.state for run in runs]), -(-episodes // _EPISODES_AT_ONCE)
-    size = -(-episodes // turns)
-    played = [np.asarray(_play(inputs, states, turn, size), float) for turn in range(turns)]
-    returns, lengths = np.concatenate(played, axis=1)[:, :episodes].T
-    errors = pd.DataFrame(returns).sem(skipna=False)
-    return np.stack([returns.mean(axis=0), errors, lengths.mean(axis=0)], axis=1)
+def _scores(runs: list[Run], width: int, episodes: int) -> list[dict[str, Any]]:
+    """A row for each run. The last run is repeated up to `width`, so that one program serves."""
+    runs = runs + runs[-1:] * (width - len(runs))
+    experiments = [run.experiment for run in runs]
+    inputs = programs.stack(experiments, [run.seed for run in runs])
+    limits = jax.tree.map(lambda *n: np.array(n, "i"), *(e.loop.eval_steps for e in experiments))
+    with jax.default_matmul_precision("highest"):
+        played, broken = _play(inputs, stack([run.state for run in runs]), limits, episodes)
+    scores, cut, info = jax.tree.map(lambda array: np.asarray(array, float), played)
+    returns, lengths = map(pd.DataFrame, scores.T)  # each [episodes, runs]
+    means = {"eval_return": returns.mean(), "eval_length": lengths.mean(), "eval_cut": cut.mean(1)}
+    table = pd.DataFrame({**means, "eval_error": returns.sem(), **info})
+    broken = np.asarray(broken) | ~np.isfinite(returns).all()
+    return table.assign(step=[run.step for run in runs], broken=broken).to_dict("records")
 
 
 @functools.partial(repeatable.jit, static_argnums=3)
-def _play(inputs: programs.Inputs, states: Any, turn: jax.Array, episodes: int) -> jax.Array:
-    """The return and length of new episodes, NaN after a blow-up: [runs, episodes, 2]."""
+def _play(inputs: programs.Inputs, states: Any, limits: Any, episodes: int) -> tuple:
+    """Each run's episodes, and whether its agent has blown up."""
 
-    def one(inputs: programs.Inputs, state: Any) -> jax.Array:
-        agent, env, seed = inputs
-        # Training's evaluations are numbered from 0 upwards, and these downwards.
-        key = jax.random.fold_in(stream_key(seed, Stream.EVALUATE), -1 - turn)
-        scores = rollout.evaluate(env, rollout.greedy(agent, state), key, episodes)
-        broken = agent.diverged(state) | ~jnp.isfinite(scores).all()
-        return jnp.where(broken, np.nan, scores)
+    def one(inputs: programs.Inputs, state: Any, limit: jax.Array | None) -> tuple:
+        agent, env = narrowed(inputs.agent), inputs.env.replace(unshaped=True)
+        key = jax.random.fold_in(stream_key(inputs.seed, Stream.EVALUATE), _AFTER_TRAINING)
+        played = rollout.assess(env, rollout.greedy(agent, state), key, episodes, limit)
+        return played, agent.diverged(state)
 
-    with jax.default_matmul_precision("highest"):
-        return jax.vmap(one)(inputs, states)
+    return jax.vmap(one)(inputs, states, limits)

@@ -7,8 +7,6 @@ from typing import Any
 import flax.struct
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from espjax import presets
 from espjax.agents import Agent, AgentState
@@ -76,8 +74,7 @@ def from_policy(
 
 def _on_flat_observations(policy: Callable[[Any], Any], env: Env) -> Callable[[jax.Array], Any]:
     """Agents read one array, but `policy` was written for the environment's own observations."""
-    like = jax.eval_shape(env.gymnax.reset, jax.random.key(0), env.params)[0]
-    flat, unravel = ravel_pytree(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like))
+    like = env.layout.like
     try:
         action = jax.eval_shape(lambda observation: jnp.asarray(policy(observation)), like)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
@@ -92,7 +89,7 @@ def _on_flat_observations(policy: Callable[[Any], Any], env: Env) -> Callable[[j
         )
 
     def choose(observation: jax.Array) -> jax.Array:
-        action = policy(unravel(observation.ravel().astype(flat.dtype)))
+        action = policy(env.layout.decode(observation))
         return jnp.asarray(action).astype(jnp.int32).reshape(())
 
     return choose

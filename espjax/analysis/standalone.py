@@ -24,10 +24,13 @@ def export(run: Run) -> bytes:
 
     The observations are the environment's own, with a leading axis: [batch, ...]. Dictionaries,
     tuples and lists keep their form. Any other container becomes a dictionary of its arrays by
-    their dotted paths, since its class is not at hand. Normalising and masks are included.
+    their dotted paths, since its class is not at hand. Normalising is included, and so are
+    masks that follow from the observation. Where the mask comes from the environment's state, it
+    is a second argument: `call(observations, masks)`, [batch, actions] and true where legal.
 
-    An agent with memory is called as `actions, memory = call(observations, memory, first)`.
-    Where `first` [batch] is true an episode begins, and `memory` [batch, size] is ignored.
+    An agent with memory is called as `actions, memory = call(observations, memory, first)`, with
+    any masks second. Where `first` [batch] is true an episode begins, and `memory`
+    [batch, size] is ignored.
 
     Args:
         run: One trained run, such as `runs[0]`.
@@ -40,17 +43,20 @@ def export(run: Run) -> bytes:
     agent, env = run.experiment.agent, run.experiment.env
     if agent.diverged(run.state):
         raise InputError(f"Run {run.id} has diverged: its values have blown up. Export another.")
-    observations, as_observed = _plain(
-        jax.eval_shape(env.gymnax.reset, jax.random.key(0), env.params)[0]
-    )
     initial = jax.tree.map(jnp.asarray, agent.initial_carry(run.state))
-    memory, as_memory = _plain(initial)
+    (observation, as_observed), (memory, as_memory) = _plain(env.layout.like), _plain(initial)
+    inputs = {"observation": observation}
+    inputs |= {"mask": jnp.ones(env.spec.num_actions, bool)} if env.traits.action_mask else {}
+    inputs |= {} if initial is None else {"memory": memory, "first": jnp.array(True)}
 
-    def one(observation: PyTree, memory: PyTree = None, first: Any = None) -> Any:
+    def one(*arrays: PyTree) -> Any:
+        given = dict(zip(inputs, arrays, strict=True))
+        observation, mask = as_observed(given["observation"]), given.get("mask")
         if initial is None:
-            return run.act(as_observed(observation))
-        memory = jax.tree.map(functools.partial(jnp.where, first), initial, as_memory(memory))
-        action, memory = run.act_and_remember(as_observed(observation), memory)
+            return run.act(observation, mask)
+        restart = functools.partial(jnp.where, given["first"])
+        memory = jax.tree.map(restart, initial, as_memory(given["memory"]))
+        action, memory = run.act_and_remember(observation, memory, mask)
         return action, _plain(memory)[0]
 
     def espjax_policy(*batches: PyTree) -> Any:
@@ -59,8 +65,9 @@ def export(run: Run) -> bytes:
         return jax.vmap(one)(*batches)
 
     (batch,) = jax.export.symbolic_shape("batch")
-    inputs = (observations,) if initial is None else (observations, memory, jnp.array(True))
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype), inputs)
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype), [*inputs.values()]
+    )
     return bytes(
         jax.export.export(jax.jit(espjax_policy), platforms=PLATFORMS)(*shapes).serialize()
     )

@@ -22,6 +22,10 @@ def evaluate(
         typer.Option("--set", metavar="env.PATH=VALUE", help="Change the environment's parameter."),
     ] = None,
     episodes: Annotated[int, typer.Option(metavar="N", help="Episodes for each run.")] = 100,
+    eval_steps: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Cut episodes short here. By default as in training."),
+    ] = None,
     opponents: choosing.Opponents = None,
     imports: common.Imports = None,
     out: Annotated[
@@ -38,11 +42,15 @@ def evaluate(
 
     runs = choosing.Source(folder, imports or (), opponents=opponents or ()).runs
     counter = output.Counter()
-    table = evaluation.evaluate(runs, changes, episodes, progress=partial(counter, "runs"))
+    table = evaluation.evaluate(
+        runs, changes, episodes, eval_steps=eval_steps, progress=partial(counter, "runs")
+    )
     counter.clear()
     changed = "".join(f", {path}={output.brief(value)}" for path, value in changes.items())
     print(f"Each greedy policy's mean return over {episodes:,} fresh episodes{changed}:")
     _print_scores(runs.plan, table)
+    if cut := (table["eval_cut"] > 0).sum():
+        print(f"{cut:,} of the runs had episodes cut short; --eval-steps N allows longer ones.")
     if out is not None:
         files.write(out.expanduser(), files.to_csv(table))
         print(f"Wrote {out}.")
@@ -51,7 +59,7 @@ def evaluate(
 def _print_scores(plan: "Plan", table: "pd.DataFrame") -> None:
     """A row for each run, or for each setting if the runs are many."""
     if len(table) <= output.MOST_ROWS:
-        shown = table.drop(columns=["diverged", "unfinished"])
+        shown = table.loc[:, :"eval_length"]
         fates = "They have no return.", "They are scored as last stored, if at all."
     else:
         done = table[~table["unfinished"]]
