@@ -142,6 +142,16 @@ def test_a_large_sweep_ends_with_the_best_of_each_task_on_other_seeds(capsys, tm
     ]
 
 
+def test_returns_that_were_cut_at_different_lengths_are_not_compared(tmp_path):
+    def folder(name, limit):
+        cut = {"eval_cut": lambda step, seed: float(seed < 3 or step < 900)}
+        return write(tmp_path / name, algorithm=name, fixed={"loop.eval_steps": limit}, **cut)
+
+    folders = [folder("dqn", 100), folder("ppo", 200)]
+    assert analysis.improvement(folders).empty
+    assert "6 of 16 runs are scored on episodes that were cut short" in notes(folders)
+
+
 def test_status_gives_no_median_over_different_settings(cli, tmp_path):
     assert "median" not in cli("status", write(tmp_path, grid={"env.gravity": range(21)})).text
 

@@ -12,6 +12,7 @@ from espjax.store.plan import Settings
 NEAR = 0.95  # an evaluation stands for a later step if it has had this share of it
 # Evaluations pay the environment's own reward, so these belong to the method, not to the task.
 _OF_THE_METHOD = ("env.features", "env.shaping.class")
+_OF_THE_TASK = ("env", "loop.eval_steps")  # beside the other env.* settings
 
 
 @dataclasses.dataclass
@@ -50,7 +51,7 @@ class Arm:
     @functools.cached_property
     def terms(self) -> list[str]:
         """The paths that a fair comparison holds equal, beside the budget."""
-        own = (path for path in self.identity if path == "env" or path.startswith("env."))
+        own = (path for path in self.identity if path in _OF_THE_TASK or path.startswith("env."))
         return [path for path in own if path not in _OF_THE_METHOD]
 
     def at(self, paths: Iterable[str]) -> Settings:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from espjax.analysis import labels, selection
 from espjax.analysis.arms import grouped
-from espjax.analysis.results import Results, Sources, collect, shared_steps
+from espjax.analysis.results import RUN, Results, Sources, collect, shared_steps
 from espjax.analysis.statistics import FEWEST_SEEDS
 
 _MOST_NAMES = 4
@@ -35,6 +35,13 @@ def _on_runs(results: Results) -> Iterator[str]:
             f"{count:,} of {len(runs):,} runs are unfinished. They have no score, and are in the "
             "curves as far as they got."
         )
+    if "eval_cut" in results.metrics:
+        scored = runs[[*RUN, "step"]].dropna().astype(int).merge(results.curves)
+        if count := (scored["eval_cut"] > 0).sum():
+            yield (
+                f"{count:,} of {len(runs):,} runs are scored on episodes that were cut short. "
+                "Their returns are of the first loop.eval_steps steps."
+            )
     if results.repeats:
         yield f"{results.repeats:,} runs are copies of others, and count once."
     if split := {

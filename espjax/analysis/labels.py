@@ -46,7 +46,7 @@ def distinct(settings: Sequence[Settings], first: Collection[str] = ()) -> list[
     """For each of `settings`, what tells it from the others. Paths in `first` are always shown."""
     every = {path: _told_apart(settings, path) for path in sorted(differing(settings))}
     shown = list(every) if len(every) <= _MOST_PATHS else _enough(every, first)
-    names = [path.partition(".")[2] or path for path in shown]
+    names = [(path.partition(".")[2] or path).removesuffix(".class") for path in shown]
     if len(set(names)) < len(names):
         names = shown
     more = {"…": ""} if len(shown) < len(every) else {}
@@ -67,7 +67,7 @@ def _told_apart(settings: Sequence[Settings], path: str) -> list[str]:
     values = [(brief(own.get(path)), repr(essence(own.get(path)))) for own in settings]
     counts = collections.Counter(short for short, _ in set(values))
     return [
-        f"{short}#{zlib.crc32(whole.encode()):08x}" if counts[short] > 1 else short
+        f"{short.partition('(')[0]}#{zlib.crc32(whole.encode()):08x}" if counts[short] > 1 else short
         for short, whole in values
     ]
 
