@@ -35,13 +35,13 @@ class Arm:
     @functools.cached_property
     def key(self) -> str:
         """Unique. It puts arms in an order that the order of arguments cannot change."""
-        return _key(self.method, self.env, self.identity)
+        return _key(self.identity, self.method, self.env)
 
     @functools.cached_property
     def sweep(self) -> str:
         """The same for the arms that differ in swept settings alone."""
         fixed = {path: value for path, value in self.identity.items() if path not in self.swept}
-        return _key(self.method, self.env, fixed)
+        return _key(fixed, self.method, self.env)
 
     @functools.cached_property
     def world(self) -> str:
@@ -110,5 +110,7 @@ def _budget(arm: Arm, had: int | None) -> int:
     return asked if had is None or had >= NEAR * asked else int(had)
 
 
-def _key(*parts: object) -> str:
-    return json.dumps(parts, sort_keys=True)
+def _key(identity: Settings, *names: str) -> str:
+    """A setting that is None counts as one that is absent."""
+    given = {path: value for path, value in identity.items() if value is not None}
+    return json.dumps([*names, given], sort_keys=True)
