@@ -67,7 +67,9 @@ def _told_apart(settings: Sequence[Settings], path: str) -> list[str]:
     values = [(brief(own.get(path)), repr(essence(own.get(path)))) for own in settings]
     counts = collections.Counter(short for short, _ in set(values))
     return [
-        f"{short.partition('(')[0]}#{zlib.crc32(whole.encode()):08x}" if counts[short] > 1 else short
+        f"{short.partition('(')[0]}#{zlib.crc32(whole.encode()):08x}"
+        if counts[short] > 1
+        else short
         for short, whole in values
     ]
 
