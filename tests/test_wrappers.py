@@ -142,6 +142,17 @@ class Stacked(GymnaxWrapper):
         return both, Counted(inner, seen), reward, ended, cut, info
 
 
+class Twice(GymnaxWrapper):
+    """It repeats each action in a `scan`."""
+
+    def step(self, key, state, action, params=None):
+        def once(state, key):
+            values = self._env.step(key, state, action, params)
+            return values[1], values
+
+        return jax.tree.map(lambda x: x[-1], jax.lax.scan(once, state, jax.random.split(key))[1])
+
+
 class Bonus(GymnaxWrapper):
     """It overrides only `step`, and pays 10 more at the last."""
 
@@ -186,6 +197,26 @@ def test_stacked_frames_and_a_last_reward_belong_to_the_episode_that_ended():
     assert steps.next_observation.tolist() == [[0, 1], [1, 2], [2, 3], [0, 1]]
     assert steps.reward.tolist() == [1, 1, 11, 1]
     assert steps.truncated.tolist() == [False, False, True, False]
+
+
+def test_a_repeated_action_ends_where_its_last_step_did():
+    steps = play(Env.create(Halved(Twice(Clock())), Params(max_steps_in_episode=4)), 3)
+    assert steps.next_observation.ravel().tolist() == [1, 2, 1]
+    assert steps.truncated.tolist() == [False, True, False]
+
+
+def test_wrappers_that_keep_info_step_their_environment_once():
+    class Marked(Clock):
+        def get_obs(self, state):
+            return jnp.sinh(super().get_obs(state))
+
+        def reset_env(self, key, params):
+            return jnp.zeros(1), environment.EnvState(0)
+
+    env = Env.create(Bonus(Halved(wrappers.LogWrapper(Marked()))))
+    assert (
+        str(jax.make_jaxpr(env.step)(KEY, env.reset(KEY, 1), np.zeros(1, int))).count("= sinh") == 1
+    )
 
 
 @flax.struct.dataclass

@@ -24,6 +24,7 @@ from espjax.types import Info, PyTree, Spec, Transition
 # What gymnax, its wrappers and ours put in `info`. The curves have all that in other columns.
 _BOOKKEEPING = {
     *("discount", "terminated", "truncated", "final_observation", "final_state", "true_reward"),
+    stepping.LAST,
     *(f"returned_episode{end}" for end in ("", "_returns", "_lengths", "_valid")),
 }
 _CHANCE = settings.Rule(float, low=0, high=1)

@@ -3,8 +3,8 @@
 Learning needs the last observation of an episode as the outermost wrapper would show it, and needs
 to tell a time limit from a real end. Many wrappers report neither: they leave
 `info["final_observation"]` as it was, or have the five values of gymnax 0.0.9. So a user's wrapper
-is also asked what it would have returned had the episode gone on. The compiler merges what those
-calls share.
+is called again, to see what it would have returned had the episode gone on. The step inside it is
+then replayed from `info`, and computed again only if the wrapper has dropped that.
 """
 
 import enum
@@ -21,6 +21,8 @@ from espjax.envs.wrapping import defines, inner_name, innermost_state, is_built_
 from espjax.errors import InputError
 from espjax.ops.batches import across_runs
 from espjax.types import PyTree
+
+LAST = "before_reset"  # the key in `info` of the whole step, as it was before any reset
 
 
 class Ending(enum.Enum):
@@ -110,7 +112,7 @@ class Core:
         observation, state = jax.lax.platform_dependent(
             cpu=if_needed, default=lambda: restarted(drawn)
         )
-        return last._replace(observation=observation, state=state)
+        return last._replace(observation=observation, state=state, info=last.info | {LAST: last})
 
 
 class Layer:
@@ -124,7 +126,6 @@ class Layer:
         inherits: bool = False,  # it has the state and actions of `inner`
     ) -> None:
         self.env, self.inner, self.around, self.inherits = env, inner, around, inherits
-        self._copy = functools.cache(lambda *how: around(View(inner, *how)))
         self.takes_five = self.gives_five = False  # found out by the first step
 
     def step(
@@ -141,24 +142,34 @@ class Layer:
             final = _where_told(real.done, real, real)
             info = real.info | {"final_observation": final}
             return real._replace(observation=final, info=info).shown(ending)
+        inner = real.info.pop(LAST, None)
+        if self.inner and isinstance(inner, Stepped) and not jnp.ndim(inner.terminated):
+            asked = functools.partial(asked, inner=_Replay(self.inner.env, inner))
         if self.gives_five:
             said = [real.info.get(name, False) for name in ("truncated", "terminated")]
             cut = ~asked(Ending.NATURAL).done | (_flag(said[0]) & ~_flag(said[1]))
             real = real.flagged(real.done & ~cut, real.done & cut)
-        if is_built_in(self.env):
-            return real
-        # What it reports counts if it ended the episode itself, or if it keeps the report in step.
-        later = asked(Ending.HIDDEN)
-        trusted = later.done | equal(later.info.get("final_observation"), later.observation)
-        final = where(real.done, _where_told(trusted, real, later), real.observation)
-        last = {"final_state": innermost_state(self.env, later.state)} if self.inner else {}
-        return real._replace(info=last | real.info | {"final_observation": final})
+        later, info = asked(Ending.HIDDEN), real.info
+        if not is_built_in(self.env):
+            # Its own report counts if it ended the episode itself, or keeps the report in step.
+            trusted = later.done | equal(later.info.get("final_observation"), later.observation)
+            final = where(real.done, _where_told(trusted, real, later), real.observation)
+            known = {"final_state": innermost_state(self.env, later.state)} if self.inner else {}
+            info = known | info | {"final_observation": final}
+        last = real._replace(observation=info["final_observation"], state=later.state, info=info)
+        return real._replace(info=info | {LAST: last})
 
     def as_written(
-        self, key: jax.Array, state: PyTree, action: Any, params: PyTree, ending: Ending
+        self,
+        key: jax.Array,
+        state: PyTree,
+        action: Any,
+        params: PyTree,
+        ending: Ending,
+        inner: "_Replay | None" = None,
     ) -> Stepped:
         """Its own `step`. Of five values, the one flag stands as `terminated`."""
-        values = self._values(ending, key, state, action, params)
+        values = self._values(inner or self.inner, ending, key, state, action, params)
         if len(values) not in (5, 6) or not isinstance(values[-1], Mapping):
             raise InputError(
                 f"{type(self.env).__name__}.step must return observation, state, reward, "
@@ -170,18 +181,28 @@ class Layer:
         flags = _flag(values[3]), _flag(False if self.gives_five else values[4])
         return Stepped(values[0], values[1], values[2], *flags, info)
 
-    def _values(self, ending: Ending, *arguments: Any) -> tuple:
+    def _values(self, inner: Any, ending: Ending, *arguments: Any) -> tuple:
         """Only calling it shows how many values it expects of the environment inside."""
         if not self.takes_five:
             try:
-                values = self._copy(ending, False).step(*arguments)
+                values = self.around(View(inner, ending, False)).step(*arguments)
                 if isinstance(values[-1], Mapping):
                     return values
             except ValueError as error:
                 if "too many values to unpack" not in str(error):
                     raise
-        values, self.takes_five = self._copy(ending, True).step(*arguments), True
+        values, self.takes_five = self.around(View(inner, ending, True)).step(*arguments), True
         return values
+
+
+class _Replay(NamedTuple):
+    """Stands in for an environment whose step is known already."""
+
+    env: Any
+    last: Stepped
+
+    def step(self, *arguments: Any) -> Stepped:
+        return self.last.shown(ending=arguments[-1])
 
 
 class View:
