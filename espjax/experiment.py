@@ -29,10 +29,12 @@ class Preset(NamedTuple):
 
 
 class Experiment(flax.struct.PyTreeNode):
-    agent: Agent
-    loop: Loop
-    env: Env
-    algorithm: str = flax.struct.field(pytree_node=False, default="")
+    """An agent, a loop and an environment. `espjax.preset` makes one with tuned settings."""
+
+    agent: Agent  # what learns
+    loop: Loop  # when it acts, and when it updates
+    env: Env  # the task
+    algorithm: str = flax.struct.field(pytree_node=False, default="")  # a preset's name
     # The classes that `algorithm` stands for, if it is a preset's name.
     made_of: tuple[type, ...] = flax.struct.field(pytree_node=False, default=())
     preset: Preset | None = flax.struct.field(pytree_node=False, default=None, repr=False)
@@ -68,6 +70,11 @@ class Experiment(flax.struct.PyTreeNode):
         }
 
     def setting(self, path: str) -> Any:
+        """The value of one setting.
+
+        Args:
+            path: such as `loop.steps`.
+        """
         part, _, name = path.partition(".")
         holder = getattr(self, part)
         if part != "env" and name in vars(holder):  # a large sweep asks this of every experiment
@@ -75,7 +82,14 @@ class Experiment(flax.struct.PyTreeNode):
         return (self.env.settings if part == "env" else settings.values(holder))[name]
 
     def set(self, changes: Mapping[str, Any]) -> "Experiment":
-        """A new experiment with these settings changed. Invalid ones raise `InputError`."""
+        """A new experiment with these settings changed.
+
+        Args:
+            changes: values by path, such as `{"agent.discount": 0.9, "env.gravity": 5}`.
+
+        Raises:
+            InputError: A path or a value is not valid, or the settings do not suit each other.
+        """
         parts: dict[str, dict[str, Any]] = {"agent": {}, "loop": {}, "env": {}}
         for path, value in changes.items():
             part, _, name = str(path).partition(".")
@@ -94,7 +108,11 @@ class Experiment(flax.struct.PyTreeNode):
         return changed
 
     def checked(self, changes: Mapping[str, Any] | None = None) -> "Experiment":
-        """As `set`, after the checks that building an experiment by hand skips."""
+        """As `set`, after the checks that building an experiment by hand skips.
+
+        Args:
+            changes: values by path, if any.
+        """
         agent, loop = settings.checked(self.agent, "agent"), settings.checked(self.loop, "loop")
         env = self.env if isinstance(self.env, Env) else Env.create(self.env)
         if agent.uses_features and not env.features:

@@ -1,4 +1,15 @@
-"""Running a policy in a batch of environments, for training, evaluation and audits."""
+"""Running a policy in a batch of environments, for training, evaluation and audits.
+
+Args:
+    env: where to play.
+    policy: a `Policy`, or a function from a key and observations [envs, ...] to actions. Only a
+        `Policy` is given masks that come from the state.
+    key: for all random numbers.
+    envs: where the environments stand, from `start` or an earlier step.
+    agent: any agent.
+    state: the agent's.
+    episodes: how many to play, side by side.
+"""
 
 import functools
 from collections.abc import Callable
@@ -24,9 +35,7 @@ _STEPS_BETWEEN_CHECKS = 8  # for the end of all episodes; on a GPU the host wait
 class Policy(NamedTuple):
     """A way to choose actions that may remember the episode so far."""
 
-    # key, carry, observations -> carry, actions. Where the environment gives masks, they follow
-    # the observations.
-    step: Callable[..., tuple[PyTree, jax.Array]]
+    step: Callable[..., tuple[PyTree, jax.Array]]  # key, carry, *EnvBatch.seen -> carry, actions
     initial_carry: PyTree = None  # of one environment, at the start of an episode
 
 
@@ -42,6 +51,7 @@ def acting(agent: Any, state: PyTree) -> Policy:
 
 
 def greedy(agent: Any, state: PyTree) -> Policy:
+    """The agent without exploration."""
     return acting(agent, state)._replace(step=lambda _, *seen: _choose(agent, state, None, *seen))
 
 
@@ -59,7 +69,11 @@ def overruled(
 
 
 def start(env: Env, policy: AnyPolicy, key: jax.Array, count: int) -> EnvBatch:
-    """`count` environments, and the policy's carry, at the start of an episode."""
+    """New episodes, each with the policy's first carry.
+
+    Args:
+        count: how many.
+    """
     initial = _as_policy(policy).initial_carry
     carry = jax.tree.map(lambda x: jnp.full((count, *jnp.shape(x)), x, jnp.result_type(x)), initial)
     return env.reset(key, count)._replace(carry=carry)
@@ -81,9 +95,14 @@ def step(
 def unroll(
     env: Env, policy: AnyPolicy, key: jax.Array, envs: EnvBatch, length: int, hoist: bool = False
 ) -> tuple[EnvBatch, Transition]:
-    """`length` steps, across resets: transitions [length, envs].
+    """Many steps, across resets.
 
-    With `hoist`, random numbers and resets are drawn for all steps at once, as suits a GPU.
+    Args:
+        length: how many.
+        hoist: draw the random numbers and resets of all steps at once, as suits a GPU.
+
+    Returns:
+        Where the environments then stand, and the transitions [length, envs].
     """
 
     def one(envs: EnvBatch, key: jax.Array) -> tuple[EnvBatch, Transition]:
@@ -143,10 +162,6 @@ def assess(
     """Play new episodes side by side, each to its end or until it is cut short.
 
     Args:
-        env: where to play.
-        policy: who plays.
-        key: for the resets and for every step.
-        episodes: how many.
         most_steps: after which an episode is cut short. By default 10,000, or the environment's
             time limit if that is longer but at most 100,000. A limit beyond that stands for none.
 

@@ -26,12 +26,15 @@ from espjax.store.waves import WaveFolder, WaveRecord
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """One seed of one experiment. Methods take one observation or a batch."""
+    """One seed of one experiment, with its trained agent.
 
-    id: int
-    seed: int
+    Its methods take one observation or a batch with any leading axes, and JAX can trace them.
+    """
+
+    id: int  # the column `run` of the curves
+    seed: int  # from which all its random numbers came
     step: int  # environment steps that this policy has had
-    experiment: Experiment = dataclasses.field(repr=False)
+    experiment: Experiment = dataclasses.field(repr=False)  # with its swept settings
     state: Any = dataclasses.field(repr=False)  # the agent's
 
     def act(self, observation: Any, mask: Any = None) -> jax.Array:
@@ -52,9 +55,15 @@ class Run:
     def act_and_remember(
         self, observation: Any, memory: Any = None, mask: Any = None
     ) -> tuple[jax.Array, Any]:
-        """The greedy action, and the memory to pass with the episode's next observation.
+        """The greedy action of an agent that remembers its episode.
 
-        Pass none at the start of an episode. For an agent without memory it stays None.
+        Args:
+            observation: as for `act`.
+            memory: what the last call returned, or None at the start of an episode.
+            mask: as for `act`.
+
+        Returns:
+            The action, and the next memory. For an agent without one it stays None.
         """
         env = self.experiment.env
         env.require_mask(mask)
@@ -63,13 +72,29 @@ class Run:
         return _applied(env, action), memory
 
     def q_values(self, observation: Any, mask: Any = None) -> jax.Array:
-        """[..., actions], -inf for an illegal one."""
+        """The agent's value of each action.
+
+        Args:
+            observation: as for `act`.
+            mask: [..., actions], true where legal. By default, what the observation shows.
+
+        Returns:
+            [..., actions], -inf for an illegal one.
+        """
         if not isinstance(self.experiment.agent, HasQValues):
             raise InputError(f"A {self.experiment.name} agent has no q_values; dqn has.")
         return self._call("q_values", *self.experiment.env.read(observation, mask))
 
     def gvfs(self, observation: Any, action: Any = None) -> jax.Array:
-        """[..., actions, features], or [..., features] for the given actions."""
+        """An ESP agent's prediction of each feature's discounted sum.
+
+        Args:
+            observation: as for `act`.
+            action: [...], one for each observation. By default, every action.
+
+        Returns:
+            [..., actions, features], or [..., features] for the given actions.
+        """
         if not isinstance(self.experiment.agent, Explainable):
             raise InputError(f"A {self.experiment.name} agent has no gvfs; esp_dqn has.")
         return self._call("gvfs", self.experiment.env.read(observation)[0], action)
@@ -117,7 +142,16 @@ def _step(agent: Any, state: Any, memory: Any, observation: jax.Array, mask: Any
 
 
 class Runs(Sequence[Run]):
-    """The runs of a sweep or a folder. An agent is read only when its run is asked for."""
+    """The runs of a sweep or a folder. An agent is read only when its run is asked for.
+
+    `espjax.train`, `espjax.sweep` and `espjax.load` make it.
+
+    Args:
+        plan: the settings and seed of every run.
+        waves: where their curves and policies are kept.
+        experiment: gives the experiment of one of the plan's configurations.
+        ids: the runs to show. By default, all.
+    """
 
     def __init__(
         self,
@@ -156,12 +190,21 @@ class Runs(Sequence[Run]):
         return [run for run in self.ids if run not in done]
 
     def snapshot_steps(self, index: int) -> list[int]:
-        """The steps at which this run's policy was kept; see `loop.snapshots`."""
+        """The steps at which a run's policy was kept; see `loop.snapshots`.
+
+        Args:
+            index: of the run, in this sequence.
+        """
         wave, _ = self._place(self.ids[index])
         return wave.policy_steps()
 
     def at(self, index: int, step: int | None = None) -> Run:
-        """A run as it was at a snapshot. By default, as it is at its latest stored step."""
+        """A run as it was at a snapshot.
+
+        Args:
+            index: of the run, in this sequence.
+            step: one of `snapshot_steps`. By default, the latest that is stored.
+        """
         run = self.ids[index]
         wave, row = self._place(run)
         kept = sorted({*wave.policy_steps(), *wave.checkpoint_steps()})

@@ -47,7 +47,11 @@ class Transition(flax.struct.PyTreeNode):
         return stacked, jnp.stack([later.exists for later in self.ahead])
 
     def feature_signal(self, discounts: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The features, and the discounts of what follows them, given each GVF's own."""
+        """The features, and the discounts of what follows them.
+
+        Args:
+            discounts: [features], each GVF's own.
+        """
         assert self.features is not None
         factors = 1.0 if self.feature_discounts is None else self.feature_discounts
         return self.features, discounts * factors
@@ -64,9 +68,9 @@ class LaterStep(NamedTuple):
 class FeatureSpec:
     """What an agent knows of a feature whose discounted sum (its GVF) it predicts."""
 
-    name: str
+    name: str  # in sentences and tables
     _: dataclasses.KW_ONLY
-    head: Literal["linear", "sigmoid", "softmax"] = "linear"
+    head: Literal["linear", "sigmoid", "softmax"] = "linear"  # the last two keep a GVF in [0, 1]
     group: str = ""  # softmax heads of one group sum to one
     discount: float | None = None  # None: the agent's `gvf_discount`
     weight: float | None = None  # the reward that one unit of it is known to be worth
@@ -77,12 +81,12 @@ class FeatureSpec:
 class Spec:
     """What an agent knows of a task. It is hashable, so it can be static under `jit`."""
 
-    observation_shape: tuple[int, ...]
+    observation_shape: tuple[int, ...]  # of one observation, as one array
     num_actions: int = 0  # 0 for continuous actions
     action_low: tuple[float, ...] = ()  # continuous actions: one bound per dimension
-    action_high: tuple[float, ...] = ()
+    action_high: tuple[float, ...] = ()  # the upper ones
     num_states: int = 0  # tabular tasks: how many values `state_index` takes
-    features: tuple[FeatureSpec, ...] = ()
+    features: tuple[FeatureSpec, ...] = ()  # whose GVFs an ESP agent predicts
     # Pure functions of one unbatched observation.
     state_index: Callable[[jax.Array], jax.Array] | None = None  # -> []
     legal_actions: Callable[[jax.Array], jax.Array] | None = None  # -> [actions]
@@ -93,13 +97,22 @@ class Spec:
         return self.num_actions > 0
 
     def clip(self, action: jax.Array) -> jax.Array:
-        """A continuous action brought within its bounds. A discrete one is unchanged."""
+        """A continuous action brought within its bounds. A discrete one is unchanged.
+
+        Args:
+            action: [..., dimensions].
+        """
         if self.discrete:
             return action
         return jnp.clip(action, jnp.array(self.action_low), jnp.array(self.action_high))
 
     def legal(self, observation: jax.Array, mask: jax.Array | None) -> jax.Array | None:
-        """The given mask, or else the task's own for this batch of observations, if it has one."""
+        """The given mask, or else the one that the observations show, if the task has any.
+
+        Args:
+            observation: [batch, *observation_shape].
+            mask: [batch, actions], or None.
+        """
         if mask is None and self.legal_actions is not None:
             return jnp.asarray(jax.vmap(self.legal_actions)(observation), bool)
         return mask

@@ -33,8 +33,8 @@ _CHANCE = settings.Rule(float, low=0, high=1)
 class EnvBatch(NamedTuple):
     """Where a batch of environments stands. Every array starts with [envs]."""
 
-    observation: jax.Array
-    state: PyTree
+    observation: jax.Array  # as agents read it
+    state: PyTree  # gymnax's, with that of any wrappers
     carry: PyTree = None  # what a recurrent policy remembers of each episode
     mask: jax.Array | None = None  # [envs, actions], legal ones, if the observation does not tell
 
@@ -50,12 +50,12 @@ class Env(flax.struct.PyTreeNode):
     Its settings are the fields of `params`, `features`, and for MinAtar `sticky_actions`.
     """
 
-    params: PyTree
-    gymnax: Any = flax.struct.field(pytree_node=False)
-    name: str = flax.struct.field(pytree_node=False)
-    spec: Spec = flax.struct.field(pytree_node=False)
-    form: inspection.Form = flax.struct.field(pytree_node=False, repr=False)
-    features: tuple[Feature, ...] = flax.struct.field(pytree_node=False, default=())
+    params: PyTree  # gymnax's; a sweep may vary them without compiling again
+    gymnax: Any = flax.struct.field(pytree_node=False)  # the environment, in its wrappers
+    name: str = flax.struct.field(pytree_node=False)  # in results
+    spec: Spec = flax.struct.field(pytree_node=False)  # what agents are told
+    form: inspection.Form = flax.struct.field(pytree_node=False, repr=False)  # its real types
+    features: tuple[Feature, ...] = flax.struct.field(pytree_node=False, default=())  # of a step
     feature_set: str | None = flax.struct.field(pytree_node=False, default="none")  # None: a list
     # For image observations, the fewest steps between two truncations. It sizes their buffer.
     truncation_gap: int = flax.struct.field(pytree_node=False, default=1)
@@ -66,7 +66,13 @@ class Env(flax.struct.PyTreeNode):
 
     @classmethod
     def create(cls, env: Any, params: PyTree = None, name: str | None = None) -> "Env":
-        """From a registered name, or from the user's own gymnax environment."""
+        """Adapt an environment, or refuse it by name.
+
+        Args:
+            env: a registered name, or a gymnax environment, wrapped or not.
+            params: its parameters. By default, its `default_params`.
+            name: for results. By default, that of its class and its wrappers.
+        """
         if isinstance(env, str):
             name, env = registry.canonical(env), registry.make(env)[0]
         inspection.check_interface(env)
@@ -102,7 +108,11 @@ class Env(flax.struct.PyTreeNode):
         return given | {"features": self.feature_set or self.features}
 
     def set(self, changes: Mapping[str, Any]) -> "Env":
-        """A copy with checked changes to parameters or features."""
+        """A copy with checked changes.
+
+        Args:
+            changes: values by the names in `settings`, which have no `env.` before them.
+        """
         changes = dict(changes)
         for name in changes.keys() & self._derived(self.params).keys():
             raise InputError(f"env.{name} follows from other parameters; set those instead.")
@@ -115,16 +125,31 @@ class Env(flax.struct.PyTreeNode):
         return changed.replace(gymnax=sticky.joined(plain, chance))
 
     def wrapped(self, wrapper: Any, *arguments: Any, **options: Any) -> "Env":
-        """This environment, with its parameters and features, inside a gymnax wrapper."""
+        """This environment, with its parameters and features, inside a gymnax wrapper.
+
+        Args:
+            wrapper: a class that takes the environment first.
+            *arguments: for the wrapper.
+            **options: likewise.
+        """
         env = wrapper(self.gymnax, *arguments, **options)
         return Env.create(env, self.params)._with_features(self.feature_set or self.features)
 
     def action_name(self, action: int) -> str:
+        """What explanations call an action.
+
+        Args:
+            action: its number.
+        """
         names = self.traits.action_names
         return names[action] if len(names) else f"action {action}"
 
     def inner_state(self, state: PyTree) -> PyTree:
-        """The state that features and drawings read: the one inside any wrappers."""
+        """The state that features and drawings read: the one inside any wrappers.
+
+        Args:
+            state: the outermost one, as in an `EnvBatch`.
+        """
         return wrapping.innermost_state(self.gymnax, state)
 
     def read(self, observation: Any, mask: Any = None) -> tuple[Any, Any]:
@@ -146,7 +171,12 @@ class Env(flax.struct.PyTreeNode):
         return array, mask
 
     def require_mask(self, mask: Any, advice: str = "") -> None:
-        """Raise `InputError` if there is no mask, and only the state could give one."""
+        """Raise `InputError` if there is no mask, and only the state could give one.
+
+        Args:
+            mask: what the user gave.
+            advice: another way out, for the message.
+        """
         if mask is None and self.traits.action_mask:
             raise InputError(
                 f"The legal actions of {self.name} depend on its state, so an observation is not "
@@ -154,13 +184,22 @@ class Env(flax.struct.PyTreeNode):
             )
 
     def applied(self, action: jax.Array) -> jax.Array:
-        """Actions as the environment gets them: within bounds, and whole for a Box of integers."""
+        """Actions as the environment gets them: within bounds, and whole for a Box of integers.
+
+        Args:
+            action: [...], or [..., dimensions] if continuous.
+        """
         return inspection.applied(self.gymnax.action_space(self.params), self.spec.clip(action))
 
     def mask_of(self, observation: PyTree, inner_state: PyTree) -> jax.Array | None:
-        """The legal actions [actions] in one state, if it `gives_masks`.
+        """The legal actions in one state, if it `gives_masks`.
 
-        Where there is none, as in many final states, all count as legal.
+        Args:
+            observation: as the environment gave it.
+            inner_state: the state inside any wrappers.
+
+        Returns:
+            [actions]. Where none is legal, as in many final states, all count as legal.
         """
         if not self.gives_masks:
             return None
@@ -173,7 +212,12 @@ class Env(flax.struct.PyTreeNode):
 
     @functools.partial(jax.jit, static_argnames="count")
     def reset(self, key: jax.Array, count: int) -> EnvBatch:
-        """Start `count` episodes."""
+        """Start a batch of episodes.
+
+        Args:
+            key: for all of them.
+            count: how many.
+        """
 
         def one(key: jax.Array) -> EnvBatch:
             observation, state = self.gymnax.reset(self._key(key), self.params)

@@ -1,6 +1,18 @@
 """Named features of a step: the words in which an ESP agent explains itself.
 
-A feature set is a sequence of features, so sets compose with `+` or `*` unpacking.
+A feature set is a sequence of features, so sets compose with `+` or `*` unpacking. Functions of a
+state get the one after the step and before any reset, inside any wrappers.
+
+gymnax's tasks come with sets. CartPole has `delta`, the change in each variable to either side,
+and `indicator`, the paper's thresholds, which good play keeps at +1. Acrobot has `swing`, whose
+energy also drifts with its integrator's error, and MountainCar has `climb`. Their goals have a
+discount of their own, 0.99. Every environment has `generic`: the reward, the ending, and the change
+in up to 16 parts of the observation, or in each channel of an image.
+
+Args:
+    name: what sentences call the feature. "0.5 more" should read well before it.
+    names: one for each feature.
+    **options: any of `Feature`'s, such as `unit`, `weight`, `sign`, `discount`, `decay` and `head`.
 """
 
 import collections
@@ -29,14 +41,14 @@ class Step(NamedTuple):
     inside any wrappers.
     """
 
-    observation: PyTree
-    state: PyTree
-    action: jax.Array
-    reward: jax.Array
-    next_observation: PyTree
-    next_state: PyTree
-    terminated: jax.Array
-    params: PyTree
+    observation: PyTree  # in which the action was chosen
+    state: PyTree  # behind that observation
+    action: jax.Array  # [], or [dimensions] if continuous
+    reward: jax.Array  # []
+    next_observation: PyTree  # that the action led to
+    next_state: PyTree  # behind that observation
+    terminated: jax.Array  # [], false at a time limit
+    params: PyTree  # the environment's
 
 
 OfStep = Callable[[Step], Any]  # gives a scalar
@@ -47,7 +59,7 @@ OfState = Callable[[Any], Any]  # reads the environment's state, gives a scalar
 class Feature(FeatureSpec):
     """A named scalar function of a step."""
 
-    read: OfStep
+    read: OfStep  # from a `Step` to its value
     decay: OfStep | None = None  # a factor on this feature's discount, for this step
     unit: str = dataclasses.field(default="", kw_only=True)  # for sentences, such as "m/s"
 
@@ -62,24 +74,42 @@ def reward(name: str = "reward", **options: Any) -> Feature:
 
 
 def terminal(name: str, when: OfState = lambda _: True, **options: Any) -> Feature:
-    """1 on the step that terminates the episode, if `when` holds of the final state."""
+    """1 on the step that terminates the episode. Its GVF is that ending's discounted chance.
+
+    Args:
+        when: of the final state, whether this is the ending meant. By default, any is.
+    """
     return Feature(name, lambda step: step.terminated & when(step.next_state), **options)
 
 
 def indicator(name: str, holds: OfState, *, otherwise: float = 0.0, **options: Any) -> Feature:
-    """1 where `holds` is true of the next state. Its GVF counts the steps for which it will."""
+    """1 where something holds. Its GVF counts the steps for which it will.
+
+    Args:
+        holds: of the next state, true or false.
+        otherwise: the value where it is false.
+    """
     return Feature(name, lambda step: jnp.where(holds(step.next_state), 1.0, otherwise), **options)
 
 
 def delta(name: str, value: OfState, **options: Any) -> Feature:
-    """The change in `value` across the step. Its GVF is the change still to come."""
+    """The change in a quantity across the step. Its GVF is the change still to come.
+
+    Args:
+        value: of a state, the quantity.
+    """
     return Feature(name, lambda step: value(step.next_state) - value(step.state), **options)
 
 
 def regions(
     names: Sequence[str], value: OfState, edges: Sequence[float], **options: Any
 ) -> tuple[Feature, ...]:
-    """One indicator for each interval into which `edges` cut `value`, lowest first."""
+    """One indicator for each interval of a quantity, lowest first.
+
+    Args:
+        value: of a state, the quantity.
+        edges: increasing, and one fewer than the names. Each belongs to the interval above it.
+    """
     if len(names) != len(edges) + 1 or sorted(set(edges)) != list(edges):
         raise InputError(
             f"regions needs increasing edges and one name more than edges, "
@@ -109,7 +139,12 @@ class _Entry:
 def each(
     names: Iterable[str], values: OfStep, decays: OfStep | None = None, **options: Any
 ) -> tuple[Feature, ...]:
-    """A feature for each entry of the array `values`. Far quicker to compile than one by one."""
+    """A feature for each entry of an array. Far quicker to compile than one by one.
+
+    Args:
+        values: of a `Step`, the array [features].
+        decays: of a `Step`, factors [features] on their discounts there.
+    """
     return tuple(
         Feature(name, _Entry(values, index), decays and _Entry(decays, index), **options)
         for index, name in enumerate(names)

@@ -18,7 +18,12 @@ class ShapedState(NamedTuple):
 
 
 class ShapedReward(KeepsTraits):
-    """Adds `bonus(transition)` to every reward. Such a bonus can change which policy is best."""
+    """Adds a bonus to every reward. Such a bonus can change which policy is best.
+
+    Args:
+        env: a gymnax environment.
+        bonus: from one `Transition`, with observations as `env` gives them, to a number.
+    """
 
     def __init__(self, env: Any, bonus: Callable[[Transition], Scalar]) -> None:
         super().__init__(env)
@@ -47,7 +52,12 @@ class ShapedReward(KeepsTraits):
 class PotentialShaping(ShapedReward):
     """Adds γ Φ(s') - Φ(s), which leaves the best policy as it was (Ng et al., 1999).
 
-    `potential` is Φ, of one observation. `discount` is γ, and has to be the agent's.
+    Φ is 0 after a termination, but not after a time limit.
+
+    Args:
+        env: a gymnax environment.
+        potential: Φ, of one observation.
+        discount: γ. An agent with another discount is refused.
     """
 
     def __init__(self, env: Any, potential: Callable[[PyTree], Scalar], discount: float) -> None:

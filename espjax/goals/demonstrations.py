@@ -28,7 +28,11 @@ FIELDS = (*_REPLAYED, "truncated", "features", "feature_discounts", *MASKS)
 
 @dataclasses.dataclass(frozen=True)
 class Demonstrations(DataFile):
-    """Fields of `Transition`, each [steps, numbers]. The order of the steps does not matter."""
+    """Fields of `Transition`, each [steps, numbers]. The order of the steps does not matter.
+
+    They are compiled into the program, once for all seeds. Replay never overwrites them, and draws
+    them uniformly even where the agent's own steps are prioritised.
+    """
 
     reader = "espjax.store.demonstrations.read"
 
@@ -38,7 +42,15 @@ class Demonstrations(DataFile):
     def of(
         cls, fields: Mapping[str, Any], name: str = "demonstrations", lines: Sequence[int] = ()
     ) -> "Demonstrations":
-        """From arrays [steps, ...], checked as far as they can be without an environment."""
+        """From arrays, checked as far as they can be without an environment.
+
+        Args:
+            fields: arrays [steps, ...] by name. Cloning needs `observation` and `action`. Replay
+                also needs `reward`, `next_observation` and `terminated`, and `features` and
+                `next_action_mask` where the environment has features or masks from its state.
+            name: for messages, and for a run folder.
+            lines: of each step in its file, for messages.
+        """
         for field in fields.keys() - set(FIELDS):
             raise unknown(f"field of {name}:", field, FIELDS)
         for field in (field for field in CLONED if field not in fields):
@@ -57,7 +69,14 @@ class Demonstrations(DataFile):
     def record(
         cls, env: Env, policy: rollout.AnyPolicy, steps: int, seed: int = 0
     ) -> "Demonstrations":
-        """Play `policy(key, observations)` for this many steps, episode after episode."""
+        """Play episode after episode, and keep all that replay needs.
+
+        Args:
+            env: an experiment's.
+            policy: from a key and observations [1, ...] to actions, or a `rollout.Policy`.
+            steps: how many to keep.
+            seed: of the play.
+        """
         steps = Rule(int, low=1).read("steps", steps)
 
         @jax.jit
@@ -71,7 +90,12 @@ class Demonstrations(DataFile):
         return cls.of({field: named[field] for field in FIELDS if named[field] is not None})
 
     def check(self, env: Env, replayed: bool) -> None:
-        """Raise `InputError` unless these steps could have come from `env`."""
+        """Raise `InputError` unless these steps could have come from an environment.
+
+        Args:
+            env: that environment.
+            replayed: whether they are replayed, and not only cloned.
+        """
         if self.arrays is None:
             return
         spec, wanted = env.spec, _REPLAYED if replayed else CLONED
@@ -107,7 +131,13 @@ class Demonstrations(DataFile):
             self._require(field, valid, f"a whole number from 0 to {count - 1}")
 
     def sample(self, key: jax.Array, count: int, like: Transition) -> Transition:
-        """Steps drawn with replacement, with the fields, shapes and types of the batch `like`."""
+        """Steps drawn with replacement.
+
+        Args:
+            key: for the draw.
+            count: how many.
+            like: a batch whose fields, shapes and types they get.
+        """
         arrays = self.needed()
         chosen = jax.random.randint(key, (count,), 0, len(arrays["action"]))
 

@@ -25,7 +25,9 @@ class Imitation(Holder):
         Demonstrations, "A .npz or CSV file of steps, to clone or to replay."
     )
     cloning_updates: int = setting(1000, _CLONING_HELP, static=True, low=0)
-    cloning_rate: float = setting(1e-3, "Adam's step size in cloning.", static=True, above=0)
+    cloning_rate: float = setting(
+        1e-3, "Adam's step size in cloning demonstrations.", static=True, above=0
+    )
 
     def check(self, agent: Agent, env: Env) -> None:
         if not self.demonstrations:

@@ -1,4 +1,14 @@
-"""A learned reward in place of the environment's, from a person's answers or from an oracle."""
+"""A learned reward in place of the environment's, from a person's answers or from an oracle.
+
+After Christiano et al. (2017), an ensemble of networks r(s, a) is fitted to comparisons of two
+segments, by the Bradley-Terry model with one answer in ten taken as random. Unlike the paper's, the
+reward is not normalised: a segment stops with its episode, so answers also say whether ending is
+good. Rewards are replaced when a batch is used, so replay holds no outdated ones.
+
+The oracle's rounds are evenly spaced, and each seed has its own. A round draws segments from about
+the last 8,000 training steps, and asks about the tenth of its pairs on which the ensemble disagrees
+most. Before the first round the reward is 0.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -133,15 +143,26 @@ class RewardLearner(flax.struct.PyTreeNode):
 
 class Preferences(Holder):
     answers: Answers | None = file_setting(
-        Answers, "A folder of `espjax ask`. The agent sees only a reward learned from it."
+        Answers, "A folder that `espjax ask` made. The agent sees only a reward learned from it."
     )
     preferences: int = setting(
-        0, "Oracle answers. The agent sees only a reward learned from them.", static=True, low=0
+        0,
+        "Comparisons to ask of an oracle. The agent sees only a reward learned from them.",
+        static=True,
+        low=0,
     )
-    preference_rounds: int = setting(20, "Rounds of asking the oracle.", static=True, low=1)
-    segment_length: int = setting(20, "Steps in what the oracle compares.", static=True, low=1)
-    reward_hidden: tuple[int, ...] = setting((32, 32), "Layers of a reward network.", low=1)
-    reward_members: int = setting(3, "Reward networks in the ensemble.", static=True, low=1)
+    preference_rounds: int = setting(
+        20, "Rounds in which the oracle of preferences is asked.", static=True, low=1
+    )
+    segment_length: int = setting(
+        20, "Steps in each segment that the oracle compares.", static=True, low=1
+    )
+    reward_hidden: tuple[int, ...] = setting(
+        (32, 32), "Hidden layers of each network that learns the reward.", low=1
+    )
+    reward_members: int = setting(
+        3, "Networks in the ensemble that learns the reward.", static=True, low=1
+    )
     reward_updates: int = setting(
         2000, "Updates of the reward networks, over all rounds.", static=True, low=1
     )

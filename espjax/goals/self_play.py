@@ -38,7 +38,10 @@ class SelfPlay(Holder):
 
     pool_size: int = setting(4, "Earlier selves kept as opponents.", static=True, low=1)
     promote_at: Scalar = setting(
-        0.9, "A score against the pool that replaces its oldest member.", low=0, high=1
+        0.9,
+        "The score against the pool at which the learner replaces its oldest member.",
+        low=0,
+        high=1,
     )
 
     def check(self, env: Env) -> None:

@@ -27,12 +27,12 @@ _LOOPS = {"steps": "OffPolicy", "rollouts": "OnPolicy", "episodes": "Episodic"}
 class Carry(flax.struct.PyTreeNode):
     """Everything that a run needs in order to go on, apart from its iteration number."""
 
-    agent: Any
-    position: EnvBatch
+    agent: Any  # the agent's state
+    position: EnvBatch  # where its environments stand
     memory: PyTree  # the loop's own, such as a replay buffer
-    tally: rollout.EpisodeStats
+    tally: rollout.EpisodeStats  # of the training episodes
     totals: dict[str, Sum]  # of what updates reported since the last evaluation, and their `count`
-    goals: GoalState
+    goals: GoalState  # a learned reward or a league, if any
 
 
 class Pace(NamedTuple):
@@ -42,7 +42,7 @@ class Pace(NamedTuple):
     wait at each such choice, so there a block of iterations is one loop of a fixed length.
     """
 
-    in_blocks: bool = False
+    in_blocks: bool = False  # as an accelerator takes them
     length: int = 1  # iterations in a block
     holds_target: bool = False  # the target network moves only between blocks
 
@@ -68,7 +68,7 @@ class Loop(Holder):
         kind=int,
         low=1,
     )
-    snapshots: int = setting(0, "Earlier policies to keep, evenly spaced.", low=0)
+    snapshots: int = setting(0, "Earlier policies to keep beside the last, evenly spaced.", low=0)
     goals: Goals = group(Goals())
 
     @property

@@ -59,10 +59,16 @@ class OffPolicy(Loop):
     exploration_hold: int = setting(
         1, "Steps for which a random action, or the lack of one, lasts.", static=True, low=1
     )
-    replay: str = setting("uniform", "How to sample.", choices=("uniform", "prioritized"))
-    priority_exponent: Scalar = setting(0.6, "α: a priority is |TD error|^α.", low=0)
+    replay: str = setting(
+        "uniform",
+        "How transitions are drawn from the replay buffer.",
+        choices=("uniform", "prioritized"),
+    )
+    priority_exponent: Scalar = setting(
+        0.6, "α of prioritised replay: a priority is |TD error|^α.", low=0
+    )
     priority_correction: Scalar = setting(
-        0.4, "First β of the importance weights; it rises to 1.", low=0, high=1
+        0.4, "First β of prioritised replay's importance weights; it rises to 1.", low=0, high=1
     )
     goals: Goals = group(Goals(imitation=ReplayedImitation()))
 

@@ -61,12 +61,12 @@ class Buffer(flax.struct.PyTreeNode):
     """Each transition is one packed row, so a write or a sample is one operation."""
 
     rows: jax.Array  # [slots * envs, width]
-    images: Frames | None
+    images: Frames | None  # the observations, where they are stored once
     # For each column of integers that float32 may round, by how much it did: [slots * envs, ...].
     remainders: tuple[jax.Array | None, ...]
-    num_envs: int = flax.struct.field(pytree_node=False)
-    structure: Any = flax.struct.field(pytree_node=False)
-    columns: tuple[jax.ShapeDtypeStruct, ...] = flax.struct.field(pytree_node=False)
+    num_envs: int = flax.struct.field(pytree_node=False)  # transitions in each batch
+    structure: Any = flax.struct.field(pytree_node=False)  # of a transition
+    columns: tuple[jax.ShapeDtypeStruct, ...] = flax.struct.field(pytree_node=False)  # its leaves
 
     @classmethod
     def empty(

@@ -41,6 +41,7 @@ def read(path: str | os.PathLike[str]) -> Demonstrations:
     | `terminated` | `terminals`, `terminations` | Replay |
     | `truncated` | `timeouts`, `truncations` | Nothing |
     | `features`, `feature_discounts` | | Replay with `env.features` |
+    | `action_mask`, `next_action_mask` | | Replay where masks come from the state |
 
     Other arrays and columns are left out. So is `done`, as it may include time limits.
 
