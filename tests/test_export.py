@@ -145,6 +145,7 @@ def test_the_command_writes_a_policy_that_runs_without_espjax(tiny, cli, tmp_pat
     runs, out = espjax.train(tiny(), 8, out=tmp_path / "r", progress=False), tmp_path / "policy.bin"
     assert "takes float32[batch,4] and gives" in cli("export", tmp_path / "r", "--out", out).text
     assert not cli("export", tmp_path / "r", "--seed", 3, "--out", out).code  # over the first
+    assert b".py" not in out.read_bytes()  # no paths of this machine
     np.save(tmp_path / "observations.npy", observations := normal(10_000, 4))
     subprocess.run([sys.executable, "-c", ALONE], cwd=tmp_path, check=True)
     np.testing.assert_array_equal(np.load(tmp_path / "actions.npy"), runs[3].act(observations))

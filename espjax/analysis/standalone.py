@@ -1,7 +1,8 @@
 """A run's greedy policy as a program that runs without espjax."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -68,9 +69,20 @@ def export(run: Run) -> bytes:
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype), [*inputs.values()]
     )
-    return bytes(
-        jax.export.export(jax.jit(espjax_policy), platforms=PLATFORMS)(*shapes).serialize()
-    )
+    with _without_source_paths():
+        exported = jax.export.export(jax.jit(espjax_policy), platforms=PLATFORMS)(*shapes)
+    return bytes(exported.serialize())
+
+
+@contextlib.contextmanager
+def _without_source_paths() -> Iterator[None]:
+    """JAX would write the paths of this machine's files into a program that is meant to travel."""
+    before = getattr(jax.config, name := "jax_traceback_in_locations_limit")
+    jax.config.update(name, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)
 
 
 def _plain(tree: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
