@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import logging
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -24,6 +25,8 @@ from espjax.training.request import Request, other_experiment, restore, seed_lis
 from espjax.training.trainer import Options
 
 Location = str | os.PathLike[str]
+
+_log = logging.getLogger("espjax")
 
 
 def train(
@@ -67,6 +70,9 @@ def run_request(
     Under `jax.distributed`, each process is a shard of `out`, on its own devices, and
     waits for the others.
     """
+    forgetful = {each.env.name for each in request.experiments if not each.has_memory}
+    for name in filter(presets.needs_memory, sorted(forgetful)):
+        _log.warning("%s needs a memory of earlier steps, which ppo_rnn has and this lacks.", name)
     share, folder = shard_of(out, shard), None if out is None else Folder(out)
     schedule, waves = execute(request, folder, Options(**options), share)
     if folder and share.total > 1 and share == shard_of(out, None):

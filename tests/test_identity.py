@@ -26,10 +26,14 @@ from espjax.store import format2
 from espjax.store.fingerprint import fingerprint
 from espjax.store.folder import Folder, Shard
 from espjax.store.identity import same
+from espjax.store.tuning import Record
 from espjax.store.values import to_data
+from espjax.sweeps.api import Subject
 from espjax.training.machine import Machine
 from espjax.training.request import Request, settings_data
 from espjax.training.schedule import Schedule
+from espjax.tuning.search import Search
+from espjax.tuning.study import Study
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FILES = {
@@ -406,6 +410,56 @@ def test_a_factory_may_move_but_not_give_another_environment(imported, tmp_path)
         by_name("study_new", 2)
 
 
+def test_explain_refuses_edited_code_unless_told(cli, imported, tmp_path):
+    def edit(reward):
+        text = f"""
+            from espjax.envs import make, shaping
+            def env():
+                return shaping.ShapedReward(make("GridWorld-v0")[0], lambda step: {reward})
+            """
+        (tmp_path / "study_grid.py").write_text(textwrap.dedent(text))
+        imported(tmp_path, "study_grid")
+
+    edit(0.5)
+    out, small = tmp_path / "runs", ["--steps", 20, "--set", "loop.evaluations=1"]
+    assert cli("train", "q_learning", "study_grid:env", *small, "--out", out).code == 0
+    edit(0.25)
+
+    refused = cli("explain", out, "--import", "study_grid")
+    assert refused.code == 1 and "env.shaping.class" in refused.text
+    assert "--changed-code" in refused.text and cli("status", out).code == 0
+    assert cli("evaluate", out, "--import", "study_grid", "--changed-code").code == 0
+
+
+def test_a_tuning_knows_its_code_and_keeps_its_preset(imported, tmp_path, retune):
+    def study(*change):
+        experiment = imported(write(tmp_path, *change)).make()
+        search = Search.read({"agent.epsilon_end": [0.1, 0.2]}, {})
+        return Study(Subject(experiment, experiment.set), {}, search, [0])
+
+    stored = Record.from_json(study().record.to_json())
+    retune({"loop.batch_size": 7})
+
+    (again := study("# so far", "")).continued(stored)
+    assert again.experiment.loop.batch_size == stored.settings["loop.batch_size"] != 7
+    with pytest.raises(StoreError, match=r"(?s)another tuning.*squash"):
+        study("jnp.tanh(SLOPE", "jnp.sin(SLOPE").continued(stored)
+
+
+def test_a_frozen_opponent_counts_by_its_policy_and_weights(tmp_path):
+    def against(policy, weight):
+        experiment = espjax.preset("dqn", "TugOfWar-v0")
+        params = experiment.env.params.against(policy, {"bias": jnp.full((1, 2), weight)})
+        return experiment.replace(env=experiment.env.replace(params=params))
+
+    begin(tmp_path, against(lambda member, key, seen: 0, 1.0))
+    begin(tmp_path, against(lambda member, key, observation: 0, 1.0))
+    with pytest.raises(StoreError, match=r"env\.policy"):
+        begin(tmp_path, against(lambda member, key, seen: 1, 1.0))
+    with pytest.raises(StoreError, match=r"env\.pool"):
+        begin(tmp_path, against(lambda member, key, seen: 0, 2.0))
+
+
 def test_a_data_file_counts_by_what_it_holds():
     first, moved, other = (f"{n} (sha256 {d * 16})" for n, d in ("a0", "b0", "a1"))
     assert same(first, moved) and not same(first, other)
@@ -435,7 +489,7 @@ def test_changed_shaping_is_refused_but_its_old_runs_can_be_seen(tmp_path):
     assert len(espjax.load(tmp_path).final) == 1
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_old_folder_has_the_identity_of_a_new_one_with_its_settings(tmp_path, version):
     home = FIXTURES / f"format-{version}"
     (stored,) = json.loads((home / "plan.json").read_text())["experiments"]

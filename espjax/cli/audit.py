@@ -28,13 +28,14 @@ def audit(
     features: choosing.FeatureSet = None,
     opponents: choosing.Opponents = None,
     imports: common.Imports = None,
+    changed_code: choosing.ChangedCode = False,
 ) -> None:
     """Compare what agents believe and choose with what really happens; write DIR/audit.json."""
     cache.use_compilation_cache()
     from espjax.analysis import audits
     from espjax.store.audits import FILE, read
 
-    source = choosing.Source(folder, imports or (), step, features, opponents or ())
+    source = choosing.Source(folder, imports or (), step, features, opponents or (), changed_code)
     runs, counter, records = source.runs, output.Counter(), []
     chosen = choosing.matching(runs, seed, run_id)
     if len(chosen) < len(runs):

@@ -43,6 +43,10 @@ Opponents = Annotated[
         "--opponent", metavar="DIR[:RUN]", help="Tug-of-War against these frozen runs, or a player."
     ),
 ]
+ChangedCode = Annotated[
+    bool,
+    typer.Option("--changed-code", help="Run the stored weights though your code has changed."),
+]
 
 _MOST_LISTED = 10
 _OF_OPPONENT = "env.opponent", "env.policy", "env.pool"
@@ -57,13 +61,15 @@ class Source:
     step: int | None = None
     feature_set: str | None = None
     opponents: Sequence[str] = ()
+    changed_code: bool = False
 
     @property
     def options(self) -> list[str]:
         """Those that change what is measured, as typed."""
         given = [("--step", self.step), ("--features", self.feature_set)]
         given += [("--opponent", opponent) for opponent in self.opponents]
-        return [str(word) for pair in given if pair[1] is not None for word in pair]
+        words = [str(word) for pair in given if pair[1] is not None for word in pair]
+        return words + ["--changed-code"] * self.changed_code
 
     def command(self, name: str, *more: object) -> str:
         imports = (word for module in self.imports for word in ("--import", module))
@@ -81,9 +87,7 @@ class Source:
 
     @functools.cached_property
     def runs(self) -> "Runs":
-        from espjax import api
-
-        runs = api.load(self.folder, imports=self.imports)
+        runs = self._load(self.folder)
         if self.opponents:
             return self._against_opponents(runs)
         if all(base.settings.get("env.opponent") == "pool" for base in runs.plan.bases):
@@ -93,10 +97,16 @@ class Source:
             )
         return runs
 
+    def _load(self, folder: Path | str) -> "Runs":
+        from espjax import api
+
+        return api.load(folder, imports=self.imports, check_code=not self.changed_code)
+
     def _against_opponents(self, runs: "Runs") -> "Runs":
         from espjax import presets, selfplay
         from espjax.envs.tug_of_war.opponents import PLAYERS
         from espjax.runs import Runs
+        from espjax.store.identity import without_code
         from espjax.training.request import restore
 
         plan, (first, *others) = runs.plan, self.opponents
@@ -108,17 +118,16 @@ class Source:
             base, stored = plan.bases[plan.configs[config].base], plan.settings(config)
             blank = presets.blank(base.algorithm, base.env, imports=self.imports)
             own = {path: value for path, value in stored.items() if path not in _OF_OPPONENT}
+            own = without_code(own) if self.changed_code else own
             return selfplay.against(restore(blank, own, self.imports), opponent)
 
         return Runs(plan, runs.waves, rebuild)
 
     def _frozen(self, text: str) -> list["Run"]:
-        from espjax import api
-
         folder, colon, run = text.rpartition(":")
         if not (colon and run.isdecimal()):
-            return list(api.load(text, imports=self.imports))
-        runs = api.load(folder, imports=self.imports)
+            return list(self._load(text))
+        runs = self._load(folder)
         return [runs[runs.ids.index(matching(runs, None, int(run))[0])]]
 
 

@@ -28,6 +28,7 @@ def evaluate(
     ] = None,
     opponents: choosing.Opponents = None,
     imports: common.Imports = None,
+    changed_code: choosing.ChangedCode = False,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="Also write a row for each run.")
     ] = None,
@@ -40,7 +41,9 @@ def evaluate(
     from espjax.analysis import evaluation
     from espjax.store import files
 
-    runs = choosing.Source(folder, imports or (), opponents=opponents or ()).runs
+    runs = choosing.Source(
+        folder, imports or (), opponents=opponents or (), changed_code=changed_code
+    ).runs
     counter = output.Counter()
     table = evaluation.evaluate(
         runs, changes, episodes, eval_steps=eval_steps, progress=partial(counter, "runs")

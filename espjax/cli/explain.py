@@ -52,6 +52,7 @@ def explain(
     features: choosing.FeatureSet = None,
     opponents: choosing.Opponents = None,
     imports: common.Imports = None,
+    changed_code: choosing.ChangedCode = False,
     outs: Annotated[
         list[Path] | None,
         typer.Option("--out", metavar="FILE", help=f"Also write a file: {', '.join(_KINDS)}."),
@@ -73,7 +74,7 @@ def explain(
     from espjax.explanations.subject import Subject
     from espjax.store import audits, files
 
-    source = choosing.Source(folder, imports or (), step, features, opponents or ())
+    source = choosing.Source(folder, imports or (), step, features, opponents or (), changed_code)
     run, label = choosing.choose(source.runs, seed, run_id, step, "esp")
     subject, audited = Subject.of(run, source.features), _stored_audit(source, run)
     if worst:

@@ -17,6 +17,7 @@ def export(
     step: choosing.Snapshot = None,
     opponents: choosing.Opponents = None,
     imports: common.Imports = None,
+    changed_code: choosing.ChangedCode = False,
 ) -> None:
     """Write a run's greedy policy with jax.export, so that it runs without espjax."""
     out = out.expanduser()
@@ -28,7 +29,9 @@ def export(
     from espjax.analysis import standalone
     from espjax.store import files
 
-    runs = choosing.Source(folder, imports or (), opponents=opponents or ()).runs
+    runs = choosing.Source(
+        folder, imports or (), opponents=opponents or (), changed_code=changed_code
+    ).runs
     run, label = choosing.choose(runs, seed, run_id, step)
     files.write(out, data := standalone.export(run))
     exported = jax.export.deserialize(bytearray(data))

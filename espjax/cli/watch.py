@@ -20,6 +20,7 @@ def watch(
     ] = None,
     opponents: choosing.Opponents = None,
     imports: common.Imports = None,
+    changed_code: choosing.ChangedCode = False,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.gif", help="By default DIR/run-ID.gif.")
     ] = None,
@@ -34,7 +35,9 @@ def watch(
     from espjax.figures.frames import gif
     from espjax.store import files
 
-    runs = choosing.Source(folder, imports or (), opponents=opponents or ()).runs
+    runs = choosing.Source(
+        folder, imports or (), opponents=opponents or (), changed_code=changed_code
+    ).runs
     run, label = choosing.choose(runs, seed, run_id, step)
     episode = play(run, number=episode_number)
     print(label, f"A greedy episode: {episode.summary}.", sep="\n", flush=True)

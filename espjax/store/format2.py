@@ -16,7 +16,7 @@ _ADDED: dict[str, Settings] = {
         "agent.settle_fraction": None,
         "agent.fit_weights": False,
     },
-    "loop.steps": {"loop.start_from": None},
+    "loop.steps": {"loop.start_from": None, "loop.eval_steps": None},
     "loop.buffer_size": {"loop.lookahead": 1, "loop.exploration_hold": 1},
 }
 

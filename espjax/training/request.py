@@ -135,7 +135,7 @@ def other_experiment(lines: str) -> StoreError:
     return StoreError(
         f"This folder's runs were trained with other settings or code:\n{lines}\n"
         "Restore them. Curves, `status` and `report` need no code. To run the stored weights with "
-        "today's code all the same, call load(DIR, check_code=False)."
+        "today's code all the same, call load(DIR, check_code=False), or add --changed-code."
     )
 
 
