@@ -8,6 +8,7 @@ from envs_for_tests import Treadmill
 from gymnax.environments import environment
 
 import espjax
+from espjax import agents
 from espjax.errors import InputError
 from espjax.training import programs
 
@@ -73,10 +74,12 @@ def test_an_environment_that_mixes_the_widths_itself_is_refused():
         espjax.preset("dqn", "GaussianBandit-misc")
 
 
-def test_an_own_loop_keeps_its_types():
-    agent, flags = espjax.agents.DQN(), jnp.zeros(3, bool)
+@pytest.mark.parametrize(
+    ("agent", "shape"), [(agents.DQN(standardize=True), (4,)), (agents.TRPO(), (2, 2))]
+)
+def test_an_own_loop_keeps_its_types(agent, shape):
     state = jax.eval_shape(lambda: agent.init(jax.random.key(0), espjax.Spec((2,), 2)))
-    seen = jnp.ones((3, 2))
-    batch = espjax.Transition(seen, jnp.zeros(3, int), jnp.ones(3), seen, flags, flags)
+    seen, flags = jnp.ones((*shape, 2)), jnp.zeros(shape, bool)
+    batch = espjax.Transition(seen, jnp.zeros(shape, int), jnp.ones(shape), seen, flags, flags)
     after = jax.eval_shape(agent.update, state, batch)[0]
     assert programs.size_in_bytes(after) == programs.size_in_bytes(state)

@@ -216,7 +216,6 @@ class ESP(NeuralQ, PredictsFeatures):
         bounded = self.explains and not self.overrides("loss", "gvf_target")
         return ESPState(**vars(super().init(key, spec)), gvf_bounds=bounds if bounded else None)
 
-    @in_32_bits
     def update(self, state: ESPState, batch: Transition) -> tuple[ESPState, Info]:
         if batch.features is None:
             raise InputError(NO_FEATURES)

@@ -284,7 +284,6 @@ class NeuralQ(NeuralAgent, ValueBased):
         # The user's own target may add a bonus, which the rewards say nothing of.
         return state.replace(bounds=None) if self.overrides("loss", "target") else state
 
-    @in_32_bits
     def update(self, state: Any, batch: Transition) -> tuple[Any, Info]:
         """One gradient step on transitions [batch]. `info["td_error"]` is per transition."""
         chex.assert_rank([batch.action, batch.reward, batch.terminated], 1)

@@ -11,7 +11,6 @@ import optax
 from espjax import ops
 from espjax.agents.neural import check_minibatches, flatten, rate_setting
 from espjax.agents.policy_based import PolicyBased, PolicyState
-from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Transition
 
@@ -48,7 +47,6 @@ class PPO(PolicyBased):
         0.01, "The KL divergence per update that objective=kl aims at.", above=0
     )
 
-    @in_32_bits
     def update(self, state: PolicyState, batch: Transition) -> tuple[PolicyState, Info]:
         """All epochs on transitions [time, environments]."""
         chex.assert_rank([batch.reward, batch.terminated, batch.truncated], 2)

@@ -14,7 +14,6 @@ from espjax.agents.policy_based import PolicyState
 from espjax.agents.ppo import PPO, Samples
 from espjax.errors import InputError
 from espjax.networks import GRU, Network, apply, own
-from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Spec, Transition
 
@@ -89,7 +88,6 @@ class RecurrentPPO(PPO):
         inputs = apply(self.encoder(state.spec), state.params, "encoder", observation)
         return GRU(self.memory_size)(state.params["gru"], memory, inputs)
 
-    @in_32_bits
     def update(self, state: PolicyState, batch: Transition) -> tuple[PolicyState, Info]:
         """All epochs on transitions [time, environments], in minibatches of whole sequences."""
         sequences, values = self.sequences(state, batch)

@@ -15,7 +15,6 @@ from espjax.agents.dqn import PlainQ
 from espjax.agents.esp import ESP, NO_FEATURES
 from espjax.agents.neural import NeuralQ, check_minibatches, flatten
 from espjax.errors import InputError
-from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, Scalar, Transition
 
@@ -35,7 +34,6 @@ class QLambda(NeuralQ):
     epochs: int = setting(2, "Passes of training over each rollout.", static=True, low=1)
     minibatches: int = setting(16, "Minibatches into which a rollout is split.", static=True, low=1)
 
-    @in_32_bits
     def update(self, state: Any, batch: Transition) -> tuple[Any, Info]:
         """All epochs on transitions [time, environments]."""
         chex.assert_rank([batch.reward, batch.terminated, batch.truncated], 2)

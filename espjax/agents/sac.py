@@ -57,7 +57,6 @@ class SAC(NeuralAgent):
         bounds = None if self.overrides("loss", "target") else state.bounds
         return self.with_params(state.replace(bounds=bounds), params)
 
-    @in_32_bits
     def update(self, state: QState, batch: Transition) -> tuple[QState, Info]:
         """One step of the critics, the actor and α together, on transitions [batch]."""
         chex.assert_rank([batch.reward, batch.terminated], 1)

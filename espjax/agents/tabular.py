@@ -76,7 +76,6 @@ class Tabular(ValueBased):
 
         return over_batch(values, state.spec, observation, mask)
 
-    @in_32_bits
     def update(self, state: TableState, batch: Transition) -> tuple[TableState, Info]:
         """One step on transitions with any leading axes, which `info["td_error"]` keeps."""
         q = self.lookup(state, batch.observation, batch.action)
@@ -114,7 +113,7 @@ class Tabular(ValueBased):
             table.reshape(-1, *table.shape[2:]),
             visits.ravel(),
             entries.ravel(),
-            errors.reshape(-1, *table.shape[2:]),
+            errors.reshape(-1, *table.shape[2:]).astype(table.dtype),
             self.learning_rate * self.rate_fraction(state),
             None if batch.weight is None else batch.weight.ravel(),
             self.averaging,

@@ -53,13 +53,14 @@ class Bounds(flax.struct.PyTreeNode):
         """
         chex.assert_equal_shape([terms, discounts, predictions])
         reach = jnp.clip(terms / jnp.maximum(1 - discounts, 1 / _ENDLESS), -_ENDLESS, _ENDLESS)
-        deepest, highest, largest = jnp.stack([-reach, reach, jnp.abs(predictions)]).max(axis=1)
+        extremes = jnp.stack([-reach, reach, jnp.abs(predictions)], dtype=self.low.dtype)
+        deepest, highest, largest = extremes.max(axis=1)
         # They start around the first predictions, so optimistic initial values keep their pull.
         first = self.high > _ENDLESS
         low = jnp.minimum(jnp.where(first, -2 * largest, self.low), -deepest)
         high = jnp.maximum(jnp.where(first, 2 * largest, self.high), highest)
         excess = jnp.abs(predictions - jnp.clip(predictions, low, high)).mean(axis=0)
-        return self.replace(low=low, high=high, excess=excess)
+        return self.replace(low=low, high=high, excess=excess.astype(low.dtype))
 
     @property
     def broken(self) -> jax.Array:

@@ -27,7 +27,7 @@ class Moments(flax.struct.PyTreeNode):
         Args:
             batch: [samples, *shape].
         """
-        count = self.count + len(batch)
+        batch, count = jnp.asarray(batch, self.mean.dtype), self.count + len(batch)
         share = len(batch) / count
         shift = batch.mean(axis=0) - self.mean
         within = (1 - share) * self.variance + share * batch.var(axis=0)
