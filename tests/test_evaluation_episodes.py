@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from envs_for_tests import KEY, Params, Treadmill
 from gymnax import wrappers
 
@@ -55,3 +56,11 @@ def test_the_curves_say_what_was_cut_short(tiny, caplog):
     np.testing.assert_array_equal(final["info_success"], [np.nan, 1, np.nan])
     assert not runs.diverged
     assert "2 of 3 runs cut episodes short" in caplog.text
+
+
+@pytest.mark.parametrize(("algorithm", "warned"), [("ppo", True), ("ppo_rnn", False)])
+def test_a_task_that_needs_memory_warns_of_an_agent_without(algorithm, warned, caplog, monkeypatch):
+    monkeypatch.setattr("espjax.api.execute", lambda *_: 1 / 0)  # there is no need to train
+    with pytest.raises(ZeroDivisionError):
+        espjax.train(espjax.preset(algorithm, "MemoryChain-bsuite"))
+    assert ("memory" in caplog.text) == warned

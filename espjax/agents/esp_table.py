@@ -65,6 +65,7 @@ class ESPTable(Tabular, PredictsFeatures):
         hidden = jnp.kron(jnp.eye(len(table)), signs), -jnp.tile(distances, 2 * len(table))
         return [hidden, (bends.reshape(-1, 1), table[:, middle].sum(keepdims=True))]
 
+    @in_32_bits
     def update(self, state: TableState, batch: Transition) -> tuple[TableState, Info]:
         """Move the GVFs towards F + γ Q_F(s', a'), and the combiner towards r + β Q(s', a')."""
         if batch.features is None:

@@ -76,6 +76,7 @@ class Tabular(ValueBased):
 
         return over_batch(values, state.spec, observation, mask)
 
+    @in_32_bits
     def update(self, state: TableState, batch: Transition) -> tuple[TableState, Info]:
         """One step on transitions with any leading axes, which `info["td_error"]` keeps."""
         q = self.lookup(state, batch.observation, batch.action)

@@ -15,7 +15,6 @@ from espjax.types import PyTree
 
 ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh, "swish": nn.swish, "gelu": nn.gelu, "elu": nn.elu}
 """The activation functions, by name."""
-_PARTS = "kernel", "bias", "scale", "offset"
 _WINDOW = 3
 _LARGE = 2**16  # beyond the cache, a separate transpose costs more than it saves
 _THIN = 16  # with fewer outputs than this, transposing δ is much cheaper than transposing x
@@ -59,7 +58,8 @@ class MLP(nn.Module):
                 gain = self.output_gain if is_last else _hidden_gain(self.output_gain)
                 _Weights(gain, self.layer_norm and not is_last, name=name)(*shape)
             layer: PyTree = self.get_variable("params", name)
-            layers.append(tuple(layer[part] for part in _PARTS if part in layer))
+            norm = (layer["scale"], layer["offset"]) if "scale" in layer else ()
+            layers.append((layer["kernel"], layer["bias"], *norm))
 
         rows = inputs.reshape(-1, sizes[0])
         if fused.MODE.value and fused.covers(self.activation, layers, rows):
