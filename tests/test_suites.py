@@ -1,0 +1,219 @@
+"""brax, navix, jumanji and pgx, each against its own interface."""
+
+import json
+import subprocess
+import sys
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+import espjax
+from espjax.envs import Env, probes, suites
+from espjax.errors import InputError
+
+
+class Seen(NamedTuple):
+    """What a suite itself says after a reset or a step."""
+
+    state: Any
+    observation: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    mask: Any = None
+
+
+def own_brax(name, limit, **options):
+    import brax.envs
+
+    def seen(state):
+        cut = state.info["truncation"] > 0
+        return Seen(state, state.obs, state.reward, (state.done > 0) & ~cut, cut)
+
+    env = brax.envs.create(name, episode_length=limit, auto_reset=False, **options)
+    return (
+        lambda key: seen(env.reset(jax.random.key_data(key))),
+        lambda _, state, action: seen(env.step(state, action)),
+    )
+
+
+def own_navix(name, limit, observation="symbolic"):
+    import navix
+
+    def seen(step):
+        return Seen(
+            step, step.observation, step.reward, step.is_termination(), step.is_truncation()
+        )
+
+    def advance(key, step, action):
+        return seen(env.step(step.replace(state=step.state.replace(key=key)), action))
+
+    env = navix.make(name, limit, observation_fn=getattr(navix.observations, observation))
+    return lambda key: seen(env.reset(key)), advance
+
+
+def own_jumanji(name, limit, **options):
+    import jumanji
+
+    def seen(state, step):
+        ends = step.last() & (step.discount == 0), step.last() & (step.discount > 0)
+        return Seen(state, step.observation, step.reward, *ends, step.observation.action_mask)
+
+    def advance(key, state, action):
+        parts = jnp.argwhere(jnp.ones(shape), size=np.prod(shape))[action]  # in the mask's order
+        return seen(*env.step(state.replace(key=key), parts.squeeze()))
+
+    env = jumanji.make(name, time_limit=limit, **options)
+    shape = env.observation_spec.action_mask.shape
+    return lambda key: seen(*env.reset(key)), advance
+
+
+def own_pgx(name, limit):
+    import pgx
+
+    def seen(state):
+        cut = (state._step_count >= limit) & ~state.terminated  # pgx leaves the limit to its user
+        ends = state.terminated, cut
+        return Seen(state, state.observation, state.rewards[0], *ends, state.legal_action_mask)
+
+    env = pgx.make(name)
+    return (
+        lambda key: seen(env.init(key)),
+        lambda key, state, action: seen(env.step(state, action, key)),
+    )
+
+
+OWN = {"brax": own_brax, "navix": own_navix, "jumanji": own_jumanji, "pgx": own_pgx}
+BOTH, ENDED = {"terminated", "truncated"}, {"terminated"}
+
+
+def assert_observes(observation, own):
+    flat = ravel_pytree(own)[0].astype(float)
+    np.testing.assert_allclose(np.ravel(observation).astype(float), flat, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Brax System")
+@pytest.mark.parametrize(
+    ("name", "limit", "options", "endings"),
+    [
+        ("brax/inverted_pendulum", 6, {"backend": "spring"}, BOTH),
+        ("navix/Navix-Dynamic-Obstacles-5x5-v0", 6, {"observation": "symbolic_first_person"}, BOTH),
+        ("jumanji/Snake-v1", 20, {"num_rows": 3, "num_cols": 4}, ENDED),
+        ("jumanji/Tetris-v0", 4, {"num_rows": 6, "num_cols": 5}, ENDED),
+        ("pgx/2048", 110, {}, BOTH),
+        ("pgx/minatar-breakout", 10, {}, BOTH),
+    ],
+)
+def test_the_adapter_agrees_with_the_suite(name, limit, options, endings):
+    env = Env.create(name).set({"max_steps_in_episode": limit, **options})
+    suite, _, own_name = name.partition("/")
+    reset, step = map(jax.jit, OWN[suite](own_name, limit, **options))
+    random, met, key = np.random.default_rng(0), set(), jax.random.key(0)
+    envs, own = env.reset(key, 1), reset(jax.random.split(key, 1)[0])
+
+    for time in range(max(8 * limit, 120)):
+        assert_observes(envs.observation, own.observation)
+        if own.mask is not None:
+            mask = np.ones(env.spec.num_actions, bool) if envs.mask is None else envs.mask[0]
+            np.testing.assert_array_equal(mask, np.ravel(own.mask))
+            action = random.choice(np.flatnonzero(own.mask))
+        else:
+            action = random.integers(3) if env.spec.discrete else random.uniform(-1, 1, 1)
+        key = jax.random.key(time + 1)
+        step_key, reset_key = jax.random.split(jax.random.split(key, 1)[0])
+        envs, transition = env.step(key, envs, jnp.asarray(action)[None])
+        own = step(step_key, own.state, jnp.asarray(action))
+
+        assert_observes(transition.next_observation, own.observation)
+        assert transition.reward[0] == pytest.approx(float(own.reward))
+        assert (transition.terminated[0], transition.truncated[0]) == own[3:5]
+        if own.terminated or own.truncated:
+            met.add("terminated" if own.terminated else "truncated")
+            own = reset(reset_key)
+    assert met == endings
+
+
+def test_a_hidden_clock_truncates_though_the_suite_calls_it_an_end():
+    pac_man = Env.create("jumanji/PacMan-v1")
+    assert not pac_man.traits.finite_horizon
+    assert pac_man.settings["max_steps_in_episode"] == 1000
+
+    def ends(envs, key):
+        envs, step = freeway.step(key, envs, jnp.zeros(1, int))
+        return envs, (step.terminated[0], step.truncated[0])
+
+    freeway, key = Env.create("pgx/minatar-freeway"), jax.random.key(0)
+    _, (terminated, truncated) = jax.lax.scan(
+        ends, freeway.reset(key, 1), jax.random.split(key, 2600)
+    )
+    assert not terminated.any()
+    assert np.flatnonzero(truncated).tolist() == [2500]  # pgx's timer runs from 2,500 to -1
+
+
+def test_copies_of_a_state_meet_different_luck():
+    env = Env.create("jumanji/Game2048-v1")
+    one = env.reset(jax.random.key(0), 1)
+    copies = jax.tree.map(lambda array: jnp.repeat(array, 16, axis=0), one)
+    _, step = env.step(jax.random.key(1), copies, jnp.argmax(copies.mask, axis=1))
+    assert len(np.unique(step.next_observation, axis=0)) > 4
+    assert not probes.is_deterministic(env)
+    assert probes.is_deterministic(Env.create("navix/Navix-Empty-Random-5x5-v0"))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("pgx/chess", {}, "pgx/chess is a game for several players.*espjax list pgx"),
+        ("jumanji/Cleaner-v0", {}, "Cleaner-v0 takes an action for each of several agents"),
+        ("jumanji/Snake", {}, "did you mean 'jumanji/Snake-v1'"),
+        ("brx/ant", {}, "Unknown suite 'brx'; did you mean 'brax'"),
+        ("Navix-Empty-5x5-v0", {}, "named like navix/Navix-Empty-5x5-v0"),
+        ("brax/swimmer", {"backend": "spring"}, "brax/swimmer cannot be built with env.backend="),
+        ("brax/swimmer", {"backend": "sprung"}, "did you mean 'spring'"),
+        ("jumanji/Snake-v1", {"num_rows": 0}, "env.num_rows=0 is not a whole number, at least 1"),
+        ("pgx/minatar-breakout", {"sticky_action_prob": 2}, "at most 1"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(name, changes, message):
+    with pytest.raises(InputError, match=message):
+        Env.create(name).set(changes)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "navix", None)
+    with pytest.raises(InputError, match=r"pip install 'espjax\[navix\]'"):
+        espjax.preset("ppo", "navix/Navix-Empty-5x5-v0")
+
+
+def test_listing_names_the_suites_without_importing_them(cli):
+    program = (
+        "import sys; from espjax.cli.listing import show; show();"
+        f"assert not sys.modules.keys() & {set(suites.EXAMPLES)}"
+    )
+    listed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert listed.returncode == 0, listed.stderr
+    assert all(example in listed.stdout for example in suites.EXAMPLES.values())
+    games = cli("list", "pgx").text.split()
+    assert "pgx/2048" in games
+    assert "pgx/chess" not in games
+
+
+def test_a_run_is_stored_lengthened_and_explained_by_name(cli, tmp_path):
+    changes = ["env.board_size=3", "agent.hidden=8", "loop.num_envs=4", "loop.rollout_length=8"]
+    changes += ["loop.evaluations=1", "loop.eval_episodes=2"]
+    options = [word for change in changes for word in ("--set", change)]
+    train = ["train", "ppo", "Jumanji/game2048_v1", "--seeds", 1, "--out", tmp_path / "run"]
+    for steps in (64, 128):
+        trained = cli(*train, *options, "--steps", steps)
+        assert not trained.code, trained.text
+
+    run = espjax.load(tmp_path / "run")[0]
+    assert run.experiment.env.name == "jumanji/Game2048-v1"
+    assert run.experiment.env.spec.observation_shape == (3 * 3 + 4,)
+    explained = cli("explain", tmp_path / "run", "--out", tmp_path / "why.json")
+    assert not explained.code, explained.text
+    assert "measured_delta" in json.dumps(json.loads((tmp_path / "why.json").read_text()))
