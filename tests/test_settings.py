@@ -84,9 +84,10 @@ def test_names_forgive_case_and_hyphens():
 
 
 def test_every_preset_is_valid():
+    names = [*espjax.envs.names(), *espjax.envs.suites.EXAMPLES.values()]
     for algorithm in espjax.presets.ALGORITHMS:
         for pattern, variant, settings in espjax.presets.tables(algorithm):
             for name in pattern.split("|") if pattern != "*" else ():
-                env = fnmatch.filter(espjax.envs.names(), name)[0]
+                env = fnmatch.filter(names, name)[0] if "*" in name else name
                 experiment = espjax.preset(algorithm, env, variant=variant or None)
                 assert settings.keys() <= experiment.settings.keys()

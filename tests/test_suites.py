@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.flatten_util import ravel_pytree
 
 import espjax
 from espjax.envs import Env, probes, suites
+from espjax.envs.resets import only_where_done
 from espjax.errors import InputError
+
+pytestmark = pytest.mark.filterwarnings("ignore:Brax System", "ignore::DeprecationWarning")
 
 
 class Seen(NamedTuple):
@@ -92,15 +94,14 @@ BOTH, ENDED = {"terminated", "truncated"}, {"terminated"}
 
 
 def assert_observes(observation, own):
-    flat = ravel_pytree(own)[0].astype(float)
+    flat = np.concatenate([np.ravel(leaf).astype(float) for leaf in jax.tree.leaves(own)])
     np.testing.assert_allclose(np.ravel(observation).astype(float), flat, atol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:Brax System")
 @pytest.mark.parametrize(
     ("name", "limit", "options", "endings"),
     [
-        ("brax/inverted_pendulum", 6, {"backend": "spring"}, BOTH),
+        ("brax/inverted_pendulum", 6, {}, BOTH),
         ("navix/Navix-Dynamic-Obstacles-5x5-v0", 6, {"observation": "symbolic_first_person"}, BOTH),
         ("jumanji/Snake-v1", 20, {"num_rows": 3, "num_cols": 4}, ENDED),
         ("jumanji/Tetris-v0", 4, {"num_rows": 6, "num_cols": 5}, ENDED),
@@ -112,15 +113,19 @@ def test_the_adapter_agrees_with_the_suite(name, limit, options, endings):
     env = Env.create(name).set({"max_steps_in_episode": limit, **options})
     suite, _, own_name = name.partition("/")
     reset, step = map(jax.jit, OWN[suite](own_name, limit, **options))
+    mask_of = jax.jit(lambda envs: env.spec.legal(envs.observation, envs.mask))
     random, met, key = np.random.default_rng(0), set(), jax.random.key(0)
     envs, own = env.reset(key, 1), reset(jax.random.split(key, 1)[0])
 
     for time in range(max(8 * limit, 120)):
         assert_observes(envs.observation, own.observation)
         if own.mask is not None:
-            mask = np.ones(env.spec.num_actions, bool) if envs.mask is None else envs.mask[0]
-            np.testing.assert_array_equal(mask, np.ravel(own.mask))
-            action = random.choice(np.flatnonzero(own.mask))
+            legal = np.flatnonzero(np.ravel(own.mask) | ~np.any(own.mask))
+            if (mask := mask_of(envs)) is None:
+                assert np.all(own.mask)
+            else:
+                np.testing.assert_array_equal(np.flatnonzero(mask), legal)
+            action = random.choice(legal)
         else:
             action = random.integers(3) if env.spec.discrete else random.uniform(-1, 1, 1)
         key = jax.random.key(time + 1)
@@ -135,6 +140,17 @@ def test_the_adapter_agrees_with_the_suite(name, limit, options, endings):
             met.add("terminated" if own.terminated else "truncated")
             own = reset(reset_key)
     assert met == endings
+
+
+@pytest.mark.parametrize("chance", [0.0, 0.2, 1.0])
+def test_a_costly_reset_reaches_every_ended_episode_and_no_other(chance):
+    def restart(done, row, scale):
+        return only_where_done(lambda x, y: {"x": x * y}, done, (row, scale), {"x": -row})["x"]
+
+    done, rows = np.random.default_rng(0).random((2, 10)) < chance, np.arange(1, 21).reshape(2, 10)
+    scales = np.array([2, 3])  # the parameters of two runs
+    result = jax.vmap(jax.vmap(restart, (0, 0, None)))(done, rows, scales)
+    np.testing.assert_array_equal(result, np.where(done, rows * scales[:, None], -rows))
 
 
 def test_a_hidden_clock_truncates_though_the_suite_calls_it_an_end():
@@ -158,7 +174,7 @@ def test_copies_of_a_state_meet_different_luck():
     env = Env.create("jumanji/Game2048-v1")
     one = env.reset(jax.random.key(0), 1)
     copies = jax.tree.map(lambda array: jnp.repeat(array, 16, axis=0), one)
-    _, step = env.step(jax.random.key(1), copies, jnp.argmax(copies.mask, axis=1))
+    _, step = env.step(jax.random.key(1), copies, jnp.argmax(copies.observation[:, -4:], axis=1))
     assert len(np.unique(step.next_observation, axis=0)) > 4
     assert not probes.is_deterministic(env)
     assert probes.is_deterministic(Env.create("navix/Navix-Empty-Random-5x5-v0"))
@@ -208,7 +224,7 @@ def test_a_run_is_stored_lengthened_and_explained_by_name(cli, tmp_path):
     options = [word for change in changes for word in ("--set", change)]
     train = ["train", "ppo", "Jumanji/game2048_v1", "--seeds", 1, "--out", tmp_path / "run"]
     for steps in (64, 128):
-        trained = cli(*train, *options, "--steps", steps)
+        trained = cli(*train, *options, "--steps", steps, "--keep-buffer")
         assert not trained.code, trained.text
 
     run = espjax.load(tmp_path / "run")[0]

@@ -4,7 +4,7 @@
 
 Each side is one compiled scan over a batch of environments. Both get the same Threefry keys and
 the same random numbers, from which they choose a random legal action, and both return every step's
-observation, reward and end. The sides take turns, and each counts its least CPU time.
+observation, reward and end. The sides take turns, and each counts its median CPU time.
 
 The suite's side resets with its own wrapper: navix's `step`, pgx's `auto_reset`, the quicker of
 jumanji's two, or brax's `AutoResetWrapper`. That last one only copies back the episode's first
@@ -13,6 +13,8 @@ past the end of an episode. navix has no such step in its public interface.
 """
 
 import argparse
+import collections
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -23,12 +25,12 @@ import jax.numpy as jnp
 from espjax.envs import Env, suites
 
 NAMES = (
-    *("brax/inverted_pendulum", "brax/hopper", "brax/halfcheetah"),
+    *("brax/inverted_pendulum", "brax/hopper"),
     *("navix/Navix-Empty-5x5-v0", "navix/Navix-DoorKey-8x8-v0"),
-    *("jumanji/Game2048-v1", "jumanji/Snake-v1", "jumanji/Knapsack-v1"),
+    *("jumanji/Game2048-v1", "jumanji/Snake-v1"),
     *("pgx/minatar-breakout", "pgx/2048"),
 )
-STEPS, TURNS, SECONDS = 128, 7, 0.1
+STEPS, TURNS, SECONDS = 128, 21, 0.03
 
 
 class Side(NamedTuple):
@@ -42,9 +44,11 @@ def adapter(env: Env, count: int) -> Side:
         envs, transition = env.step(key, envs, action)
         return envs, (envs.observation, transition.reward, transition.done)
 
-    return Side(
-        lambda key: env.reset(key, count), step, lambda e: True if e.mask is None else e.mask
-    )
+    def mask(envs: Any) -> Any:
+        legal = env.spec.legal(envs.observation, envs.mask)
+        return True if legal is None else legal
+
+    return Side(lambda key: env.reset(key, count), step, mask)
 
 
 def brax_sides(name: str, keys: Callable) -> Iterator[tuple[str, Side]]:
@@ -143,9 +147,10 @@ def measure(name: str, count: int) -> dict[str, float]:
     sides = SIDES[suite](own_name, lambda key: jax.random.split(key, count))
     sides = [("adapter", adapter(env, count)), *sides]
     players = [(label, player(side, env, count)) for label, side in sides]
-    best: dict[str, float] = {}
-    for label, play in players * TURNS:
-        best[label] = max(best.get(label, 0), rate(play, count))
+    turns = [[rate(play, count) for _, play in players] for _ in range(TURNS)]
+    best: dict[str, float] = collections.defaultdict(float)
+    for (label, _), rates in zip(players, zip(*turns, strict=True), strict=True):
+        best[label] = max(best[label], statistics.median(rates))
     return best
 
 

@@ -115,7 +115,7 @@ def constructor_options(
             value,
             f"The argument `{name}` of {constructor.__name__}; see the suite's own manual.",
             static=True,
-            **({"low": 1} if type(value) is int else {}),  # all are sizes or counts
+            low=1 if type(value) is int else -np.inf,  # all whole numbers are sizes or counts
         )
         for name, value in values.items()
         if isinstance(value, bool | int | float | str) and name not in but

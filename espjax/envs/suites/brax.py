@@ -38,6 +38,8 @@ def refusal(name: str) -> str:
 
 
 class Brax(SuiteEnvironment):
+    costly_reset = True
+
     def __init__(self, name: str) -> None:
         options = constructor_options(brax.envs._envs[name], {}, but=())
         if "backend" in options:

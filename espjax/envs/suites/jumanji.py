@@ -85,4 +85,4 @@ def _sizes(env: Any) -> tuple[int, ...]:
 
 def _legal_actions(observation: PyTree) -> jax.Array:
     mask = observation.action_mask.ravel()
-    return mask | ~mask.any()  # a lost game allows nothing, and a maximum over nothing is -inf
+    return mask | ~mask.any()  # a trapped snake has no legal move, yet has to make one
