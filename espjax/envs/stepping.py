@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from gymnax.environments.environment import Environment
 
 from espjax.envs import time_limits
+from espjax.envs.resets import only_where_done
 from espjax.envs.wrapping import defines, inner_name, innermost_state, is_built_in, rebuilt
 from espjax.errors import InputError
 from espjax.ops.batches import across_runs
@@ -103,6 +104,11 @@ class Core:
 
         def if_needed() -> PyTree:
             """Most steps end no episode in the whole batch, and then a CPU resets nothing."""
+            if getattr(self.env, "costly_reset", False):
+                given, last_seen = (reset_key, params), cast(final, kinds)
+                return only_where_done(
+                    lambda *given: cast(self.fresh(*given), kinds), last.done, given, last_seen
+                )
             needed = across_runs(jnp.any, last.done)
             return jax.lax.cond(needed, lambda: restarted(draw()), lambda: cast(final, kinds))
 

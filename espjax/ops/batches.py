@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from espjax.types import PyTree
+
 _BITS = np.arange(32, dtype=np.uint32)
 
 
-def map_where(
-    fn: Callable[..., jax.Array], mask: jax.Array, otherwise: jax.Array, block: int
-) -> jax.Array:
+def map_where(fn: Callable[..., PyTree], mask: jax.Array, otherwise: PyTree, block: int) -> PyTree:
     """`where(mask, fn(*indices), otherwise)`, paying only for blocks of true entries.
 
     A GPU's host waits to learn how many those are. With afterstates that is far cheaper than
@@ -20,20 +20,22 @@ def map_where(
     Args:
         fn: from one [block] array of indices for each axis of `mask`, to [block, ...].
         mask: booleans, of any shape.
-        otherwise: shaped like `mask`, with any further axes of `fn`'s result.
+        otherwise: shaped like `mask`, with any further axes of `fn`'s result. Both may be trees.
         block: how many entries `fn` gets at once.
     """
     ranks = jnp.cumsum(mask.ravel())
     search = "compare_all" if mask.size * block <= 2**14 else "scan_unrolled"
 
-    def fill(number: jax.Array, result: jax.Array) -> jax.Array:
+    def fill(number: jax.Array, result: PyTree) -> PyTree:
         # Past the last true entry, the search lands outside the array and the write is dropped.
         places = jnp.searchsorted(ranks, number * block + jnp.arange(1, block + 1), method=search)
-        return result.at[places].set(fn(*jnp.unravel_index(places, mask.shape)), mode="drop")
+        new = fn(*jnp.unravel_index(places, mask.shape))
+        return jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), result, new)
 
     blocks = (across_runs(jnp.max, ranks[-1]) + block - 1) // block
-    flat = otherwise.reshape(mask.size, *otherwise.shape[mask.ndim :])
-    return jax.lax.fori_loop(0, blocks, fill, flat).reshape(otherwise.shape)
+    flat = jax.tree.map(lambda x: x.reshape(mask.size, *x.shape[mask.ndim :]), otherwise)
+    filled = jax.lax.fori_loop(0, blocks, fill, flat)
+    return jax.tree.map(lambda x, like: x.reshape(like.shape), filled, otherwise)
 
 
 def across_runs(reduce: Callable[[jax.Array], jax.Array], values: jax.Array) -> jax.Array:
