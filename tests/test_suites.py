@@ -188,8 +188,8 @@ def test_copies_of_a_state_meet_different_luck():
         ("jumanji/Snake", {}, "did you mean 'jumanji/Snake-v1'"),
         ("brx/ant", {}, "Unknown suite 'brx'; did you mean 'brax'"),
         ("Navix-Empty-5x5-v0", {}, "named like navix/Navix-Empty-5x5-v0"),
-        ("brax/swimmer", {"backend": "spring"}, "brax/swimmer cannot be built with env.backend="),
-        ("brax/swimmer", {"backend": "sprung"}, "did you mean 'spring'"),
+        ("brax/swimmer", {}, "brax/swimmer fails in brax itself"),
+        ("brax/inverted_pendulum", {"backend": "sprung"}, "did you mean 'spring'"),
         ("jumanji/Snake-v1", {"num_rows": 0}, "env.num_rows=0 is not a whole number, at least 1"),
         ("pgx/minatar-breakout", {"sticky_action_prob": 2}, "at most 1"),
     ],
@@ -197,6 +197,12 @@ def test_copies_of_a_state_meet_different_luck():
 def test_what_cannot_work_is_refused_by_name(name, changes, message):
     with pytest.raises(InputError, match=message):
         Env.create(name).set(changes)
+
+
+def test_an_option_that_the_suite_refuses_is_named():
+    ant, params = espjax.envs.make("brax/ant")
+    with pytest.raises(InputError, match=r"ant cannot be built with env\.use_contact_forces=True"):
+        ant.native(params.replace(use_contact_forces=True))
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -34,7 +34,8 @@ def names() -> list[str]:
 
 
 def refusal(name: str) -> str:
-    return ""
+    broken = "fails in brax itself, whose fluid forces use an argument that JAX has removed"
+    return broken if name == "swimmer" else ""
 
 
 class Brax(SuiteEnvironment):

@@ -56,7 +56,7 @@ class Jumanji(SuiteEnvironment):
             self.legal_actions = _legal_actions
 
     def build(self, **options: Any) -> Any:
-        env = jumanji.make(self.own_name, **options)
+        env: Any = jumanji.make(self.own_name, **options)
         env.time_limit = LARGEST_INT
         return env
 

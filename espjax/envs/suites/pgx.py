@@ -1,10 +1,10 @@
 """pgx's games for one player: 2048 and the five of MinAtar."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pgx
 from gymnax.environments import spaces
 
@@ -62,9 +62,9 @@ class MinAtar(_Game):
         self.is_freeway = name == "minatar-freeway"
         limit = _FREEWAY_LIMIT if self.is_freeway else DEFAULT_LIMIT
         super().__init__("pgx", name, limit, {"sticky_action_prob": sticky})
-        self.action_names = tuple(minatar._ACTIONS[i] for i in np.asarray(own.minimal_action_set))
         game = name.removeprefix("minatar-").title().replace("_", "")
-        self.observation_names = minatar._CHANNELS[game]
+        in_gymnax = SimpleNamespace(name=f"{game}-MinAtar", action_set=own.minimal_action_set)
+        vars(self).update(minatar.names(in_gymnax))  # the actions and channels are the same
 
     def start(self, env: Any, key: jax.Array) -> tuple[PyTree, PyTree]:
         observation, state = super().start(env, key)
