@@ -37,6 +37,7 @@ class Experiment(flax.struct.PyTreeNode):
     algorithm: str = flax.struct.field(pytree_node=False, default="")  # a preset's name
     # The classes that `algorithm` stands for, if it is a preset's name.
     made_of: tuple[type, ...] = flax.struct.field(pytree_node=False, default=())
+    # Where it came from, if from a preset.
     preset: Preset | None = flax.struct.field(pytree_node=False, default=None, repr=False)
 
     @property

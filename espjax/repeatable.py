@@ -21,7 +21,12 @@ _LOWERINGS = {"gpu": ("cuda", "rocm")}
 
 
 def jit(fn: Callable, **jit_options: Any) -> Callable:
-    """`jax.jit` with these options. Inside another transformation, the outer one decides."""
+    """`jax.jit` with these options. Inside another transformation, the outer one decides.
+
+    Args:
+        fn: the function to compile.
+        **jit_options: those of `jax.jit`.
+    """
     plain = jax.jit(fn, **jit_options)
 
     @functools.lru_cache(maxsize=64)

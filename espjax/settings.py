@@ -152,7 +152,17 @@ class Holder(flax.struct.PyTreeNode):
 def setting(
     default: Any, doc: str, *, static: bool = False, kind: type | None = None, **limits: Any
 ) -> Any:
-    """Declare a field. A traced one sweeps inside one program; a static one recompiles."""
+    """Declare a setting, as a field of an agent or a loop. It can then be set, swept and tuned.
+
+    Args:
+        default: its value, whose type is the setting's. With None, give `kind`.
+        doc: one sentence, which `espjax list` prints.
+        static: whether a number sets a shape, so that each value compiles its own program. Other
+            numbers are traced. Flags, words and tuples are always static.
+        kind: `bool`, `int`, `float`, `str`, `tuple` for whole numbers, or `object` for a callable.
+        **limits: `low` and `high`, which are allowed; `above`, which is not; `choices`, for a word;
+            and `optional=True`, which allows None.
+    """
     rule = Rule(kind or type(default), doc, **{"optional": default is None, **limits})
     traced = not static and rule.kind in (int, float)
     return flax.struct.field(pytree_node=traced, default=default, metadata={"rule": rule})

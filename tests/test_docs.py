@@ -6,9 +6,11 @@ import sys
 import types
 from pathlib import Path
 
+import griffe
 import jupytext
 import pytest
 
+import espjax
 from espjax import analysis, presets
 
 ROOT = Path(__file__).parents[1]
@@ -43,6 +45,16 @@ def run_code(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [name for name, blocks in PAGES.items() if blocks])
 def test_the_code_of_a_page_runs(page, run_code):
     run_code(page, PAGES[page])
+
+
+def test_the_code_of_the_readme_runs_on_a_small_budget(run_code, monkeypatch):
+    def brief(*arguments, **options):
+        return presets.preset(*arguments, **options).set({"loop.steps": 2_000})
+
+    monkeypatch.setitem(vars(espjax), "preset", brief)
+    blocks = BLOCK.findall((ROOT / "README.md").read_text(encoding="utf-8"))
+    assert blocks
+    run_code("README.md", blocks)
 
 
 def cells(name):
@@ -88,3 +100,60 @@ def test_the_settings_page_has_what_an_untuned_pair_gets(algorithm):
     real = presets.preset(algorithm, env).settings.items()
     assert rows == [[f"| `{p}`", page.shown(v)] for p, v in real if not p.startswith("env.")]
     assert algorithm in page.TITLES
+
+
+@pytest.fixture(scope="module")
+def in_reference():
+    reference = hook("reference")
+    entries = [entry for _, *entries in reference.PAGES.values() for entry in entries]
+    return [f"{module}.{n}" for module, names in map(reference.public, entries) for n in names]
+
+
+def test_every_public_name_is_in_the_reference(in_reference):
+    wanted = set()
+    for name in (name for name in dir(espjax) if name[0] != "_"):
+        if isinstance(part := getattr(espjax, name), types.ModuleType):
+            assert any(path.startswith(f"espjax.{name}.") for path in in_reference), name
+            wanted |= {f"espjax.{name}.{each}" for each in getattr(part, "__all__", ())}
+        else:
+            wanted.add(f"espjax.{name}")
+    for page in [ROOT / "README.md", *DOCS.glob("*.md")]:
+        imports = re.findall(r"^from (espjax\S*) import (.*)", page.read_text("utf-8"), re.M)
+        wanted |= {f"{module}.{name}" for module, names in imports for name in names.split(", ")}
+    modules = {path.rpartition(".")[0] for path in in_reference}
+    assert wanted - {*in_reference, *modules} == set()
+
+
+def test_every_name_in_the_reference_describes_its_arguments(in_reference):
+    docstrings = hook("docstrings")
+    extensions = griffe.load_extensions(docstrings.Complete)
+    package = griffe.load(
+        "espjax", search_paths=[ROOT], docstring_parser="google", extensions=extensions
+    )
+
+    def faults(path, item):
+        if item.is_function:
+            wanted, described = docstrings.arguments(item), docstrings.described(item)
+        elif item.is_class:
+            wanted, described = docstrings.fields(item), docstrings.described(item)
+            if (start := item.members.get("__init__")) and start.lineno:  # not a dataclass's
+                wanted, described = (
+                    docstrings.arguments(start),
+                    described | docstrings.described(start),
+                )
+            for name, member in item.members.items():
+                if (
+                    member.is_function
+                    and member.docstring
+                    and (name[0] != "_" or name == "__call__")
+                ):
+                    yield from faults(f"{path}.{name}", member)
+        else:
+            wanted, described = (), {}
+        if not (item.docstring and item.docstring.value):
+            yield f"{path} has no docstring"
+        if missing := [each.name for each in wanted if each.name not in described]:
+            yield f"{path} does not describe {', '.join(missing)}"
+
+    found = [f for path in in_reference for f in faults(path, package.modules_collection[path])]
+    assert not found, "\n".join(found)

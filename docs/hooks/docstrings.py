@@ -1,11 +1,12 @@
 """Completes the docstrings for the reference, from what the source says once elsewhere.
 
-- A field is described by the comment at the end of its line, and a setting by its help text.
+- A field is described by the comment beside or above it, and a setting by its help text.
 - A method that overrides another has its arguments.
 - The `Args:` of a module's or a package's docstring are those that its functions share.
 """
 
 import dataclasses
+import itertools
 import re
 import runpy
 from collections.abc import Iterator
@@ -119,9 +120,11 @@ def _add_settings(cls: griffe.Class) -> None:
 
 
 def _comment(field: griffe.Attribute) -> str:
-    line = field.module.lines[field.endlineno - 1]
-    comment = re.sub(r"\s*#\s*(type|noqa):.*", "", line).partition("  # ")[2]
-    return _shapes_as_code(comment)
+    lines = field.module.lines
+    beside = re.sub(r"\s*#\s*(type|noqa):.*", "", lines[field.endlineno - 1]).partition("  # ")[2]
+    earlier = (line.strip() for line in reversed(lines[: field.lineno - 1]))
+    above = [line[2:] for line in itertools.takewhile(lambda line: line[:1] == "#", earlier)]
+    return _shapes_as_code(beside or " ".join(reversed(above)))
 
 
 def _imported(cls: griffe.Class, parent: type) -> type | None:

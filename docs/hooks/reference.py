@@ -12,7 +12,12 @@ from espjax.cli.commands import app
 
 # Each page's title and modules. A module without `__all__` lists its public names after a colon.
 PAGES = {
-    "training": ("Training and explaining", "espjax", "errors: InputError StoreError"),
+    "training": (
+        "Training and explaining",
+        "espjax",
+        "tuning.halving: Tuned",
+        "errors: InputError StoreError",
+    ),
     "explanations": (
         "Explanations and audits",
         "explanations.explanation: Explanation",
@@ -29,11 +34,14 @@ PAGES = {
         "Environments and features",
         "envs",
         "envs.features: Feature Step terminal indicator regions delta reward each",
+        "envs.classic_control:",
+        "envs.suites: names",
         "envs.shaping: ShapedReward PotentialShaping",
     ),
     "tasks": (
         "Built-in environments",
         "envs.grid_world: GridWorld GridParams",
+        "envs.grid_map: load_map",
         "figures.drawings.grid_world: draw draw_values draw_policy",
         "envs.lunar_lander",
         "figures.drawings.lunar_lander: draw",
@@ -42,10 +50,16 @@ PAGES = {
         "selfplay: against against_itself match",
     ),
     "agents": ("Agents", "agents"),
-    "networks": ("Networks", "networks", "networks.reward: RewardEnsemble Segments"),
+    "networks": (
+        "Networks",
+        "networks",
+        "networks.reward: RewardEnsemble Segments",
+        "networks.fused:",
+    ),
     "loops": (
         "Loops and replay",
         "loops",
+        "goals.preferences:",
         "replay",
         "rollout: Policy acting greedy start step unroll evaluate",
     ),
@@ -58,6 +72,7 @@ PAGES = {
     "tools": (
         "Presets, files and trackers",
         "presets: tuned_settings",
+        "store.fingerprint:",
         "store.demonstrations: read write",
         "store.answers: read",
         "sweeps.tracking: TensorBoard WandB",
@@ -68,11 +83,11 @@ PAGES = {
 
 def public(entry: str) -> tuple[str, list[str]]:
     """The module of one of a page's entries, and its public names."""
-    name, _, listed = entry.partition(":")
+    name, colon, listed = entry.partition(":")
     module = espjax if name == "espjax" else importlib.import_module(f"espjax.{name}")
-    names = listed.split() or getattr(module, "__all__", dir(module))
+    names = listed.split() if colon else getattr(module, "__all__", dir(module))
     names = [n for n in names if n[0] != "_" and not inspect.ismodule(getattr(module, n))]
-    if not listed:  # functions first, and each kind by the alphabet
+    if not colon:  # functions first, and each kind by the alphabet
         names.sort(key=lambda n: (not n[0].islower(), n.lower()))
     return module.__name__, names
 

@@ -1,4 +1,9 @@
-"""Runs from several folders, pooled by their identity and scored once each."""
+"""Runs from several folders, pooled by their identity and scored once each.
+
+Args:
+    arm: a key of `arms`.
+    chooses: True for the seeds that choose a method's best, False for the others, None for all.
+"""
 
 import dataclasses
 import functools
@@ -59,13 +64,21 @@ class Results:
         return [name for name in names if self.curves[name].notna().any()]
 
     def only(self, env: str) -> "Results":
-        """The runs on one environment."""
+        """The runs on one environment.
+
+        Args:
+            env: its label.
+        """
         if env not in self.envs:
             raise unknown("environment", env, self.envs)
         return self.among([number for number, arm in self.arms.items() if arm.env == env])
 
     def among(self, numbers: Sequence[int]) -> "Results":
-        """The runs of these arms, which tables then list in this order."""
+        """The runs of some arms.
+
+        Args:
+            numbers: keys of `arms`, in the order in which tables will list them.
+        """
         if list(numbers) == list(self.arms):
             return self
         runs, curves = (table[table["arm"].isin(numbers)] for table in (self.runs, self.curves))
@@ -76,6 +89,9 @@ class Results:
         """The arms that have recorded a metric, scored by its last value.
 
         Divergence still ranks last, and the return still chooses the best of a method.
+
+        Args:
+            metric: a column of the curves.
         """
         if metric == self.metric:
             return self
@@ -89,7 +105,7 @@ class Results:
         return dataclasses.replace(own, curves=curves, metric=metric)
 
     def scores(self, arm: int, chooses: bool | None = None) -> np.ndarray:
-        """[seeds] of the finished runs: all, those that choose a method's best, or the others."""
+        """The scores of an arm's finished runs: [seeds]."""
         return self._of(self._values, arm, chooses)
 
     def returns(self, arm: int, chooses: bool | None = None) -> np.ndarray:
@@ -109,7 +125,12 @@ class Results:
         return rows[RETURN].groupby(rows["arm"]).mean().fillna(-np.inf).to_dict()
 
     def estimated(self, values: Any, estimator: Callable[[np.ndarray], Estimate]) -> pd.DataFrame:
-        """By arm, an estimate from a value for each of `runs`. NaN is no value."""
+        """An estimate for each arm.
+
+        Args:
+            values: [runs], one for each row of `runs`. NaN is no value.
+            estimator: from an arm's values to an `Estimate`.
+        """
         rows = pd.DataFrame({"arm": self.runs["arm"], "value": np.asarray(values, float)}).dropna()
         table = pd.DataFrame(np.nan, list(self.arms), list(Estimate._fields))
         # All arms with one number of seeds at once, as there may be thousands.

@@ -1,4 +1,8 @@
-"""A grid world that can hand its exact model to a planner."""
+"""A grid world that can hand its exact model to a planner.
+
+Args:
+    params: the map and the other parameters.
+"""
 
 import dataclasses
 import functools
@@ -30,7 +34,7 @@ class GridParams(environment.EnvParams):
     step_reward: Scalar = 0.0  # added to every step
     slip: Scalar = 0.0  # the chance of moving at right angles, half to each side
     random_start: Scalar = 0.0  # the chance of starting on any standable cell instead of the start
-    max_steps_in_episode: int = 200
+    max_steps_in_episode: int = 200  # the time limit, which truncates
 
     @property
     def grid(self) -> GridMap:
@@ -172,7 +176,15 @@ class GridWorld(environment.Environment[GridState, GridParams]):
     def model_features(
         self, params: GridParams, features: Sequence[Feature] = EVENTS
     ) -> tuple[jax.Array, jax.Array | None]:
-        """`features.read` for each outcome of the model [states, actions, outcomes, features]."""
+        """The features of each outcome of the model, and any factors on their discounts.
+
+        Args:
+            features: a list of features.
+
+        Returns:
+            Two arrays [states, actions, outcomes, features]. The second is None if no feature
+            decays.
+        """
 
         def read_step(step: Step) -> tuple[jax.Array, jax.Array | None]:
             values, decays = read(features, step._replace(params=params))

@@ -24,7 +24,11 @@ def names() -> list[str]:
 
 
 def is_known(name: str) -> bool:
-    """Whether this canonical name is enough to make an environment, given the extra it needs."""
+    """Whether a name is enough to make an environment, given the extra that it needs.
+
+    Args:
+        name: in its registered spelling.
+    """
     return name in names() or name.partition("/")[0] in suites.EXAMPLES
 
 

@@ -1,11 +1,16 @@
 """Dynamic programming on a finite MDP: values, optimal policies and GVFs.
 
+Planners sweep until no value moves by more than float32 rounding, which leaves a relative error of
+about 10⁻⁷ / (1 - γ). A value below 10⁻³⁸ is 0, so at γ = 0.9 a reward is invisible from more than
+about 830 steps away. At γ = 1, an episode that never ends must cost something on each step, or the
+greedy policy may wander. Policy iteration can take ten times the sweeps of value iteration. Those
+that iterate have no reverse-mode gradient.
+
 Args:
     mdp: the model.
     policy: an action for each state [states], or probabilities [states, actions].
     discount: γ.
-    max_sweeps: the most backups of all states. Planning stops earlier, once float32 can tell no
-        more.
+    max_sweeps: the most backups of all states.
     features: [states, actions, features] or [states, actions, outcomes, features].
     discounts: one number, [features] or [states, actions, outcomes, features].
 """

@@ -68,10 +68,16 @@ def preset(
 ) -> Experiment:
     """An algorithm on an environment, with tuned settings where we have them.
 
-    `env` is a name or your own gymnax environment. Either name may be `package.module:factory`:
-    an environment's factory returns it, alone or with its parameters, and an algorithm's
-    returns an agent and a loop. `changes` are applied as by `Experiment.set`, and may name the
-    files of `loop.demonstrations` and `loop.answers`.
+    Args:
+        algorithm: a name from `espjax list`, or `package.module:factory` for a function that
+            returns an agent and a loop.
+        env: a name, your own gymnax environment, or `package.module:factory` for a class or
+            function that gives one, alone or with its parameters.
+        params: the environment's parameters. They outrank a preset's.
+        variant: another set of tuned settings, such as `"paper"`.
+        features: the name of one of the environment's feature sets, or a list of your own.
+        changes: settings by their paths, as for `Experiment.set`. These may name files, such as
+            that of `loop.demonstrations`.
     """
     experiment = blank(algorithm, env, params)
     pair = experiment.algorithm, experiment.env.name
@@ -118,6 +124,13 @@ def blank(
 
 
 def tuned_settings(algorithm: str, env: str, variant: str | None = None) -> dict[str, Any]:
+    """The settings that a preset changes, by their paths.
+
+    Args:
+        algorithm: its name.
+        env: the environment's name.
+        variant: as for `espjax.preset`.
+    """
     wanted = _variant(algorithm, env, variant)
     chosen = [own for _, name, own in _matching(algorithm, env) if (name or "default") == wanted]
     return {path: value for settings in chosen for path, value in settings.items()}

@@ -23,6 +23,8 @@ from espjax.tuning.study import Study
 
 
 class Tuned(NamedTuple):
+    """What a tuning found."""
+
     experiment: Experiment  # the winner, at the full budget
     settings: dict[str, Any]  # its values of the tuned settings
     runs: Runs  # it again, on fresh seeds: these are the ones to report

@@ -1,4 +1,10 @@
-"""Pictures of an environment's state. Each is a function `draw(ax, state, params)`."""
+"""Pictures of an environment's state. Each is a function `draw(ax, state, params)`.
+
+Args:
+    ax: matplotlib's axes.
+    state: one state of the environment.
+    params: the environment's parameters.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -37,7 +37,12 @@ def draw(ax: Axes, state: GridState, params: GridParams) -> None:
 def draw_values(
     ax: Axes, values: ArrayLike, params: GridParams, *, numbers: bool = True
 ) -> AxesImage:
-    """Values [states] as colours and, where they fit, numbers. The result suits `colorbar`."""
+    """Values as colours. The result suits `colorbar`.
+
+    Args:
+        values: [states], or [rows, columns].
+        numbers: write them too, where they fit.
+    """
     grid, values = params.grid, np.asarray(values)
     if values.shape not in ((grid.kinds.size,), grid.shape):
         raise InputError(f"values has shape {values.shape}; give ({grid.kinds.size},).")
@@ -54,9 +59,10 @@ def draw_values(
 
 
 def draw_policy(ax: Axes, policy: ArrayLike, params: GridParams) -> None:
-    """Arrows for actions [states], or as long as their probabilities [states, actions].
+    """Arrows, on top of what `ax` already shows, such as values, or else on the map.
 
-    They go on top of what `ax` already shows, such as values, or else on the map.
+    Args:
+        policy: actions [states], or probabilities [states, actions], which set the arrows' lengths.
     """
     grid, policy = params.grid, np.asarray(policy)
     states, actions = grid.kinds.size, len(MOVES)
