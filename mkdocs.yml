@@ -10,6 +10,8 @@ exclude_docs: |
   !/docs/
   /docs/hooks/
   !/results/
+not_in_nav: /results/
+validation: { omitted_files: warn, anchors: warn, unrecognized_links: warn }
 
 theme:
   name: material
@@ -71,11 +73,13 @@ nav:
       - Environment: docs/environments.md
       - Agent: docs/agents.md
   - Pick an environment:
+      - brax, navix, jumanji and pgx: docs/suites.md
       - Grid world: docs/grid-world.md
       - Lunar Lander: docs/lunar-lander.md
       - Tug-of-War: docs/tug-of-war.md
   - Check the results:
       - Scores: results/scores.md
+      - Faithfulness: results/faithfulness.md
       - Performance: docs/performance.md
       - The ESP paper: docs/paper.md
   - Reference: # docs/hooks/reference.py adds the generated pages
