@@ -21,11 +21,11 @@ class Preset(NamedTuple):
     """Where an experiment came from, so that its folder outlasts a retuning."""
 
     name: tuple[str, str, str]  # the algorithm, the environment and the variant
-    # Each setting that the user has left alone: its path, its value, and its value before tuning.
-    left: tuple[tuple[str, Any, Any], ...]
+    gave: tuple[tuple[str, Any, Any], ...]  # each path, its value, and its value before tuning
+    changed: frozenset[str] = frozenset()  # the paths that the user has set since
 
     def without(self, paths: Collection[str]) -> "Preset":
-        return self._replace(left=tuple(each for each in self.left if each[0] not in paths))
+        return Preset(self.name, self.gave, self.changed.union(paths))
 
 
 class Experiment(flax.struct.PyTreeNode):
@@ -64,10 +64,12 @@ class Experiment(flax.struct.PyTreeNode):
     @property
     def left_to_preset(self) -> dict[str, Any]:
         """The paths that have their preset's values, each with its value before tuning."""
-        now, left = self.settings, self.preset.left if self.preset else ()
-        # `replace` changes a setting without a word.
+        now, (_, gave, changed) = self.settings, self.preset or ((), (), ())
         return {
-            p: untuned for p, v, untuned in left if type(now.get(p)) is type(v) and now.get(p) == v
+            path: untuned
+            for path, value, untuned in gave
+            # The value too, as `replace` changes a setting without a word.
+            if path not in changed and type(now.get(path)) is type(value) and now.get(path) == value
         }
 
     def setting(self, path: str) -> Any:

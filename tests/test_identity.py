@@ -23,7 +23,7 @@ from espjax import presets
 from espjax.envs.shaping import PotentialShaping
 from espjax.errors import StoreError
 from espjax.store import format2
-from espjax.store.fingerprint import fingerprint
+from espjax.store.fingerprint import edits, fingerprint
 from espjax.store.folder import Folder, Shard
 from espjax.store.identity import same
 from espjax.store.tuning import Record
@@ -338,6 +338,50 @@ def test_the_running_code_counts_and_not_a_file_edited_since(imported, tmp_path)
     fresh = loaded("# moved down\nPAIR = lambda x: x + 101, lambda x: x + 103\n")
     codes = [fingerprint(function).code for function in (*stale, *fresh)]
     assert codes[0] == codes[2] and len({*codes}) == 3
+
+
+def test_an_edit_in_a_live_session_is_compiled_anew():
+    """In a process of its own, as forgetting what was compiled would slow the other tests."""
+    session = """
+        import espjax
+        from espjax.envs import make, shaping
+        from espjax.training import programs
+
+        def bonus(step):
+            return WAGE
+        def learned():
+            return float(espjax.train(experiment, progress=False)[0].q_values([0.0, -1.0]).max())
+
+        WAGE, env = 1.0, shaping.ShapedReward(make("GridWorld-v0")[0], bonus)
+        changes = {"env.map": "S.G", "agent.discount": 0, "agent.learning_rate": 1}
+        changes |= {"agent.final_rate_fraction": 1, "loop.steps": 50, "loop.evaluations": 1}
+        experiment = espjax.preset("q_learning", env, changes=changes)
+        first, _ = learned(), learned()
+        compiled = programs._compiled.cache_info().misses
+        WAGE = 3.0
+        print(first, compiled, learned())
+        """
+    printed = subprocess.check_output([sys.executable, "-c", textwrap.dedent(session)])
+    assert printed.split() == [b"1.0", b"1", b"3.0"]
+
+
+def test_edits_in_place_are_noticed_and_new_objects_are_none():
+    def session():
+        scope = {"__name__": "__main__"}
+        exec("def helper(): return 1\ndef outer(): return helper()\nclass Pay: pass", scope)
+        return scope, (scope["outer"], scope["Pay"]())
+
+    def is_edited(value):
+        fingerprint(value)
+        return edits.noticed()
+
+    scope, value = session()
+    is_edited(value)
+    assert not is_edited(value) and not is_edited(value[::-1]) and not is_edited(session()[1])
+    exec("def helper(): return 2", scope)
+    assert is_edited(value)
+    value[1].wage = 3
+    assert is_edited(value) and not is_edited(value)
 
 
 def test_deep_and_circular_data_has_a_fingerprint():

@@ -94,12 +94,12 @@ def preset(
     ours = ("agent.", "loop.") * (experiment.algorithm in WITH_SELF_PLAY)
     ours += ("env.",) * (isinstance(env, str) and ":" not in env and params is None)
     untuned, plain = experiment.settings, int | float | str | tuple | None
-    left = tuple(
+    gave = tuple(
         (path, value, untuned[path])
         for path, value in tuned.settings.items()
         if path.startswith(ours) and path not in own and isinstance(value, plain)
     )
-    return tuned.replace(preset=Preset((*pair, _variant(*pair, variant)), left))
+    return tuned.replace(preset=Preset((*pair, _variant(*pair, variant)), gave))
 
 
 def blank(

@@ -37,10 +37,8 @@ def with_former_preset(experiment: Experiment, stored: Base, swept: Collection[s
             then = experiment.set(old)
             retuned = [path for path in old if then.setting(path) != now[path]]
             if retuned and all(held[path] == to_data(then.setting(path)) for path in retuned):
-                values = tuple(
-                    (path, then.setting(path), untuned) for path, untuned in left.items()
-                )
-                return then.replace(preset=experiment.preset._replace(left=values))
+                gave = tuple((path, then.setting(path), untuned) for path, untuned in left.items())
+                return then.replace(preset=experiment.preset._replace(gave=gave))
     return experiment
 
 

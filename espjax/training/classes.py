@@ -5,7 +5,7 @@ from typing import Any
 
 from espjax.envs import Env, shaping, sticky, wrapping
 from espjax.experiment import Experiment
-from espjax.store.fingerprint import members
+from espjax.store.fingerprint import edits, fingerprint, members
 from espjax.store.fingerprint.libraries import is_own
 from espjax.store.identity import Settings
 from espjax.store.values import named
@@ -29,6 +29,8 @@ def class_data(experiment: Experiment) -> Settings:
 def _of_env(env: Env) -> Settings:
     """Shaping is apart, as runs are scored without it and so can be compared across it."""
     layers = _layers(env)
+    for layer in layers:
+        edits.note(layer, fingerprint(_arguments(layer)).code, "arguments")
     shaped = {depth: each for depth, each in enumerate(layers) if type(each) in _SHAPINGS}
     plain = [each for depth, each in enumerate(layers) if depth not in shaped]
     kind, data = type(env.params), {}

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from espjax import repeatable
+from espjax.envs import stepping
 from espjax.experiment import Experiment
 from espjax.loops import Carry, Loop, Pace
 from espjax.networks.fused import using_kernel
@@ -116,6 +117,13 @@ def compiled(
     experiment: Experiment, width: int, device: jax.Device, fused: bool, pace: Pace
 ) -> Programs:
     return _compiled(signature(experiment), width, device, fused, pace)
+
+
+def forget() -> None:
+    """Drop all that was traced or compiled, as the code behind it has changed."""
+    jax.clear_caches()
+    for cached in _carry_shapes, _compiled, over_runs, stepping.stepper:
+        cached.cache_clear()
 
 
 def shapes(signature: tuple) -> tuple[Inputs, Loop]:

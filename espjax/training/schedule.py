@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from espjax.experiment import Experiment
 from espjax.store import rewind
+from espjax.store.fingerprint import edits
 from espjax.store.folder import Busy, Folder, Shard, begun
 from espjax.store.plan import Plan, Wave
-from espjax.training import memory, packing
+from espjax.training import memory, packing, programs
 from espjax.training.continuation import continued
 from espjax.training.machine import Machine, versions
 from espjax.training.request import Request, restore
@@ -25,6 +26,8 @@ class Schedule:
         self, request: Request, folder: Folder | None, machine: Machine, shard: Shard
     ) -> None:
         self._since = since = continued(folder, request)
+        if edits.noticed():  # by the fingerprints that were just taken
+            programs.forget()
         self.plan, self.ids, self.notes = since.plan, since.ids, list(since.notes)
         afresh = {record.runs[0] for record in since.rewound if not record.had()}
         self.records = {r.runs[0]: r for r in since.records if r.runs[0] not in afresh}

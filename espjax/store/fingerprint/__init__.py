@@ -18,6 +18,7 @@ import collections
 import contextlib
 import enum
 import functools
+import gc
 import hashlib
 import importlib
 import inspect
@@ -31,13 +32,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from espjax.store.fingerprint import libraries, members
+from espjax.store.fingerprint import edits, libraries, members
 from espjax.store.fingerprint.libraries import is_own
 from espjax.store.fingerprint.syntax import Form, Item, Reference, Text, form_of
 
 _NUMBERS = {type(None), bool, int, float, complex}
 _BY_REPR = {"datetime", "decimal", "fractions", "operator", "re"}
 _FILE_NAME = re.compile(r"[^\n\0]{1,1024}\.(?!py$|log$)[A-Za-z]\w{0,7}")
+_NUMBER = re.compile(r"#\d+")
 _DEEPEST = 30  # data below this waits for its turn, as functions do, and so no stack overflows
 _LONGEST = 10_000
 _MISSING = object()
@@ -50,8 +52,14 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(value: Any) -> Fingerprint:
     """The same in every process, wherever the code lies."""
-    walk = _Walk()
-    texts = [walk.text(value), *walk.rest()]
+    walk, collects = _Walk(), gc.isenabled()
+    gc.disable()  # which would spend as long again on the trees of a large module
+    try:
+        texts = [walk.text(value), *walk.rest()]
+    finally:
+        if collects:
+            gc.enable()
+    walk.note_versions()
     parts = {name: _digest(str(sorted(own)))[:6] for name, own in walk.parts.items()}
     return Fingerprint(_digest("\n".join(texts)), parts)
 
@@ -68,19 +76,31 @@ class _Walk:
         self._attributes: set[str] = set()
         self._parameters: list[tuple[str, list[str]]] = []
         self._keywords = {("__call__", "train"), ("__call__", "training")}  # which espjax passes
+        self._live: list[tuple[Any, str]] = []  # what can change in place, with its text
         self._depth = 0
 
     def rest(self) -> Iterator[str]:
         """The text of all that has been given a number, and of all that this reaches."""
         while self._pending:
             while self._pending:
-                yield self._numbered(self._pending.popleft())
+                value = self._pending.popleft()
+                self._live.append((value, text := self._numbered(value)))
+                yield text
             named = [each for each in self._optional if each[1] in self._attributes]
             self._optional = [each for each in self._optional if each[1] not in self._attributes]
             yield from (f"{self.text(each[0])}.{self._member(*each)}" for each in named)
         for number, (function, names) in enumerate(self._parameters):
             used = (pair for pair in enumerate(names) if (function, pair[1]) in self._keywords)
             yield from (f"{number} takes {pair}" for pair in used)
+
+    def note_versions(self) -> None:
+        """A number means something only in this walk, so the object's own id takes its place."""
+        ids = {
+            number: f"{id(value)} {inspect.isfunction(value) and id(value.__code__)}"
+            for value, number in self._numbers.values()
+        }
+        for value, text in self._live:
+            edits.note(value, _NUMBER.sub(lambda number: ids.get(number[0], number[0]), text))
 
     def text(self, value: Any) -> str:
         if type(value) in _NUMBERS:
@@ -97,6 +117,7 @@ class _Walk:
             self._depth += 1
             text = self._data(value)
             self._depth -= 1
+            self._live += [(value, text)] * is_own(type(value))
             self._texts[id(value)] = value, text if len(text) < _LONGEST else _digest(text)
         return self._texts[id(value)][1]
 
@@ -214,7 +235,7 @@ class _Walk:
         return f"{name}({given})" if given else name
 
     def _note(self, name: str, text: str) -> str:
-        if alone := re.sub(r"#\d+", "", text):
+        if alone := _NUMBER.sub("", text):
             self.parts[name].add(alone)
         return text
 
