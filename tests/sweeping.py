@@ -4,6 +4,7 @@ Those tests train groups of eight `tiny` runs wherever they can, so that they sh
 """
 
 import json
+import shutil
 import signal
 
 import jax
@@ -47,3 +48,28 @@ def weights(runs):
 def assert_same_bits(folder, other):
     assert (folder / "curves.csv").read_bytes() == (other / "curves.csv").read_bytes()
     np.testing.assert_equal(weights(espjax.load(folder)), weights(espjax.load(other)))
+
+
+def remove(path, _):
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def empty(path, _):
+    path.write_bytes(b"")
+
+
+def cut(path, _):
+    """Curves then end with a whole evaluation."""
+    lines = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(
+        b"".join(lines[:-8] or lines[:1]) if path.suffix == ".csv" else b"".join(lines)[:-9]
+    )
+
+
+def swap(path, foreign):
+    foreign.stat()  # before anything is removed
+    remove(path, None)
+    (shutil.copytree if foreign.is_dir() else shutil.copy)(foreign, path)
+
+
+HARMS = remove, empty, cut, swap  # each takes a path, and its like in another folder

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from sweeping import assert_same_bits, contents, write_sweep
+from sweeping import HARMS, assert_same_bits, contents, cut, empty, remove, swap, write_sweep
 
 import espjax
 from espjax.errors import StoreError
@@ -102,30 +102,11 @@ def test_a_tuning_stops_when_its_folder_is_removed(tiny, tmp_path):
     assert not out.exists()
 
 
-def remove(path, _):
-    shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
-def empty(path, _):
-    path.write_bytes(b"")
-
-
-def cut(path, _):
-    """In half. Curves then end with a whole evaluation."""
-    lines = path.read_bytes().splitlines(keepends=True)
-    path.write_bytes(b"".join(lines[:17]) if path.suffix == ".csv" else b"".join(lines)[:-9])
-
-
-def swap(path, foreign):
-    remove(path, None)
-    (shutil.copytree if foreign.is_dir() else shutil.copy)(foreign, path)
-
-
 FILES = [
     f"{WAVE}/{name}" for name in ("runs.json", "curves.csv", "policy-200.npz", "policy-400.npz")
 ]
 DAMAGE = [
-    *((name, harm) for name in [*FILES, "plan.json"] for harm in (remove, empty, cut, swap)),
+    *((name, harm) for name in [*FILES, "plan.json"] for harm in HARMS),
     *((f"{WAVE}/finished.json", harm) for harm in (empty, cut)),
     *((WAVE, harm) for harm in (remove, swap)),
 ]

@@ -134,6 +134,8 @@ class WaveFolder(WaveRecord):
         with _advising(self.path):
             for step in self.policy_steps():
                 self._check_arrays("policy", step)
+            if plan.lengthened(self.runs[0]):
+                _present(self.path / "finished.json")
             if end["steps"]:
                 self._check_end(end, curves)
 

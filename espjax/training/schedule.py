@@ -94,7 +94,8 @@ class Schedule:
             peers = {run for wave in plan.waves if self._is_a_peers(wave) for run in wave.runs}
             withdrawn |= {run for run in plan.ids if plan.config_of(run).base in asked} - peers
         for wave in plan.waves:  # which trains as a whole
-            if wave.runs[0] in self._done or self._is_left(wave):
+            record = self.records.get(wave.runs[0])
+            if (record and record.had()) or self._is_left(wave):  # a result stays in view
                 withdrawn.difference_update(wave.runs)
         if count := len(withdrawn - plan.withdrawn):
             self.notes.append(
@@ -114,7 +115,8 @@ class Schedule:
         waves = [wave._replace(shard=wave.shard or turn) for wave, turn in turns]
         started = begun(dataclasses.replace(self.plan, waves=waves), self.records.values())
         taken = {run for wave in started for run in wave.runs}
-        waiting = [wave for wave in waves if taken.isdisjoint(wave.runs)]
+        # One whose folder was moved away begins anew, with one unbroken budget.
+        waiting = [wave._replace(lengthened=()) for wave in waves if taken.isdisjoint(wave.runs)]
 
         shards = self._in_turn()
         kept = [self._resumed(wave, shards) if self._is_left(wave) else wave for wave in started]
