@@ -88,7 +88,7 @@ def test_a_dry_run_of_many_programs_says_so_before_it_traces_any(cli, tmp_path, 
 def test_a_limit_on_the_size_of_files_gives_one_message(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    script = f'ulimit -f 4; "$0" -m espjax {TRAIN} --set env.map=rooms --set loop.evaluations=1'
+    script = f'ulimit -f 4; "$0" -m espjax {TRAIN} --set env.map=rooms --seeds 8'
     ended = subprocess.run(
         ["bash", "-c", script, sys.executable], cwd=tmp_path, capture_output=True, text=True
     )
