@@ -145,7 +145,7 @@ def distinct_values(path: str, values: Any) -> list[Any]:
     listed, seen = _listed(path, values), set()
     for value in listed:
         check_regular(path, value)
-        name = repr(to_data(value))
+        name = data["object"] if isinstance(data := to_data(value), dict) else repr(data)
         if name in seen:
             raise InputError(
                 f"{path} lists {name} twice. A value that is itself a list needs brackets of its "
