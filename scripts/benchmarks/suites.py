@@ -1,10 +1,11 @@
 """How fast each suite steps under espjax's adapter, against its own vmapped step.
 
-    taskset -c 0 python scripts/benchmarks/suites.py [NAME ...] [--envs N]
+    taskset -c 0 python scripts/benchmarks/suites.py [NAME ...] [--envs N] [--threefry]
 
-Each side is one compiled scan over a batch of environments. Both get the same Threefry keys and
-the same random numbers, from which they choose a random legal action, and both return every step's
-observation, reward and end. The sides take turns, and each counts its median CPU time.
+Each side is one compiled scan over a batch of environments. Both get the same keys, of the kind
+that espjax trains with or else JAX's default, and the same random numbers, from which they choose a
+legal action. Both return every step's observation, reward and end. The sides take turns, and each
+counts its median CPU time.
 
 The suite's side resets with its own wrapper: navix's `step`, pgx's `auto_reset`, the quicker of
 jumanji's two, or brax's `AutoResetWrapper`. That last one only copies back the episode's first
@@ -23,6 +24,7 @@ import jax
 import jax.numpy as jnp
 
 from espjax.envs import Env, suites
+from espjax.keys import Stream, stream_key
 
 NAMES = (
     *("brax/inverted_pendulum", "brax/hopper"),
@@ -116,7 +118,7 @@ def pgx_sides(name: str, keys: Callable) -> Iterator[tuple[str, Side]]:
 SIDES = {"brax": brax_sides, "navix": navix_sides, "jumanji": jumanji_sides, "pgx": pgx_sides}
 
 
-def player(side: Side, env: Env, count: int) -> Callable[[], Any]:
+def player(side: Side, env: Env, count: int, key: jax.Array) -> Callable[[], Any]:
     """A compiled call that plays `STEPS` steps, from the start of an episode."""
 
     def one(state: Any, drawn: tuple) -> tuple:
@@ -126,8 +128,8 @@ def player(side: Side, env: Env, count: int) -> Callable[[], Any]:
 
     shape = STEPS, count, env.spec.num_actions or len(env.spec.action_low)
     noise = jax.random.uniform(jax.random.key(0), shape, minval=-1)
-    drawn = jax.random.split(jax.random.key(1), STEPS), noise
-    state = jax.jit(side.reset)(jax.random.key(2))
+    drawn = jax.random.split(jax.random.fold_in(key, 1), STEPS), noise
+    state = jax.jit(side.reset)(jax.random.fold_in(key, 2))
     play = jax.jit(lambda *given: jax.lax.scan(one, *given)).lower(state, drawn).compile()
     return lambda: jax.block_until_ready(play(state, drawn))
 
@@ -141,12 +143,12 @@ def rate(play: Callable[[], Any], count: int) -> float:
     return calls * STEPS * count / spent
 
 
-def measure(name: str, count: int) -> dict[str, float]:
+def measure(name: str, count: int, key: jax.Array) -> dict[str, float]:
     env = Env.create(name)
     suite, _, own_name = env.name.partition("/")
     sides = SIDES[suite](own_name, lambda key: jax.random.split(key, count))
     sides = [("adapter", adapter(env, count)), *sides]
-    players = [(label, player(side, env, count)) for label, side in sides]
+    players = [(label, player(side, env, count, key)) for label, side in sides]
     turns = [[rate(play, count) for _, play in players] for _ in range(TURNS)]
     best: dict[str, float] = collections.defaultdict(float)
     for (label, _), rates in zip(players, zip(*turns, strict=True), strict=True):
@@ -158,11 +160,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--envs", type=int, default=64)
+    parser.add_argument("--threefry", action="store_true")
     arguments = parser.parse_args()
+    key = jax.random.key(0) if arguments.threefry else stream_key(0, Stream.TRAIN)
     print("| Steps per CPU second | Adapter | The suite's own | Ratio | No resets | Ratio |")
     print("|---|---:|---:|---:|---:|---:|")
     for name in arguments.names:
-        best = measure(name, arguments.envs)
+        best = measure(name, arguments.envs, key)
         ours, others = best["adapter"], (best.get(label) for label in ("own", "bare"))
         cells = (f"{other:,.0f} | {ours / other:.0%}" if other else " | " for other in others)
         print(f"| {name} | {ours:,.0f} | {' | '.join(cells)} |", flush=True)
