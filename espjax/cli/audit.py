@@ -24,7 +24,7 @@ def audit(
     run_id: choosing.RunId = None,
     step: Annotated[int | None, typer.Option(help="A snapshot, not the last policy.")] = None,
     states: Annotated[int, typer.Option(min=2, help="States per run.")] = 1000,
-    rollouts: Annotated[int, typer.Option(min=1, help="Of each state and action.")] = 16,
+    rollouts: Annotated[int, typer.Option(min=1, help="Rollouts of each action.")] = 16,
     features: choosing.FeatureSet = None,
     opponents: choosing.Opponents = None,
     imports: common.Imports = None,

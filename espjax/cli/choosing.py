@@ -34,7 +34,7 @@ EpisodeNumber = Annotated[
 FeatureSet = Annotated[
     str | None,
     typer.Option(
-        "--features", metavar="SET", help="Speak of these: a set's name, or module:attribute."
+        "--features", metavar="SET", help="The features: a set's name, or module:attribute."
     ),
 ]
 Opponents = Annotated[

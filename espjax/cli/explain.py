@@ -26,12 +26,14 @@ def explain(
     run_id: choosing.RunId = None,
     step: choosing.Snapshot = None,
     preferred: Annotated[
-        str | None, typer.Option(metavar="A", help="Why this action, by name or number...")
+        str | None, typer.Option(metavar="A", help="The action to explain: a name or number.")
     ] = None,
-    other: Annotated[str | None, typer.Option(metavar="B", help="...and not this one?")] = None,
+    other: Annotated[
+        str | None, typer.Option(metavar="B", help="The action to compare it with.")
+    ] = None,
     observation: Annotated[
         str | None,
-        typer.Option(metavar="X,Y,...", help="Explain this one: numbers, JSON, or @FILE."),
+        typer.Option(metavar="X,Y,...", help="An observation to explain: numbers, JSON or @FILE."),
     ] = None,
     episode_number: choosing.EpisodeNumber = 0,
     at: Annotated[
@@ -44,7 +46,7 @@ def explain(
         bool, typer.Option("--measure", help=f"Measure with {_MORE} times the rollouts.")
     ] = False,
     rollouts: Annotated[
-        int, typer.Option(metavar="N", min=16, max=10**6, help="The most for each action.")
+        int, typer.Option(metavar="N", min=16, max=10**6, help="The most rollouts of each action.")
     ] = 1024,
     every_step: Annotated[
         bool, typer.Option("--every-step", help="Put the whole episode in a JSON or CSV file.")
