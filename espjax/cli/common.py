@@ -86,18 +86,6 @@ class Training:
             }
 
 
-def training_options(
-    out: Path, checkpoint_seconds: float, keep_buffer: bool, tensorboard: bool
-) -> dict[str, Any]:
-    from espjax.sweeps import tracking
-
-    return {
-        "checkpoint_seconds": checkpoint_seconds,
-        "keep_buffer": keep_buffer,
-        "callback": tracking.TensorBoard(out / "tensorboard") if tensorboard else None,
-    }
-
-
 def note_untuned(experiments: Iterable["Experiment"], variant: str | None) -> None:
     from espjax import presets
 

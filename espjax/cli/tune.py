@@ -27,6 +27,7 @@ def tune(
     checkpoint_seconds: common.CheckpointSeconds = 60.0,
     keep_buffer: common.KeepBuffer = False,
     tensorboard: common.TensorBoard = False,
+    wandb: common.WandB = None,
 ) -> None:
     """Find the best settings by successive halving, and write them to DIR/best.toml."""
     from espjax import api
@@ -37,8 +38,9 @@ def tune(
     api.import_modules(imports or ())
     study = TuningFile.read(file).study()
     cache.use_compilation_cache()
-    options = common.training_options(out, checkpoint_seconds, keep_buffer, tensorboard)
-    run_study(study, out, shard=shard, **options)
+    training = common.Training(out, checkpoint_seconds, keep_buffer, tensorboard, wandb)
+    with training.options() as options:
+        run_study(study, out, shard=shard, **options)
     print_trials(TuningFolder(out))
     print_winner(TuningFolder(out), imports or ())
 
