@@ -6,6 +6,8 @@ Names are imported on first use, so importing espjax neither loads JAX nor start
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from espjax.garbage import uncollected
+
 if TYPE_CHECKING:
     from espjax import agents as agents
     from espjax import envs as envs
@@ -67,6 +69,7 @@ _HOMES = {
 }
 
 
+@uncollected()
 def __getattr__(name: str) -> Any:
     if name in _PACKAGES:
         return importlib.import_module(f"espjax.{name}")

@@ -15,6 +15,7 @@ import numpy as np
 from espjax import repeatable
 from espjax.envs import stepping
 from espjax.experiment import Experiment
+from espjax.garbage import uncollected
 from espjax.loops import Carry, Loop, Pace
 from espjax.networks.fused import using_kernel
 from espjax.training.machine import cores
@@ -131,6 +132,7 @@ def shapes(signature: tuple) -> tuple[Inputs, Loop]:
     return jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*kind) for kind in kinds])
 
 
+@uncollected()
 def jaxprs(signature: tuple, pace: Pace) -> list[Any]:
     """Those of one run's start, advance and evaluate."""
     (inputs, loop), carry = shapes(signature), _stacked(_carry_shapes(signature))
@@ -155,11 +157,13 @@ _start_in_turn = jax.custom_batching.sequential_vmap(_traced_start)
 
 
 @functools.cache
+@uncollected()
 def _carry_shapes(signature: tuple) -> Carry:
     return _traced_start.eval_shape(*shapes(signature))
 
 
 @functools.lru_cache(maxsize=64)
+@uncollected()
 def _compiled(
     signature: tuple, width: int, device: jax.Device, fused: bool, pace: Pace
 ) -> Programs:

@@ -18,7 +18,6 @@ import collections
 import contextlib
 import enum
 import functools
-import gc
 import hashlib
 import importlib
 import inspect
@@ -32,6 +31,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from espjax.garbage import uncollected
 from espjax.store.fingerprint import edits, libraries, members
 from espjax.store.fingerprint.libraries import is_own
 from espjax.store.fingerprint.syntax import Form, Item, Reference, Text, form_of
@@ -52,13 +52,9 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(value: Any) -> Fingerprint:
     """The same in every process, wherever the code lies."""
-    walk, collects = _Walk(), gc.isenabled()
-    gc.disable()  # which would spend as long again on the trees of a large module
-    try:
+    walk = _Walk()
+    with uncollected():
         texts = [walk.text(value), *walk.rest()]
-    finally:
-        if collects:
-            gc.enable()
     walk.note_versions()
     parts = {name: _digest(str(sorted(own)))[:6] for name, own in walk.parts.items()}
     return Fingerprint(_digest("\n".join(texts)), parts)
