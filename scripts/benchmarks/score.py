@@ -29,8 +29,8 @@ import speed
 
 # The score, our quickest agent, and the algorithms for which rejax publishes settings.
 TASKS = {
-    "CartPole-v1": (495, "ppo", ("ppo", "dqn", "sac", "pqn")),
-    "Acrobot-v1": (-80, "dqn", ("ppo", "dqn", "sac", "pqn")),
+    "CartPole-v1": (495, "dqn", ("ppo", "dqn", "sac", "pqn")),
+    "Acrobot-v1": (-80, "ppo", ("ppo", "dqn", "sac", "pqn")),
     "Pendulum-v1": (-170, "ppo", ("ppo", "sac", "td3")),
     "Breakout-MinAtar": (86, "pqn", ()),
 }

@@ -1,4 +1,4 @@
-"""Time espjax on one case, through `espjax.train` as a user calls it; see ../benchmark.py."""
+"""Time espjax on one case, through `espjax.train` as a user calls it; see ../speed.py."""
 
 import json
 import sys

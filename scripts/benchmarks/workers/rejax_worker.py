@@ -1,4 +1,4 @@
-"""Time rejax on one case. It needs rejax's folder on its path; see ../benchmark.py."""
+"""Time rejax on one case. It needs rejax's folder on its path; see ../speed.py."""
 
 import json
 import os
