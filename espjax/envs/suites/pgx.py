@@ -64,7 +64,7 @@ class MinAtar(_Game):
         super().__init__("pgx", name, limit, {"sticky_action_prob": sticky})
         game = name.removeprefix("minatar-").title().replace("_", "")
         in_gymnax = SimpleNamespace(name=f"{game}-MinAtar", action_set=own.minimal_action_set)
-        vars(self).update(minatar.names(in_gymnax))  # the actions and channels are the same
+        self.__dict__.update(minatar.names(in_gymnax))  # the actions and channels are the same
 
     def start(self, env: Any, key: jax.Array) -> tuple[PyTree, PyTree]:
         observation, state = super().start(env, key)
