@@ -205,6 +205,31 @@ def test_a_repeated_action_ends_where_its_last_step_did():
     assert steps.truncated.tolist() == [False, True, False]
 
 
+@pytest.mark.parametrize("scanned", [False, True])
+def test_the_frames_of_a_repeated_action_stay_apart_at_the_end(scanned):
+    class Both(GymnaxWrapper):
+        def reset(self, key, params=None):
+            observation, state = self._env.reset(key, params)
+            return jnp.tile(observation, 2), state
+
+        def step(self, key, state, action, params=None):
+            first, state, *_ = self._env.step(key, state, action, params)
+            second, *rest = self._env.step(key, state, action, params)
+            return jnp.append(first, second), *rest
+
+    class Scanned(Both):
+        def step(self, key, state, action, params=None):
+            def once(state, _):
+                values = self._env.step(key, state, action, params)
+                return values[1], values
+
+            frames, *rest = jax.lax.scan(once, state, length=2)[1]
+            return frames.ravel(), *jax.tree.map(lambda x: x[-1], rest)
+
+    env = Env.create((Scanned if scanned else Both)(Clock()), Params(max_steps_in_episode=4))
+    assert play(env, 3).next_observation.tolist() == [[1, 2], [3, 4], [1, 2]]
+
+
 def test_wrappers_that_keep_info_step_their_environment_once():
     class Marked(Clock):
         def get_obs(self, state):

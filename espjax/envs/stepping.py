@@ -4,9 +4,10 @@ Learning needs the last observation of an episode as the outermost wrapper would
 to tell a time limit from a real end. Many wrappers report neither: they leave
 `info["final_observation"]` as it was, or have the five values of gymnax 0.0.9. So a user's wrapper
 is called again, to see what it would have returned had the episode gone on. The step inside it is
-then replayed from `info`, and computed again only if the wrapper has dropped that.
+then replayed from `info`. It is computed again only if the wrapper drops that, or takes several.
 """
 
+import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Mapping
@@ -150,7 +151,9 @@ class Layer:
             return real._replace(observation=final, info=info).shown(ending)
         inner = real.info.pop(LAST, None)
         if self.inner and isinstance(inner, Stepped) and not jnp.ndim(inner.terminated):
-            asked = functools.partial(asked, inner=_Replay(self.inner.env, inner))
+            replay = _Replay(self.inner.env, inner)
+            if is_built_in(self.env) or replay.count(asked) == 1:
+                asked = functools.partial(asked, inner=replay)
         if self.gives_five:
             said = [real.info.get(name, False) for name in ("truncated", "terminated")]
             cut = ~asked(Ending.NATURAL).done | (_flag(said[0]) & ~_flag(said[1]))
@@ -201,14 +204,23 @@ class Layer:
         return values
 
 
-class _Replay(NamedTuple):
+@dataclasses.dataclass
+class _Replay:
     """Stands in for an environment whose step is known already."""
 
     env: Any
     last: Stepped
+    calls: int = 0
 
     def step(self, *arguments: Any) -> Stepped:
+        self.calls += 1
         return self.last.shown(ending=arguments[-1])
+
+    def count(self, step: Callable[..., Stepped]) -> int:
+        """How often a wrapper's step asks. Only the last of several inner steps is known."""
+        with jax.disable_jit():  # so that a `scan` takes each of its turns
+            jax.eval_shape(lambda: step(Ending.HIDDEN, inner=self).reward)
+        return self.calls
 
 
 class View:
