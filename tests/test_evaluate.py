@@ -198,6 +198,25 @@ def test_a_start_that_does_not_fit_is_refused_before_any_folder(
     assert not (tmp_path / "out").exists()
 
 
+def test_a_table_serves_only_where_states_keep_their_numbers():
+    wide, alike, tall = "S..\n..G", "S.#\n..G", "S.\n..\n.G"
+    run = untrained(espjax.preset("q_learning", "GridWorld-v0").set({"env.map": wide}))
+    start = {"loop.start_from": espjax.stored_policies(run)}
+    run.experiment.set(start | {"env.map": alike, "env.slip": 0.1}).checked()
+    with pytest.raises(InputError, match="changes the numbering of states"):
+        run.experiment.set(start | {"env.map": tall}).checked()
+
+    class Numbered(Treadmill):
+        def num_states(self, params):
+            return 2
+
+        def state_index(self, params):
+            return lambda observation: observation[0].astype(int)  # a new function each time
+
+    run = untrained(espjax.preset("q_learning", Numbered()))
+    assert espjax.evaluate(run, {"env.pay": 2}, 1)["eval_return"][0] == 10
+
+
 def test_a_source_must_be_one_finished_and_sound_setting(source, tiny, tmp_path):
     runs = espjax.sweep(tiny(), {"agent.learning_rate": [1e-3, 1e30]}, seeds=4, progress=False)
     with pytest.raises(InputError, match="holds 2 settings"):

@@ -12,18 +12,17 @@ import numpy as np
 import pandas as pd
 
 from espjax import api, repeatable, rollout
-from espjax.agents.tabular import Tabular
 from espjax.envs import Env
 from espjax.errors import InputError, StoreError, unknown
 from espjax.experiment import Experiment
 from espjax.goals.self_play import stack
+from espjax.goals.start import misfit
 from espjax.keys import Stream, stream_key
 from espjax.loops import Loop
 from espjax.ops.bit_width import narrowed
 from espjax.runs import Run, Runs
 from espjax.settings import Rule
 from espjax.training import programs
-from espjax.types import Spec
 
 _EPISODES = Rule(int, low=1, high=100_000)  # those of a run are played side by side
 _EPISODES_AT_ONCE = {"cpu": 512}  # over all runs; few, as a batch lasts as long as its longest
@@ -143,21 +142,10 @@ def _changed(experiment: Experiment, changes: Mapping[str, Any]) -> Env:
         if not hasattr(env.params, path.removeprefix("env.")):  # a derived one has its own error
             raise unknown(f"setting of {env.name}:", path, known)
     env = env.set({path[4:]: value for path, value in changes.items()}) if changes else env
-
-    def needs(spec: Spec) -> dict[str, Any]:
-        indexed = isinstance(experiment.agent, Tabular) or not spec.observation_shape
-        return {
-            "shape of an observation": spec.observation_shape,
-            "number of actions": spec.num_actions or len(spec.action_low),
-            "number of states": indexed and spec.num_states,
-            "numbering of states": indexed and spec.state_index,
-        }
-
-    then, now = needs(experiment.env.spec), needs(env.spec)
-    for what in (what for what in then if then[what] != now[what]):
+    if change := misfit(experiment.agent, experiment.env, env):
         raise InputError(
-            f"{' with '.join(changes)} changes the {what} from {then[what]} to {now[what]}, "
-            f"which this {experiment.name} policy cannot take."
+            f"{' with '.join(changes)} changes {change}, which this {experiment.name} policy "
+            "cannot take."
         )
     return env
 

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 
 from espjax.agents import Agent
+from espjax.agents.tabular import Tabular
 from espjax.envs import Env
 from espjax.goals.data_file import DataFile, file_setting
 from espjax.settings import Holder
-from espjax.types import PyTree
+from espjax.types import PyTree, Spec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,3 +55,29 @@ class Start(Holder):
         if not self.start_from:
             return state
         return agent.with_params(state, self.start_from.params(state.params, seed))
+
+
+def misfit(agent: Agent, trained: Env, env: Env) -> str:
+    """What keeps a policy for `trained` from acting in `env`, if anything does."""
+    indexed = isinstance(agent, Tabular) or not trained.spec.observation_shape
+
+    def needs(spec: Spec) -> dict[str, Any]:
+        return {
+            "shape of an observation": spec.observation_shape,
+            "number of actions": spec.num_actions or len(spec.action_low),
+            "number of states": indexed and spec.num_states,
+        }
+
+    then, now = needs(trained.spec), needs(env.spec)
+    for what in (what for what in then if then[what] != now[what]):
+        return f"the {what} from {then[what]} to {now[what]}"
+    renumbered = now["number of states"] and _numbering(trained) != _numbering(env)
+    return "the numbering of states" if renumbered else ""
+
+
+def _numbering(env: Env) -> tuple[str, list]:
+    """The arithmetic of `state_index`, since functions that do the same need not be equal."""
+    assert env.spec.state_index
+    like = jax.ShapeDtypeStruct(env.layout.shape, env.layout.dtype)
+    traced = jax.make_jaxpr(env.spec.state_index)(like)
+    return str(traced), [np.asarray(constant).tolist() for constant in traced.consts]

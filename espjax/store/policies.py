@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from espjax.agents import Agent
+from espjax.agents.tabular import Tabular
 from espjax.envs import Env
 from espjax.errors import InputError, StoreError
-from espjax.goals.start import Policies
+from espjax.goals.start import Policies, misfit
 from espjax.settings import values
 from espjax.store.checkpoints import Arrays
-from espjax.store.identity import differences
+from espjax.store.identity import differences, same
 from espjax.store.plan import Base, Plan
 from espjax.store.trees import from_arrays, to_arrays
 from espjax.store.tuning import runs_in
@@ -51,6 +52,15 @@ class _Weights(Policies):
         stored = {path: data for path, data in self.origin.settings.items() if path in own}
         if lines := differences(stored, {path: to_data(value) for path, value in own.items()}):
             raise self._refusal(f"holds {self.origin.algorithm} with another network:\n{lines}")
+        if isinstance(agent, Tabular) and (change := misfit(agent, self._trained_in(env), env)):
+            raise self._refusal(f"was trained with other env. settings, which changes {change}.")
+
+    def _trained_in(self, env: Env) -> Env:
+        """`env` with the source's parameters, as far as a folder holds their values."""
+        now = {name: to_data(value) for name, value in env.settings.items() if name != "features"}
+        then = {name: self.origin.settings.get(f"env.{name}", now[name]) for name in now}
+        held = (name for name in now if not isinstance(then[name], Mapping))
+        return env.set({name: then[name] for name in held if not same(then[name], now[name])})
 
     def check_seeds(self, seeds: Sequence[int]) -> None:
         held = set(self.needed().get("seeds", seeds))
