@@ -123,6 +123,86 @@ def test_the_environments_functions_get_its_own_observations():
     assert spec.afterstate(jnp.array([3.0, 0, 1]), 1).tolist() == [4, 0, 1]
 
 
+def as_tuple(t):
+    return t / 1, jnp.array([10, 20]) * t, -t
+
+
+def as_dict(t):
+    return dict(zip("abc", as_tuple(t), strict=True))
+
+
+def unpacked(observation):
+    _, _, last = observation
+    return last
+
+
+@pytest.mark.parametrize(
+    ("form", "read", "expected"),
+    [
+        (as_tuple, lambda seen: seen[1], 10),  # of the vector, as that part is no scalar
+        (as_tuple, lambda seen: seen[1:].sum(), 29),
+        (as_tuple, lambda seen: seen[0] + seen[-1] / 2, 0.5),  # the same either way
+        (as_tuple, lambda seen: seen[1][1], 20),
+        (as_tuple, unpacked, -1),
+        (as_dict, lambda seen: seen[2], 20),
+        (as_dict, lambda seen: seen["c"], -1),
+        (as_tuple, lambda seen: seen[2] > 100, None),  # 20 in the vector, and -1 of the parts
+        (as_tuple, lambda seen: seen[1].sum(), None),
+    ],
+)
+def test_a_feature_reads_the_parts_or_the_vector_or_is_refused(form, read, expected):
+    feature = features.Feature("mine", lambda step: read(step.next_observation))
+    env = Env.create(Formed(form)).set({"features": [feature]})
+    if expected is None:
+        with pytest.raises(InputError, match="'mine' indexes the observation"):
+            play(env, 1)
+    else:
+        assert play(env, 1).features.item() == expected
+
+
+def test_masks_and_tables_may_read_the_flat_vector():
+    class Flat(Formed):
+        def action_mask(self, state):
+            """A helper, such as one that fills in the observation."""
+
+        def legal_actions(self, observation):
+            return observation[2:] > 0
+
+        def afterstate(self, observation, action):
+            return observation.at[0].add(action)
+
+        def num_states(self, params):
+            return 99
+
+        def state_index(self, params):
+            return lambda observation: observation[1].astype(int)
+
+    for form in (as_tuple, as_dict):
+        env, seen = Env.create(Flat(form)), jnp.array([1.0, 10, 20, -1])
+        assert env.spec.legal_actions(seen).tolist() == [True, False]
+        assert play(env, 1).mask is None  # so a buffer has the columns that it had in format 1
+        assert env.spec.afterstate(seen, 1).tolist() == [2, 10, 20, -1]
+        assert env.spec.state_index(seen) == 10
+        env.require_mask(None)
+
+
+def test_a_mask_is_carried_only_if_it_reads_what_may_be_rounded():
+    class Shown(Formed):
+        def legal_actions(self, observation):
+            return observation["free"]
+
+    def form(kind):
+        return lambda t: {"free": jnp.ones(2, kind), "count": t, "speed": t / 2}
+
+    assert [Env.create(Shown(form(kind))).gives_masks for kind in (bool, int)] == [False, True]
+
+
+def test_too_few_values_for_their_names_are_refused():
+    pair = features.each(["one", "two"], lambda step: step.observation)
+    with pytest.raises(InputError, match=r"'one' has shape \(1,\); give it \(2,\)"):
+        play(Env.create(Clock()).set({"features": pair}), 1)
+
+
 class Locks(Clock):
     """Action a pays a + 1, and an illegal one 100. The state alone says which is locked."""
 

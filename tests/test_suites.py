@@ -111,6 +111,7 @@ def assert_observes(observation, own):
 )
 def test_the_adapter_agrees_with_the_suite(name, limit, options, endings):
     env = Env.create(name).set({"max_steps_in_episode": limit, **options})
+    assert env.set({"features": "default"}).feature_set == "generic"
     suite, _, own_name = name.partition("/")
     reset, step = map(jax.jit, OWN[suite](own_name, limit, **options))
     mask_of = jax.jit(lambda envs: env.spec.legal(envs.observation, envs.mask))

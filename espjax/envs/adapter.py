@@ -12,7 +12,7 @@ import numpy as np
 
 from espjax import settings
 from espjax.envs import features as toolkit
-from espjax.envs import inspection, registry, stepping, sticky, time_limits, wrapping
+from espjax.envs import inspection, readers, registry, stepping, sticky, time_limits, wrapping
 from espjax.envs.features import Feature
 from espjax.envs.generic_features import generic_features
 from espjax.envs.observations import Layout
@@ -97,7 +97,7 @@ class Env(flax.struct.PyTreeNode):
     @property
     def gives_masks(self) -> bool:
         """Whether its batches and transitions carry masks, as the agents' array cannot tell."""
-        return bool(self.traits.action_mask or (self.traits.legal_actions and self.layout.rounds))
+        return bool(self.traits.action_mask or self.form.rounds_mask)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -207,7 +207,8 @@ class Env(flax.struct.PyTreeNode):
         if traits.action_mask:
             mask &= jnp.asarray(traits.action_mask(inner_state, self.params), bool)
         if traits.legal_actions:
-            mask &= jnp.asarray(traits.legal_actions(observation), bool)
+            legal = readers.call("legal_actions", traits.legal_actions, mask.shape, observation)
+            mask &= legal.astype(bool)
         return mask | ~mask.any()
 
     @functools.partial(jax.jit, static_argnames="count")

@@ -27,6 +27,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from espjax.envs import readers
 from espjax.errors import InputError, unknown
 from espjax.settings import Rule
 from espjax.types import FeatureSpec, PyTree
@@ -181,20 +182,29 @@ def _check_worth(feature: Feature) -> None:
 def read(features: Sequence[Feature], step: Step) -> tuple[jax.Array, jax.Array | None]:
     """The features' values [features], and their discount factors if any has a `decay`."""
 
-    def stack(readers: list[OfStep]) -> jax.Array:
-        parts = []
-        for array, run in itertools.groupby(readers, lambda r: isinstance(r, _Entry) and r.array):
-            entries: list[Any] = list(run)
-            if array:
-                parts.append(jnp.ravel(array(step))[np.array([e.position for e in entries])])
-            else:
-                parts.extend(jnp.asarray(reader(step)).reshape(1) for reader in entries)
+    def value(name: str, reader: OfStep, size: int = 1) -> jax.Array:
+        def of(now: PyTree, later: PyTree) -> Any:
+            return reader(step._replace(observation=now, next_observation=later))
+
+        seen = step.observation, step.next_observation
+        return readers.call(f"The feature {name!r}", of, (size,), *seen)
+
+    def entries(array: OfStep, run: list[tuple[str, Any]]) -> jax.Array:
+        positions = np.array([entry.position for _, entry in run])
+        size = int(positions.max()) + 1
+        return value(run[0][0], lambda step: jnp.ravel(array(step))[:size], size)[positions]
+
+    def stack(named: list[tuple[str, OfStep]]) -> jax.Array:
+        parts: list[jax.Array] = []
+        runs = itertools.groupby(named, lambda pair: isinstance(pair[1], _Entry) and pair[1].array)
+        for array, run in runs:
+            parts += [entries(array, list(run))] if array else itertools.starmap(value, run)
         return jnp.concatenate([part.astype(jnp.float32) for part in parts])
 
-    values = stack([feature.read for feature in features])
+    values = stack([(feature.name, feature.read) for feature in features])
     if not any(feature.decay for feature in features):
         return values, None
-    return values, stack([feature.decay or (lambda _: 1.0) for feature in features])
+    return values, stack([(feature.name, feature.decay or (lambda _: 1.0)) for feature in features])
 
 
 FeatureSets = Mapping[str, Sequence[Feature]]  # by name; the first is the default

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnax.environments import spaces
 
-from espjax.envs import stepping, time_limits
+from espjax.envs import readers, stepping, time_limits
 from espjax.envs.observations import Layout
 from espjax.envs.stepping import Ending, Layer
 from espjax.envs.traits import traits_of
@@ -35,6 +35,7 @@ class Form:
     regular: bool  # see `time_limits.is_regular`
     limited: bool  # `max_steps_in_episode` is sure to be enforced
     indexed: bool  # no wrapper has changed the observations that index a table
+    rounds_mask: bool  # `legal_actions` reads a part that the agents' array may round
 
 
 def check_interface(env: Any) -> None:
@@ -72,17 +73,19 @@ def describe(env: Any, params: PyTree) -> tuple[Spec, Form]:
         ) from error
     layout, count, index = form.layout, 0, None
     if traits.num_states and traits.state_index and form.indexed:
-        count, index = traits.num_states(params), layout.reading(traits.state_index(params))
+        count = traits.num_states(params)
+        index = readers.of_array(layout, "state_index", traits.state_index(params), ())
     elif layout.shape == () and form.indexed:
         space = env.observation_space(params)
         count, index = (space.n, jnp.int32) if isinstance(space, spaces.Discrete) else (0, None)
+    mask_shape = (spec.num_actions,)
     return dataclasses.replace(
         spec,
         observation_shape=layout.shape,
         num_states=int(count),
         state_index=index,
-        legal_actions=layout.reading(traits.legal_actions),
-        afterstate=layout.reading(traits.afterstate, gives_observation=True),
+        legal_actions=readers.of_array(layout, "legal_actions", traits.legal_actions, mask_shape),
+        afterstate=readers.of_array(layout, "afterstate", traits.afterstate, None),
     ), form
 
 
@@ -145,7 +148,24 @@ def _form(env: Any, sample: _Sample, x64: bool) -> Form:
     dtypes = () if _dtypes(kinds[1]) == reset else _dtypes(kinds[1])
     regular = time_limits.is_regular(env, kinds[1])
     limited = built_in and not defines(layers(env)[-1], "is_truncated")
-    return Form(Layout.of(kinds[0], binary), dtypes, regular, limited, indexed)
+    layout = Layout.of(kinds[0], binary)
+    rounds = bool(traits.legal_actions) and _reads_rounded(traits.legal_actions, layout, sample)
+    return Form(layout, dtypes, regular, limited, indexed, rounds)
+
+
+def _reads_rounded(legal_actions: Any, layout: Layout, sample: _Sample) -> bool:
+    """Whether a mask reads a part that may be rounded. One of the flat vector never saw more."""
+
+    def mask(these: dict[int, jax.Array]) -> jax.Array:
+        parts = (these.get(index, jnp.zeros_like(part)) for index, part in enumerate(layout.parts))
+        observation = jax.tree.unflatten(layout.structure, parts)
+        try:
+            return jnp.asarray(legal_actions(observation)).reshape(sample.count)
+        except Exception:
+            return jnp.zeros(())
+
+    rounded = {index: layout.parts[index] for index in layout.rounded}
+    return bool(rounded) and time_limits.varies(mask, rounded)
 
 
 def _dtypes(tree: PyTree) -> tuple[Any, ...]:
@@ -176,6 +196,8 @@ def _check_masks(env: Any, sample: _Sample, observation: PyTree, state: PyTree) 
             raise InputError(
                 f"espjax calls {call}, and cannot: {error}. Fix or rename it."
             ) from None
+        if name == "legal_actions" and not Layout.of(observation).is_array:
+            mask = functools.partial(readers.call, call, mask, (sample.count,))
         shape = jax.eval_shape(lambda *given: jnp.asarray(mask(*given)), *given).shape
         if shape != (sample.count,):
             raise InputError(

@@ -44,11 +44,11 @@ _BREAKOUT = (
     terminal("ball lost", sign=-1),
     indicator("steps behind the bricks", lambda state: state.ball_y == 0),
 )
+FEATURE_SETS = {"Breakout-MinAtar": {"rally": _BREAKOUT}}  # they read gymnax's states
 
 
 def names(env: Any) -> dict[str, Any]:
     return {
-        "feature_sets": {"rally": _BREAKOUT} if env.name == "Breakout-MinAtar" else {},
         "action_names": tuple(_ACTIONS[action] for action in np.asarray(env.action_set)),
         "observation_names": _CHANNELS.get(env.name.removesuffix("-MinAtar"), ()),
     }

@@ -50,10 +50,10 @@ class Layout:
         return self.parts[0].shape if self.is_array else (sum(part.size for part in self.parts),)
 
     @property
-    def rounds(self) -> bool:
-        """Whether the agents' array may hold less than the observation did."""
-        exact = (np.can_cast(part.dtype, self.dtype) for part in self.parts)
-        return self.dtype != bool and not all(exact)
+    def rounded(self) -> list[int]:
+        """The numbers of the parts of which the agents' array may hold less than they did."""
+        exact = (self.dtype == bool or np.can_cast(part.dtype, self.dtype) for part in self.parts)
+        return [index for index, is_exact in enumerate(exact) if not is_exact]
 
     def encode(self, observation: PyTree) -> jax.Array:
         """The agents' array, for one observation."""
@@ -68,12 +68,6 @@ class Layout:
             for part, end in zip(self.parts, ends, strict=True)
         )
         return jax.tree.unflatten(self.structure, leaves)
-
-    def reading(self, fn: Callable | None, gives_observation: bool = False) -> Callable | None:
-        """A function of the environment's observation, as one of the agents' array."""
-        if fn is None or (self.is_array and self.parts[0].dtype == self.dtype):
-            return fn
-        return _Reading(fn, self, gives_observation)
 
     def joined(self, given: Any) -> Any:
         """A user's observation or batch, in either form, as [..., *shape]. It is not rounded."""
@@ -154,17 +148,6 @@ def part_at(tree: Any, path: tuple, inside: Callable[[Any], Any] = lambda node: 
             else getattr(tree, name)
         )
     return tree
-
-
-@dataclasses.dataclass(frozen=True)
-class _Reading:
-    fn: Callable
-    layout: Layout
-    gives_observation: bool
-
-    def __call__(self, observation: jax.Array, *more: jax.Array) -> jax.Array:
-        result = self.fn(self.layout.decode(observation), *more)
-        return flattened(result) if self.gives_observation else result
 
 
 def flattened(observation: PyTree) -> jax.Array:

@@ -28,7 +28,7 @@ class Traits:
     binary_observations: bool = False  # all 0 or 1, so they are stored as booleans
     legal_actions: Callable[[Any], jax.Array] | None = None  # observation -> [actions]
     # (state, params) -> [actions], for a mask that the observation does not show. As for
-    # features, the state is the one inside any wrappers.
+    # features, the state is the one inside any wrappers. A class with both uses only the first.
     action_mask: Callable[[Any, Any], jax.Array] | None = None
     afterstate: Callable[[Any, jax.Array], Any] | None = None  # observation, action -> input of Q
     # Functions of the parameters.
@@ -55,7 +55,8 @@ def _tabular(count: int, index: Callable[[jax.Array], jax.Array]) -> dict[str, A
 def _of_gymnax(env: Any) -> dict[str, Any]:
     name = env.name
     if name.endswith("-MinAtar"):
-        return {"binary_observations": True, **minatar.names(env)}
+        sets = minatar.FEATURE_SETS.get(name, {})
+        return {"binary_observations": True, "feature_sets": sets, **minatar.names(env)}
     if name in ("Pong-misc", "Snake-misc"):
         return {"binary_observations": True}
     if name == "Catch-bsuite":
@@ -77,7 +78,10 @@ def traits_of(env: Any) -> Traits:
     if env is not core or _observes_anew(core):  # the observations may have changed
         known = {name: known[name] for name in known.keys() - _READ_OBSERVATIONS}
     names = (field.name for field in dataclasses.fields(Traits))
-    return Traits(**known | {name: getattr(env, name) for name in names if hasattr(env, name)})
+    own = {name: getattr(env, name) for name in names if hasattr(env, name)}
+    if not _is_own_rule(own.get("action_mask"), own.get("legal_actions")):
+        own.pop("action_mask", None)
+    return Traits(**known | own)
 
 
 class KeepsTraits(GymnaxWrapper):
@@ -91,6 +95,14 @@ class KeepsTraits(GymnaxWrapper):
 
 
 _READ_OBSERVATIONS = {"binary_observations", "num_states", "state_index", "observation_names"}
+
+
+def _is_own_rule(action_mask: Any, legal_actions: Any) -> bool:
+    """A class that defines both has put its mask in the observation, which is then enough."""
+    homes = (
+        getattr(fn, "__qualname__", "").rpartition(".")[0] for fn in (action_mask, legal_actions)
+    )
+    return callable(action_mask) and (legal_actions is None or len(set(homes)) == 2)
 
 
 def _observes_anew(env: Any) -> bool:
