@@ -51,10 +51,12 @@ def audit(
             print(f"Audited run {run} (seed {record['seed']}).", file=sys.stderr)
     if not any(map(audits.is_judged, records)):
         raise InputError(records[0]["left_out"])
-    audits.store(folder, runs, records)
-    _print_scores(audits.summary(runs, records)["settings"])
-    _print_notes(records)
-    _print_verdicts([record for record in records if "verdict" in record])
+    try:
+        audits.store(folder, runs, records)
+    finally:  # a folder that cannot be written loses no score
+        _print_scores(audits.summary(runs, records)["settings"])
+        _print_notes(records)
+        _print_verdicts([record for record in records if "verdict" in record])
     print(f"\nStored in {folder.expanduser() / FILE}.")
 
 
