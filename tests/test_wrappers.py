@@ -282,6 +282,27 @@ class OwnCounter(Clock):
         return jnp.zeros(1), state, 1.0, self.is_terminal(state, params), {}
 
 
+class LimitInFlag(Clock):
+    """The flag includes the limit. The task also ends by itself, after `end` steps."""
+
+    def __init__(self, end):
+        self.end = end
+
+    def step_env(self, key, state, action, params):
+        state = state.replace(time=state.time + 1)
+        done = (state.time >= params.max_steps_in_episode) | (state.time >= self.end)
+        return self.get_obs(state), state, 1.0, done, {}
+
+
+class CounterInFlag(Clock):
+    def reset_env(self, key, params):
+        return jnp.zeros(1), Turns(0)
+
+    def step_env(self, key, state, action, params):
+        done = state.turn + 2 >= params.max_steps_in_episode + 1
+        return jnp.zeros(1), Turns(state.turn + 1), 1.0, done, {}
+
+
 class OneStep(Clock):
     def step_env(self, key, state, action, params):
         return jnp.zeros(1), state.replace(time=state.time + 1), 1.0, False, {}
@@ -296,6 +317,9 @@ class OneStep(Clock):
         (OldOwnHorizon(), InheritedHorizon(), 3, "terminated"),
         (OwnHorizon(), InheritedHorizon(max_steps_in_episode=2), 2, "truncated"),
         (OwnCounter(), Params(max_steps_in_episode=3), 3, "truncated"),
+        (LimitInFlag(end=9), Params(max_steps_in_episode=3), 3, "truncated"),
+        (LimitInFlag(end=3), Params(max_steps_in_episode=3), 3, "terminated"),
+        (CounterInFlag(), Params(max_steps_in_episode=3), 3, "truncated"),
         (OneStep(), environment.EnvParams(), 1, "truncated"),
     ],
 )
@@ -303,6 +327,7 @@ def test_a_horizon_may_have_any_name(env, params, length, ending):
     steps = play(Env.create(env, params), 6)
     ends = [time % length == 0 for time in range(1, 7)]
     assert steps.done.tolist() == getattr(steps, ending).tolist() == ends
+    assert steps.terminated.any() == (ending == "terminated")
 
 
 @flax.struct.dataclass

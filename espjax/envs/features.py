@@ -6,8 +6,9 @@ state get the one after the step and before any reset, inside any wrappers.
 gymnax's tasks come with sets. CartPole has `delta`, the change in each variable to either side,
 and `indicator`, the paper's thresholds, which good play keeps at +1. Acrobot has `swing`, whose
 energy also drifts with its integrator's error, and MountainCar has `climb`. Their goals have a
-discount of their own, 0.99. Every environment has `generic`: the reward, the ending, and the change
-in up to 16 parts of the observation, or in each channel of an image.
+discount of their own, 0.99. Breakout has `rally`: the bricks broken in each row, the balls returned
+and lost, and the steps behind the bricks. Every environment has `generic`: the reward, the ending,
+and the change in up to 16 parts of the observation, or in each channel of an image.
 
 Args:
     name: what sentences call the feature. "0.5 more" should read well before it.
@@ -38,8 +39,9 @@ _DISCOUNT = Rule(float, low=0, high=1, optional=True)
 class Step(NamedTuple):
     """Everything that a feature may read. "Next" means before any reset.
 
-    Observations with several parts have the form that the environment gave them. States are those
-    inside any wrappers.
+    Observations with several parts have the form that the environment gave them; a function that
+    fits only their flat vector gets that. Unpack a tuple, since an index that could mean either is
+    refused. States are those inside any wrappers.
     """
 
     observation: PyTree  # in which the action was chosen

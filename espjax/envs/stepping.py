@@ -94,7 +94,11 @@ class Core:
                 "observation, state, reward, terminated and info."
             )
         final, (reward, flag, info) = jax.tree.map(jnp.asarray, tuple(values[:2])), values[2:]
-        flags = time_limits.flags(self.env, _flag(flag), final[1], action, params)
+
+        def flag_under(other: PyTree) -> jax.Array:
+            return _flag(self.env.step_env(step_key, state, action, other)[3])
+
+        flags = time_limits.flags(self.env, _flag(flag), final[1], action, params, flag_under)
         kept = {"final_observation": final[0], "final_state": innermost_state(self.env, final[1])}
         last = Stepped(final[0], final[1], reward, *flags, {**(info or {}), **kept}).flagged(*flags)
         if ending is not Ending.RESET:

@@ -1,10 +1,11 @@
 """Telling a time limit from the end of a task, in code for any version of gymnax.
 
 Before gymnax 1, an environment ended its own episodes: `is_terminal` and the flag of `step_env`
-included the limit, under whatever name. Only `max_steps_in_episode` is known to be a limit. Any
-other horizon counts as a rule of the task.
+included the limit, under whatever name, and people still write the flag so. Only
+`max_steps_in_episode` is known to be a limit. Any other horizon counts as a rule of the task.
 """
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -28,22 +29,25 @@ def modernized(env: Any) -> Any:
 
 
 def flags(
-    env: Any, flag: jax.Array, state: PyTree, action: Any, params: PyTree
+    env: Any,
+    flag: jax.Array,
+    state: PyTree,
+    action: Any,
+    params: PyTree,
+    flag_under: Callable[[PyTree], jax.Array],  # the same step's flag, under other parameters
 ) -> tuple[jax.Array, jax.Array]:
     """Terminated and truncated, given the flag and the state that `step_env` returned."""
-    limited, never = hasattr(params, _LIMIT), jnp.bool_(False)
+    limited, truncated = hasattr(params, _LIMIT), jnp.bool_(False)
+    natural = _without_limit(env, flag, state, params, flag_under) if limited else flag
     if defines(env, "is_truncated"):
         truncated = env.is_truncated(state, params)
-    elif not (limited and hasattr(state, "time")):
-        truncated = flag & env.is_terminal(state, params) if limited and _is_old(env) else never
-    else:
+    elif limited and hasattr(state, "time"):
         truncated = env.is_truncated(state, params)
         if _inherits_limit(params) and _ends_by_itself(env, state, action, params):
             truncated &= params.max_steps_in_episode != EnvParams.max_steps_in_episode
-    if limited and _is_old(env):
-        natural = env.is_terminal(state, dataclasses.replace(params, **{_LIMIT: LARGEST_INT}))
-        flag &= jnp.logical_or(jnp.logical_not(truncated), natural)
-    return flag, truncated
+    elif natural is not flag:
+        truncated = flag & (env.is_terminal(state, params) if _is_old(env) else ~natural)
+    return flag if natural is flag else flag & (jnp.logical_not(truncated) | natural), truncated
 
 
 def declared(params: PyTree) -> Any:
@@ -68,6 +72,22 @@ def varies(fn: Callable[..., PyTree], *arguments: PyTree) -> bool:
     except ValueError:  # `vmap` refuses `out_axes=None` for what depends on them
         return True
     return False
+
+
+def _without_limit(
+    env: Any, flag: jax.Array, state: PyTree, params: PyTree, flag_under: Callable
+) -> jax.Array:
+    """Whether the task would have ended had there been no limit. `flag`, if that is the same."""
+
+    def limited_to(limit: Any) -> PyTree:
+        return dataclasses.replace(params, **{_LIMIT: limit})
+
+    if _is_old(env):
+        return env.is_terminal(state, limited_to(LARGEST_INT))
+    with contextlib.suppress(TypeError):  # the limit sizes an array, so it cannot be lifted
+        if not is_built_in(env) and varies(lambda n: flag_under(limited_to(n)), jnp.int32(0)):
+            return flag_under(limited_to(jnp.int32(LARGEST_INT // 2)))  # with room to add to it
+    return flag
 
 
 def _is_old(env: Any) -> bool:
