@@ -10,6 +10,7 @@ from scipy import stats
 
 from espjax import analysis
 from espjax.analysis import labels
+from espjax.analysis.export import readable
 from espjax.errors import InputError
 
 RATES = np.linspace(0.005, 0.995, 100)
@@ -56,7 +57,10 @@ def test_iqm_intervals_cover_every_rate_of_success(seeds, failure, success):
     samples, chances = outcomes(seeds)
     value, low, high = analysis.iqm_interval(failure + (success - failure) * samples)
     truth = failure + (success - failure) * np.clip(2 * RATES[:, None] - 0.5, 0, 1)
-    assert (chances * ((low <= truth) & (truth <= high))).sum(axis=1).min() >= 0.95
+    table = pd.DataFrame({"seeds": seeds, "iqm": value, "low": low, "high": high})
+    printed = readable(table)["95% interval"].str.startswith("[").to_numpy(bool)
+    assert printed[1:-1].all() and (printed.all() or (seeds < 13 and success != 1))
+    assert (chances * (printed & ((truth < low) | (high < truth)))).sum(axis=1).max() <= 0.05
     assert (low <= value).all() and (value <= high).all()
 
 
@@ -72,8 +76,13 @@ def test_improvement_intervals_cover_every_two_rates_of_success(seeds):
 
 def test_seeds_that_all_agree_leave_doubt_until_there_are_13():
     assert analysis.iqm_interval(np.ones(8)) == pytest.approx((1, 2 * 0.025 ** (1 / 8) - 0.5, 1))
-    assert analysis.iqm_interval([500] * 12) == (500, -np.inf, np.inf)
-    assert analysis.iqm_interval([500] * 13) == (500, 500, 500)
+    for seeds, printed in (8, "(all 8 equal)"), (12, "(all 12 equal)"), (13, "[500.0, 500.0]"):
+        value, low, high = analysis.iqm_interval([500] * seeds)
+        row = {"method": "a", "task": "b", "seeds": seeds, "iqm": value, "low": low, "high": high}
+        assert value == low == high == 500
+        assert f"a & 500.0 {printed}" in analysis.to_latex(
+            pd.DataFrame([row | {"best": False}])
+        ).replace("{[}", "[")
     assert analysis.iqm_interval([np.nan] + [500] * 7) == (500, -np.inf, 500)
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from espjax.analysis import labels, selection
+from espjax.analysis import export, labels, selection, tables
 from espjax.analysis.arms import grouped
 from espjax.analysis.results import RUN, Results, Sources, collect, shared_steps
-from espjax.analysis.statistics import FEWEST_SEEDS
+from espjax.analysis.statistics import FEWEST_EQUAL, FEWEST_SEEDS
 
 _MOST_NAMES = 4
 
@@ -56,10 +56,14 @@ def _on_runs(results: Results) -> Iterator[str]:
             f"{few:,} of {len(results.arms):,} settings have too few seeds for an interval, which "
             f"needs {FEWEST_SEEDS}."
         )
-    if (estimates["high"] == float("inf")).any():
-        yield "Where all seeds score the same, it takes 13 of them to bound the IQM."
+    if export.few_and_equal(tables.summary(results)):
+        yield (
+            "Seeds that all score the same do not show how far off another might be. It takes "
+            f"{FEWEST_EQUAL} of them to pin down the IQM."
+        )
     plans = [origin.plan.versions | {"device": origin.plan.device} for origin in results.origins]
-    if changed := sorted(map(labels.text, labels.differing(plans))):
+    having = {name: {own[name] for own in plans if name in own} for name in labels.differing(plans)}
+    if changed := sorted(labels.text(name) for name, found in having.items() if len(found) > 1):
         yield f"The sources were trained with a different {', '.join(changed)}."
 
 

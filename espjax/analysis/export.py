@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from espjax.analysis.statistics import FEWEST_EQUAL
 from espjax.store import files
 
 _STEPS = ("step", "steps", "from_step", "to_step")
@@ -65,7 +66,17 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
             ends = zip(before, column, table[f"{stem}high"], strict=True)
             heading = f"{stem[:-1] or '95%'} interval"
             cells[heading] = [_interval(*own, stem[:-1]) for own in ends]
+    for row, seeds in few_and_equal(table).items():
+        cells["95% interval"][row] = f"all {seeds} equal"
     return _crossed(table, cells) if _is_comparison(table) else pd.DataFrame(cells, dtype=object)
+
+
+def few_and_equal(table: pd.DataFrame) -> dict[Any, int]:
+    """The seeds of each row whose IQM has a point for bounds only because they are so few."""
+    seeds = table.get("seeds", table.get("runs"))
+    if seeds is None or not {"iqm", "low", "high"} <= set(table):
+        return {}
+    return seeds[(table["low"] == table["high"]) & (seeds < FEWEST_EQUAL)].to_dict()
 
 
 def numeric(table: pd.DataFrame) -> list[bool]:
@@ -152,7 +163,8 @@ def _crossed(table: pd.DataFrame, cells: dict[str, list[str]]) -> pd.DataFrame:
     for best, method, task, value, interval in zip(
         table["best"], *(cells[name] for name in names), strict=True
     ):
-        text = f"{value} {interval}" if interval.startswith("[") else value
+        beside = f" ({interval})" * interval.endswith("equal")
+        text = f"{value} {interval}" if interval.startswith("[") else value + beside
         columns.setdefault(task, {})[method] = Bold(text) if best else text
     crossed = pd.DataFrame(columns, dtype=object)
     return crossed.where(crossed.notna(), "–").reset_index(drop=True)
@@ -169,8 +181,6 @@ def _rows(table: pd.DataFrame, escape: Callable[[str], str], bold: str) -> list[
 def _interval(value: Any, low: float, high: float, column: str) -> str:
     if pd.isna(low):
         return "–" if pd.isna(value) else "too few seeds"
-    if (low, high) == (-math.inf, math.inf):
-        return "all equal"
     return "–" if low == math.inf else f"[{_cell(low, column)}, {_cell(high, column)}]"
 
 

@@ -15,6 +15,7 @@ from scipy import optimize, special, stats
 from espjax.errors import InputError
 
 FEWEST_SEEDS = 5  # with four, even the whole range misses the centre one time in eight
+FEWEST_EQUAL = 13  # so many equal scores show that three quarters of all runs have that score
 _QUANTILE = 0.975
 _RESAMPLES = 2000
 _MOST_VALUES = 2**20  # resampled at a time
@@ -23,8 +24,7 @@ _MOST_VALUES = 2**20  # resampled at a time
 class Estimate(NamedTuple):
     """A value and its 95% interval.
 
-    The bounds are NaN with fewer than five seeds, and -inf and inf where the scores are all equal
-    and too few to rule out others.
+    The bounds are NaN with fewer than five seeds.
 
     Attributes:
         value: the estimate, a number or an array.
@@ -60,7 +60,8 @@ def iqm_interval(*strata: ArrayLike) -> Estimate:
     Scores with only two values are successes and failures. Their IQM follows from the rate of
     success, so they get Clopper and Pearson's exact interval for that rate. Scores that are all 0
     or all 1 are taken to be of this kind. Any other score that every seed shares does not show how
-    far off a failure would be, so its interval is unbounded, until 13 seeds make it a point.
+    far off a failure would be, so both bounds are that score. This point is a 95% interval only
+    from 13 seeds on, and with fewer a printed table says "all 8 equal" in its place.
 
     Args:
         *strata: as for `iqm`.
@@ -186,15 +187,12 @@ def _of_two_values(samples: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarra
     pooled = np.concatenate(samples, axis=-1)
     worst, best = pooled.min(axis=-1), pooled.max(axis=-1)
     two_valued = ((pooled == worst[..., None]) | (pooled == best[..., None])).all(axis=-1)
-    binary, equal = np.isin(pooled, (0, 1)).all(axis=-1), worst == best
+    binary = np.isin(pooled, (0, 1)).all(axis=-1)
     worst, best = np.where(binary, 0, worst), np.where(binary, 1, best)
     rate = np.mean([(sample == best[..., None]).mean(axis=-1) for sample in samples], axis=0)
     share = np.clip(2 * _exact(rate, _trials(samples)) - 0.5, 0, 1)  # of the middle half
     between = np.where(share == 0, worst, (1 - share) * worst + share * best)
-    bounds = np.where(share == 1, best, between)
-    unbounded = equal & ~binary & (share[0] < 1)
-    ends = [np.where(unbounded, -np.inf, bounds[0]), np.where(unbounded, np.inf, bounds[1])]
-    return two_valued, np.stack(ends)
+    return two_valued, np.where((share == 1) | (worst == best), best, between)
 
 
 def _iqm(*strata: np.ndarray, axis: int = -1) -> Any:

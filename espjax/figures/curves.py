@@ -62,8 +62,7 @@ def _title(results: Results, env: str, shown: int) -> str:
 
 
 def _draw_iqms(ax: Axes, results: Results, colors: dict[int, str]) -> None:
-    curves = {arm: tables.curve(results, arm).set_index("step") for arm in colors}
-    curves = {arm: paper.bounded(curve).reset_index() for arm, curve in curves.items()}
+    curves = {arm: tables.curve(results, arm) for arm in colors}
     for arm, curve in curves.items():
         marker = "o" if len(curve) == 1 else None
         ax.plot(curve["step"], curve["iqm"], color=colors[arm], marker=marker)

@@ -77,7 +77,7 @@ def _plots(results: Results, arms: list[int]) -> list[Callable[[Axes, str], None
     settings, every = [results.arms[arm].settings for arm in arms], results.estimates["value"]
     swept = [Levels.of(p, [own[p] for own in settings]) for p in labels.differing(settings)]
     if len(swept) == 1 and len(arms) <= _MOST_INTERVALS:
-        estimates = paper.bounded(results.estimates.loc[arms]).to_numpy()
+        estimates = results.estimates.loc[arms].to_numpy()
         return [functools.partial(_line, swept[0], estimates)]
     iqms = every[arms].to_numpy()
     sides = [len(levels.values) for levels in swept]

@@ -9,7 +9,6 @@ from typing import Any, ParamSpec, TypeAlias
 
 import matplotlib
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.layout_engine import ConstrainedLayoutEngine
@@ -146,12 +145,6 @@ def step_axis(ax: Axes) -> None:
     ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 2.5, 5, 10], integer=True))
     ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     ax.set_xlim(left=0)
-
-
-def bounded(table: pd.DataFrame) -> pd.DataFrame:
-    """Estimates, the value first, without the unbounded intervals of seeds that all agree."""
-    value, agree = table.iloc[:, 0], np.isposinf(table["high"])
-    return table.assign(**{end: table[end].mask(agree, value) for end in ("low", "high")})
 
 
 def floored(values: Any, limits: tuple[float, float]) -> np.ndarray:

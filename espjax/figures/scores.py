@@ -51,9 +51,9 @@ def _draw_seeds(ax: Axes, results: Results, colors: dict[int, str]) -> None:
         dots = {"markersize": 1.5 if many else 4, "markeredgewidth": 0, "rasterized": many}
         ax.plot(finite, row - 0.1 + offsets, "o", color=color, alpha=0.6, **dots)  # type: ignore[arg-type]
     limits = ax.set_xlim(ax.get_xlim())
-    names, estimates = [], paper.bounded(results.estimates)
+    names = []
     for row, arm in enumerate(colors):
-        value, *interval = paper.floored(estimates.loc[arm], limits)
+        value, *interval = paper.floored(results.estimates.loc[arm], limits)
         ax.plot(interval, [row + 0.28] * 2, color="black", linewidth=1.2)
         ax.plot(value, row + 0.28, "D", color="black", markersize=3)
         names.append(paper.literal(results.arms[arm].label, 44) + _missing(results, arm))
