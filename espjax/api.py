@@ -15,7 +15,7 @@ from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
 from espjax.runs import Runs
 from espjax.store.folder import Folder, Shard
-from espjax.store.identity import differences, without_code
+from espjax.store.identity import X64, differences, without_code
 from espjax.store.plan import Config, Plan
 from espjax.store.tuning import runs_in
 from espjax.training.agreement import with_former_preset
@@ -168,6 +168,6 @@ def _matched(plan: Plan, experiment: Experiment) -> Experiment:
     # Numbers come from the folder. What shapes the network has to agree.
     given = settings_data(experiment)
     free = [p for p, v in given.items() if p.startswith("loop.") or type(v) in (int, float)]
-    if lines := differences(stored[pair].settings, given, [*free, *plan.swept]):
+    if lines := differences(stored[pair].settings, given, [*free, *plan.swept, X64]):
         raise other_experiment(lines)
     return experiment

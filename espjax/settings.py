@@ -65,7 +65,7 @@ class Rule:
         if self.kind is np.ndarray:
             items = np.array(_items(path, value), object)
             return np.array([self._number(path, item) for item in items.flat]).reshape(items.shape)
-        raise InputError(f"{path}={value!r} is not {self.wanted}.")
+        raise InputError(f"{path}={value!r:.60} is not {self.wanted}.")
 
     @property
     def wanted(self) -> str:
@@ -87,8 +87,8 @@ class Rule:
             value = value.replace("\N{MINUS SIGN}", "-")
             if re.search(r"\d,\d", value) or (kind is int and _POINTED.fullmatch(value.strip())):
                 raise InputError(
-                    f"{path}={value!r} is not {self.wanted}; write one number with no thousands "
-                    "separator, and a point for any decimals."
+                    f"{path}={value!r:.60} is not {self.wanted}; write one number with no "
+                    "thousands separator, and a point for any decimals."
                 )
         try:
             number = math.nan if isinstance(value, bool) else float(value)
@@ -96,10 +96,12 @@ class Rule:
             number = math.nan
         valid = self.low <= number <= self.high and number > self.above
         if not valid or (kind is int and not number.is_integer()):
-            raise InputError(f"{path}={value!r} is not {self.wanted}.")
+            raise InputError(f"{path}={value!r:.60} is not {self.wanted}.")
         largest = LARGEST_INT if kind is int else _LARGEST_FLOAT
         if abs(number) > largest:
-            raise InputError(f"{path}={value!r} does not fit in 32 bits; the limit is {largest:,}.")
+            raise InputError(
+                f"{path}={value!r:.60} does not fit in 32 bits; the limit is {largest:,}."
+            )
         return kind(number)
 
 

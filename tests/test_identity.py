@@ -21,7 +21,7 @@ from gymnax import wrappers
 import espjax
 from espjax import presets
 from espjax.envs.shaping import PotentialShaping
-from espjax.errors import StoreError
+from espjax.errors import InputError, StoreError
 from espjax.store import format2
 from espjax.store.fingerprint import edits, fingerprint
 from espjax.store.folder import Folder, Shard
@@ -207,6 +207,7 @@ HARMLESS = {
     "unread entry": ('"seeds": 8', '"seeds": 16'),
     "unread constant": ("0.5, 7", "0.5, 8"),
     "printing": ("    total = x", "    jax.debug.print('{}', x)\n    total = x"),
+    "assertion": ("    total = x", "    np.testing.assert_equal(x.shape, ())\n    total = x"),
     "module's name": ("study_tools", "study_helpers"),
 }
 
@@ -532,6 +533,10 @@ def test_changed_shaping_is_refused_but_its_old_runs_can_be_seen(tmp_path):
     np.testing.assert_array_equal(old[0].q_values(-np.ones(2)), trained[0].q_values(-np.ones(2)))
     assert len(espjax.load(tmp_path).final) == 1
 
+    unshaped = shaped(away).replace(env=espjax.envs.Env.create("GridWorld-v0"))
+    met = espjax.analysis.improvement([tmp_path, espjax.train(unshaped)])
+    assert met[["task", "method"]].to_numpy().tolist() == [["GridWorld-v0", "q_learning"]]
+
 
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_old_folder_has_the_identity_of_a_new_one_with_its_settings(tmp_path, version):
@@ -539,6 +544,59 @@ def test_an_old_folder_has_the_identity_of_a_new_one_with_its_settings(tmp_path,
     (stored,) = json.loads((home / "plan.json").read_text())["experiments"]
     again = presets.blank("esp_dqn", "CartPole-v1").checked(stored["settings"])
     assert begin(tmp_path, again).plan.identity(0) == Folder(home).plan().identity(0)
+
+
+def test_64_bit_mode_is_part_of_the_identity(tmp_path):
+    experiment = espjax.preset("dqn", "CartPole-v1")
+    narrow = begin(tmp_path / "32", experiment).plan
+    with jax.enable_x64(True):
+        wide = begin(tmp_path / "64", experiment).plan
+        with pytest.raises(StoreError, match="enable_x64: stored false, asked true"):
+            begin(tmp_path / "32", experiment)
+        as_format_2(tmp_path / "32")
+        with pytest.raises(StoreError, match="enable_x64: stored false, asked true"):
+            begin(tmp_path / "32", experiment)
+    with pytest.raises(StoreError, match="enable_x64: stored true, asked false"):
+        begin(tmp_path / "64", experiment)
+    assert wide.identity(0) == narrow.identity(0) | {"jax.enable_x64": True}
+    assert espjax.load(tmp_path / "64", experiment)._experiment(0).settings == experiment.settings
+
+
+def as_format_2(path, change=lambda text: text):
+    plan = json.loads(change((path / "plan.json").read_text())) | {"format": 2}
+    for experiment in plan["experiments"]:
+        del experiment["preset"], experiment["settings"]["jax.enable_x64"]
+    (path / "plan.json").write_text(json.dumps(plan))
+    for listing in path.glob("waves/*/runs.json"):
+        listing.write_text(json.dumps(json.loads(listing.read_text())["runs"]))
+
+
+@pytest.mark.parametrize("swept", [False, True])
+@pytest.mark.parametrize("lossy", ["S.G ; G", "S.G\ng = 10", "S\t\t.\tG"])
+def test_a_stored_map_that_is_refused_today_opens_and_goes_on_once_mended(tmp_path, lossy, swept):
+    def train(text):
+        experiment = espjax.preset("q_learning", "GridWorld-v0").set({"env.map": text})
+        return begin(tmp_path, experiment, [{"env.map": text} if swept else {}])
+
+    train("S.G")
+    as_format_2(tmp_path, lambda text: text.replace('"S.G"', json.dumps(lossy)))
+    grid = espjax.load(tmp_path)._experiment(0).env.params.grid
+    assert grid.rewards.tolist() == [[0, 0, 1]]
+    with pytest.raises(InputError, match="Map line"):
+        train(lossy)
+    if not swept:
+        with pytest.raises(StoreError, match=r"env\.map: stored"):
+            train("S.G\nG = 10")
+    assert train("S . G  ; the goal is on the right").ids == [[0, 1]]
+
+
+def test_a_folder_records_the_version_of_a_suite_that_it_trains_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: f"{name} 1")
+    monkeypatch.setattr("espjax.envs.suites.is_installed", lambda _: True)
+    cartpole = espjax.preset("dqn", "CartPole-v1")
+    assert "brax" not in begin(tmp_path / "ours", cartpole).plan.versions
+    ant = cartpole.replace(env=espjax.envs.Env.create(cartpole.env.gymnax, None, "brax/ant"))
+    assert begin(tmp_path / "theirs", ant).plan.versions["brax"] == "brax 1"
 
 
 @pytest.fixture
@@ -579,9 +637,7 @@ def test_a_folder_keeps_the_preset_that_it_began_with(tmp_path, retune):
 def test_an_old_folder_keeps_the_preset_of_its_time(tmp_path, retune, version, then):
     table = [*format2.presets("esp_dqn", "Catch-bsuite", "default")][version - 1]
     begin(tmp_path, presets.blank("esp_dqn", "Catch-bsuite").checked(table | {"agent.huber": 2}))
-    plan = json.loads((tmp_path / "plan.json").read_text()) | {"format": 2}
-    del plan["experiments"][0]["preset"]
-    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    as_format_2(tmp_path)
     retune({"agent.discount": 0.5, "agent.hidden": [3]})
     today = espjax.preset("esp_dqn", "Catch-bsuite")
 

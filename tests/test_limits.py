@@ -13,7 +13,7 @@ from sweeping import assert_same_bits, write_sweep
 import espjax
 from espjax.errors import InputError
 from espjax.sweeps.slurm import Resources, task_machine
-from espjax.training import limits, memory
+from espjax.training import memory, programs
 from espjax.training.machine import Machine
 from espjax.training.wave import LiveWave
 
@@ -74,15 +74,29 @@ def test_a_task_has_the_memory_that_it_asks_slurm_for(resources, expected):
     assert task_machine(resources, local=False).host_memory == expected * GIB
 
 
-def test_a_dry_run_of_many_programs_says_so_before_it_traces_any(cli, tmp_path, monkeypatch):
-    def stop(*_):
-        raise InputError("traced")
+def test_a_dry_run_of_many_programs_traces_the_ends_of_each_range(cli, tmp_path, monkeypatch):
+    def noting(signature, pace):
+        traced.append(programs.shapes(signature)[1].eval_episodes)
+        return jaxprs(signature, pace)
 
-    monkeypatch.setattr(limits, "Schedule", stop)
-    tables = f"[grid]\nloop.batch_size = {list(range(1, 41))}"
-    file = write_sweep(tmp_path / "s.toml", tables=tables)
-    file.write_text(file.read_text().replace("loop.batch_size = 16\n", ""))
-    assert "These 40 settings differ in static values" in cli("sweep", file, "--dry-run").text
+    traced, jaxprs = [], programs.jaxprs
+    monkeypatch.setattr(programs, "jaxprs", noting)
+    monkeypatch.setattr(Machine, "host_memory", GIB)
+    file = write_sweep(tmp_path / "s.toml")
+    fixed = file.read_text().replace("loop.eval_episodes = 2\n", "")
+    file.write_text(f"{fixed}[grid]\nloop.eval_episodes = {list(range(2, 42))}")
+    assert "in 40 groups with 40 compilations" in cli("sweep", file, "--dry-run").text
+
+    file.write_text(f"{fixed}[grid]\nloop.eval_episodes = {[*range(2, 42), BILLION]}")
+    for command in ["--dry-run"], ["--out", tmp_path / "out"]:
+        assert "lower loop.eval_episodes" in cli("sweep", file, *command).text
+    assert set(traced) - {2} == {41, BILLION}
+
+
+def test_programs_that_differ_in_a_static_value_hash_apart(tiny):
+    """Or telling thousands of them apart takes quadratic time."""
+    each = [tiny().set({"agent.hidden": [width]}) for width in range(1, 9)]
+    assert len({hash(programs.signature(experiment)) for experiment in each}) == 8
 
 
 def test_a_limit_on_the_size_of_files_gives_one_message(tmp_path, monkeypatch):

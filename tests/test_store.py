@@ -25,6 +25,8 @@ from espjax.store.checkpoints import Rows
 from espjax.store.folder import Folder
 from espjax.store.status import run_states
 from espjax.store.values import to_data
+from espjax.training.continuation import continued
+from espjax.training.request import Request
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -278,6 +280,21 @@ def test_a_folder_of_an_earlier_version_opens_and_goes_on(tmp_path, version):
 
 
 @pytest.mark.cpu_only
+def test_every_vmap_of_a_format_1_wave_counts_as_lengthened(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-1", tmp_path / "runs")
+    edit_plan(folder, lambda plan: plan.update(packs=[[1, [0]], [1, [1]]]))
+    longer = espjax.load(folder)[0].experiment.set({"loop.steps": 400})
+    since = continued(Folder(folder), Request([longer], [(0, {})], [0, 1]))
+    assert [*map(since.plan.lengthened, (0, 1))] == [(200,), (200,)] and not since.notes
+
+
+def test_steps_that_were_lowered_by_hand_are_named(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-1", tmp_path / "runs")
+    edit_plan(folder, lambda plan: plan["experiments"][0]["settings"].update({"loop.steps": 100}))
+    with pytest.raises(StoreError, match=r"edited plan\.json, undo that: it needs at least 200"):
+        espjax.load(folder)
+
+
 def test_a_sharded_and_part_trained_folder_of_format_1_goes_on(tmp_path):
     whole, folder = (shutil.copytree(FIXTURES / "format-1", tmp_path / name) for name in "ab")
     experiment = espjax.load(whole)[0].experiment

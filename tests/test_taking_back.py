@@ -126,6 +126,7 @@ def test_lengthened_and_unbroken_runs_are_told_apart(tiny, finished, capsys):
 
     plan = Folder(finished).plan()
     assert [plan.lengthened(run) for run in runs.ids] == [(400,)] * 8 + [()] * 8
+    assert runs.final["lengthened_from"].tolist() == ["400"] * 8 + ["none"] * 8
     assert "keep the two apart" in capsys.readouterr().err
 
 
@@ -134,3 +135,14 @@ def test_a_folder_in_which_nothing_has_begun_takes_any_setting(tiny, finished):
     (finished / "curves.csv").unlink()
     espjax.train(tiny().set({"agent.discount": 0.5}), 8, out=finished)
     assert Folder(finished).plan().settings(0)["agent.discount"] == 0.5
+
+
+def test_a_finished_folder_that_is_read_only_gives_its_runs(tiny, finished, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr("os.access", lambda *_: False)  # modes would not stop root
+    monkeypatch.setattr("filelock.FileLock.acquire", refuse)
+    assert len(espjax.train(tiny(), 8, out=finished).final) == 8
+    with pytest.raises(StoreError, match="Permission denied"):
+        espjax.train(tiny(), 9, out=finished)

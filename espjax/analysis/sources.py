@@ -12,6 +12,7 @@ from espjax.analysis.arms import Arm
 from espjax.analysis.labels import text
 from espjax.errors import InputError, unknown
 from espjax.store import folder
+from espjax.store.identity import unshaped
 from espjax.store.plan import Plan
 from espjax.store.tuning import runs_in
 
@@ -58,7 +59,7 @@ def read_all(sources: Any, labels: Labels) -> Reading:
         listed.append(runs.assign(origin=number, source=origin.name))
         tables.append(curves.assign(origin=number))
     stock = {name for origin in origins for base in origin.plan.bases for name in base[:2]}
-    for name in names.keys() - stock:
+    for name in names.keys() - stock - set(map(unshaped, stock)):
         raise unknown("folder, algorithm or environment", name, {*stock, *map(str, folders)})
     if not any(runs["reached"].any() for runs in listed):
         raise InputError("No run has been evaluated yet; let the training go on.")
@@ -105,7 +106,7 @@ def _opened(source: Any, number: int) -> tuple[Origin, pd.DataFrame, pd.DataFram
     steps = curves.groupby("run")["step"].agg(first="min", reached="max", evaluations="size")
     runs = runs.join(steps, on="run").fillna(0).astype(int)
     runs["ended"] = runs["run"].isin(set().union(*ended))
-    return origin, runs, curves.drop(columns=[*_NOT_METRICS, *plan.swept])
+    return origin, runs, curves.drop(columns=[*_NOT_METRICS, *plan.varied])
 
 
 def _arms(
@@ -125,7 +126,11 @@ def _arms(
         if label is not None:
             method = f"{label} {method}" if several else label
         settings = {"algorithm": algorithm, "env": env, **plan.settings(config)}
-        new = Arm(text(method), text(names.get(env, env)), plan.identity(config), settings)
+        identity = plan.identity(config)
+        if "env.shaping.class" in settings:  # which tells it from the unshaped runs, as a setting
+            settings["env"], identity["env"] = unshaped(env), unshaped(identity["env"])
+        shown = names.get(env, names.get(settings["env"], settings["env"]))
+        new = Arm(text(method), text(shown), identity, settings)
         new = new.having(lengthened_from=lengthened) if lengthened else new
         numbers[config, lengthened], arm = known.setdefault(new.key, (len(known), new))
         arm.swept.update(path for path in plan.swept if path in settings)

@@ -112,10 +112,8 @@ def by_setting(plan: "Plan", rows: "pd.DataFrame", diverged: "pd.Series") -> "Da
 
     As in a report, a diverged run ranks last, and a lengthened one is apart from unbroken ones.
     """
-    earlier = [",".join(map(str, plan.lengthened(run))) or None for run in rows["run"]]
-    apart = {"lengthened from": earlier} if any(earlier) else {}
-    rows = rows.assign(eval_return=rows["eval_return"].mask(diverged, -math.inf), **apart)
-    return rows.groupby(["algorithm", "env", *plan.swept, *apart], dropna=False, sort=False)
+    rows = rows.assign(eval_return=rows["eval_return"].mask(diverged, -math.inf))
+    return rows.groupby(["algorithm", "env", *plan.varied], dropna=False, sort=False)
 
 
 def print_summary(runs: "Runs", out: Path | None, imports: Sequence[str] = ()) -> None:

@@ -118,11 +118,44 @@ def load_map(source: str) -> GridMap:
     return parse_map(source)
 
 
+def as_stored(source: str) -> str:
+    """The map on which a folder's runs were trained.
+
+    Formats 1 and 2 hold maps that are refused today, of which a part was lost. Those are given
+    without that part.
+    """
+    try:
+        load_map(source)
+    except InputError:
+        return _bare(source)
+    return source
+
+
+def is_mended(stored: str, asked: str) -> bool:
+    """Whether a stored map is refused today, and the asked one is what its runs were trained on."""
+    return as_stored(stored) != stored and _bare(stored) == _bare(asked)
+
+
+def _bare(text: str) -> str:
+    """Without comments, spare spaces and the legend's entries that no cell uses."""
+    lines = [line for line in _lines(text) if line.symbols]
+    rows = [line.symbols for line in lines if "=" not in line.text]
+    used = set().union(*rows)
+    entries = (line.text.partition("=") for line in lines if "=" in line.text)
+    legend = ((key.strip(), " ".join(words.split())) for key, _, words in entries)
+    kept = [f"{key} = {words}" for key, words in legend if len(key) != 1 or key in used]
+    return "".join(f"{line}\n" for line in [*rows, *kept])
+
+
+def _lines(text: str) -> list[_Line]:
+    parts = (line.partition(";") for line in text.removeprefix("\ufeff").splitlines())
+    return [_Line(own, number, comment) for number, (own, _, comment) in enumerate(parts, 1)]
+
+
 @functools.lru_cache(maxsize=16)
 def parse_map(text: str) -> GridMap:
     """Read rows of one-character cells, and legend lines such as `G = goal 10`."""
-    parts = (line.partition(";") for line in text.removeprefix("\ufeff").splitlines())
-    lines = [_Line(own, number, comment) for number, (own, _, comment) in enumerate(parts, 1)]
+    lines = _lines(text)
     rows = [line for line in lines if line.text.strip() and "=" not in line.text]
     legend, bounce = _read_legend([line for line in lines if "=" in line.text], rows)
     if not rows:

@@ -14,7 +14,7 @@ import pandas as pd
 from espjax.errors import InputError, StoreError
 from espjax.store import damage, files, ownership
 from espjax.store.plan import Plan, Wave
-from espjax.store.waves import WaveFolder, WaveRecord, damaged
+from espjax.store.waves import OF_ANOTHER_PLAN, WaveFolder, WaveRecord, damaged
 
 LOGS = "slurm"
 TUNING = "tuning.json"
@@ -177,7 +177,7 @@ def begun(plan: Plan, records: Iterable[WaveFolder]) -> list[Wave]:
     waves = []
     for record in records:
         if record.runs[0] not in plan.wave_from:
-            raise damaged(record.path, f"{record.path} holds other runs or settings than plan.json")
+            raise damaged(record.path, f"{record.path} {OF_ANOTHER_PLAN}")
         # The plan of format 1 had each vmap apart, so only the record knows all of the runs.
         waves.append(plan.wave_from[record.runs[0]]._replace(runs=record.runs))
     return waves
@@ -199,5 +199,5 @@ def curves(plan: Plan, waves: Iterable[WaveRecord], seconds: bool = False) -> pd
     rows = rows.assign(seconds=rows.get("seconds", math.nan))
     rows = rows if seconds else rows.drop(columns="seconds")
     table = plan.describe(rows["run"].unique()).astype({"run": int}).merge(rows, on="run")
-    first = ["run", "algorithm", "env", "seed", "step", "eval_return", *plan.swept]
+    first = ["run", "algorithm", "env", "seed", "step", "eval_return", *plan.varied]
     return table[first + sorted(set(table) - set(first))]

@@ -16,8 +16,10 @@ import numpy as np
 Data = Any
 Settings = dict[str, Data]
 
+X64 = "jax.enable_x64"  # an environment draws and computes other numbers in this mode
 MOST_NUMBERS = 10_000  # a larger array is stored as a digest, but was not in formats 1 and 2
 _READ_FROM_A_FILE = re.compile(r".* \((sha256 [0-9a-f]{16})\)", re.DOTALL)
+_SHAPED = re.compile(r"(?:PotentialShaping|ShapedReward)\((.*)\)")
 _MOST_NAMED = 5
 _LONGEST = 200
 
@@ -25,6 +27,12 @@ _LONGEST = 200
 def is_class(path: str) -> bool:
     """Whether this path holds a fingerprint of code, and so cannot be set."""
     return path.endswith(".class")
+
+
+def unshaped(env: str) -> str:
+    """An environment's name without the shaping around it, which evaluations leave out."""
+    found = _SHAPED.fullmatch(env)
+    return unshaped(found[1]) if found else env
 
 
 def essence(data: Data) -> Data:

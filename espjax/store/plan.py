@@ -11,9 +11,10 @@ import pandas as pd
 
 from espjax.errors import StoreError
 from espjax.store import files, format1, format2
-from espjax.store.identity import Data, Settings, differences, essence
+from espjax.store.identity import X64, Data, Settings, differences, essence
 
 FORMAT = 3
+LENGTHENED = "lengthened_from"
 
 
 class Base(NamedTuple):
@@ -91,6 +92,8 @@ class Plan:
         base = self.bases[self.configs[config].base]
         settings = {path: essence(data) for path, data in self.settings(config).items()}
         settings.pop("loop.snapshots", None)  # keeping policies changes no result
+        if not settings.get(X64):  # which formats 1 and 2 leave out
+            settings.pop(X64, None)
         names = {"algorithm": (base.algorithm, "agent.class"), "env": (base.env, "env.class")}
         for key, (name, path) in names.items():  # a factory with a fingerprint may have moved
             settings[key] = name.rpartition(":")[2] if path in settings else name
@@ -116,17 +119,24 @@ class Plan:
         base, own = self.config_of(run)
         return own.get("loop.steps") or self.bases[base].settings["loop.steps"]
 
+    @property
+    def varied(self) -> list[str]:
+        """The columns that tell apart the experiments of one algorithm on one environment."""
+        return self.swept + [LENGTHENED] * bool(self._lengthened)
+
     def describe(self, runs: Iterable[int]) -> pd.DataFrame:
-        """A row per run: its id, algorithm, environment, seed and swept settings."""
+        """A row per run: its id, algorithm, environment, seed and `varied` columns."""
 
         def row(run: int) -> list[Any]:
             config, seed = self.runs[run]
             base, own = self.bases[self.configs[config].base], self.configs[config].settings
             swept = (own.get(path, base.settings.get(path)) for path in self.swept)
-            return [run, base.algorithm, base.env, seed, *map(_cell, swept)]
+            # A word, as `groupby` would drop the rows of an empty cell.
+            earlier = [",".join(map(str, self.lengthened(run))) or "none"] * bool(self._lengthened)
+            return [run, base.algorithm, base.env, seed, *map(_cell, swept), *earlier]
 
         return pd.DataFrame(
-            map(row, runs), columns=["run", "algorithm", "env", "seed", *self.swept]
+            map(row, runs), columns=["run", "algorithm", "env", "seed", *self.varied]
         )
 
     def including(

@@ -21,6 +21,8 @@ from espjax.store.checkpoints import Arrays, Rows
 from espjax.store.plan import Plan
 
 _log = logging.getLogger("espjax")
+_EDITED = "If you have edited plan.json, undo that"
+OF_ANOTHER_PLAN = f"holds other runs or settings than plan.json. {_EDITED}"
 
 
 class Checkpoint(NamedTuple):
@@ -127,10 +129,11 @@ class WaveFolder(WaveRecord):
             or max(self.runs) >= len(plan.runs)
             or (digest and digest != _digest(plan, self.runs, paths or ()))
         ):
-            raise damaged(self.path, f"{self.path} holds other runs or settings than plan.json")
+            raise damaged(self.path, f"{self.path} {OF_ANOTHER_PLAN}")
         end, curves = self._end(), self.curves()  # in the reverse order of their writing
-        if max(end["steps"], self.last_step()) > plan.budget(self.runs[0]):
-            raise damaged(self.path, f"{self.path} has had more steps than plan.json says")
+        if (had := max(end["steps"], self.last_step())) > plan.budget(self.runs[0]):
+            fault = f"has had more steps than plan.json says. {_EDITED}: it needs at least {had}"
+            raise damaged(self.path, f"{self.path} {fault}")
         with _advising(self.path):
             for step in self.policy_steps():
                 self._check_arrays("policy", step)
@@ -303,8 +306,9 @@ class WaveFolder(WaveRecord):
 
 def damaged(wave: Path, fault: str) -> StoreError:
     """The error for a fault in a wave's folder, with the ways out."""
+    restore = "Else restore the wave" if _EDITED in fault else "Restore it"
     return StoreError(
-        f"{fault.removesuffix('.')}. Restore it from a copy; or move waves/{wave.name} and "
+        f"{fault.removesuffix('.')}. {restore} from a copy; or move waves/{wave.name} and "
         f"curves.csv out of {wave.parent.parent}, and repeat the training command to make them "
         "again."
     )

@@ -34,7 +34,7 @@ class Preview(NamedTuple):
 
 
 def preview(request: Request, folder: Folder | None, shard: Shard) -> Preview:
-    schedule = checked_schedule(request, folder, Machine.local(), shard)
+    schedule = checked_schedule(request, folder, Machine.local(), shard, roughly=True)
     grouped = collections.defaultdict(list)
     for wave in schedule.own:
         wanted = next(run for run in wave.runs if run in schedule.group_of)
@@ -53,7 +53,7 @@ def _programs(schedule: Schedule, waves: Sequence[Wave]) -> set[tuple]:
 
 def _group(schedule: Schedule, waves: Sequence[Wave]) -> Group:
     runs = [run for wave in waves for run in wave.runs]
-    experiment = schedule.experiment_of(runs[0])
+    experiment = schedule.sized_as(runs[0])
     configs = [schedule.plan.config_of(run) for run in runs]
     shared = {
         path: value

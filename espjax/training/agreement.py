@@ -1,13 +1,15 @@
 """Reading what a folder stored of an experiment in the terms of today's presets and settings."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from espjax.envs import grid_map
+from espjax.envs.grid_world import GridParams
 from espjax.errors import InputError
 from espjax.experiment import Experiment
 from espjax.store import format2
-from espjax.store.identity import Settings, is_class, same
+from espjax.store.identity import Data, Settings, is_class, same
 from espjax.store.plan import Base
 from espjax.store.values import to_data
 from espjax.training.request import default_settings
@@ -55,11 +57,22 @@ def completed(stored: Base, asked: Base, experiment: Experiment) -> Base:
             return now if stored.preset is None else None
         if path not in stored.settings:
             return to_data(defaults[path]) if path in defaults else now
-        data = stored.settings[path]
-        named = isinstance(now, dict | str)  # for its module or its file, which may have moved
-        return now if named and same(data, now) else data
+        return renewed(path, stored.settings[path], [now], experiment)
 
     settings: Settings = stored.settings | {p: then(p, now) for p, now in asked.settings.items()}
     return asked._replace(
         settings=settings, preset=asked.preset if stored.preset is None else stored.preset
     )
+
+
+def renewed(path: str, stored: Data, asked: Iterable[Data], experiment: Experiment) -> Data:
+    """A stored value as it is written today, if it is among the asked ones.
+
+    Its module or its file may have moved, an object may have gained a fingerprint, and a map may
+    have been mended.
+    """
+    is_map = path == "env.map" and isinstance(experiment.env.params, GridParams)
+    for now in asked if isinstance(stored, dict | str) else ():
+        if same(stored, now) or (is_map and grid_map.is_mended(str(stored), now)):
+            return now
+    return stored

@@ -7,7 +7,7 @@ from espjax.envs import Env, shaping, sticky, wrapping
 from espjax.experiment import Experiment
 from espjax.store.fingerprint import edits, fingerprint, members
 from espjax.store.fingerprint.libraries import is_own
-from espjax.store.identity import Settings
+from espjax.store.identity import Settings, unshaped
 from espjax.store.values import named
 
 _SHAPINGS = shaping.ShapedReward, shaping.PotentialShaping
@@ -36,7 +36,8 @@ def _of_env(env: Env) -> Settings:
     kind, data = type(env.params), {}
     # The fields of a dataclass are settings.
     params = [kind] * is_own(kind) if dataclasses.is_dataclass(kind) else [env.params]
-    built_in = members.registered(layers[0]) and _arguments(layers[0]) == {"name": env.name}
+    name = unshaped(env.name)
+    built_in = members.registered(plain[0]) and _arguments(plain[0]) == {"name": name}
     if params or not built_in:
         name = " of ".join(map(_name, plain))
         data["env.class"] = named(name, [*((type(e), _arguments(e)) for e in plain), *params])

@@ -1,5 +1,6 @@
 """How a request continues a stored plan: what it adds, lengthens and takes back."""
 
+import collections
 import dataclasses
 import operator
 from collections.abc import Collection, Mapping, Sequence
@@ -7,10 +8,10 @@ from typing import NamedTuple
 
 from espjax.errors import StoreError
 from espjax.store.folder import Folder, begun
-from espjax.store.identity import differences, is_class, same
+from espjax.store.identity import Data, differences, is_class, same
 from espjax.store.plan import Base, Config, Plan
 from espjax.store.waves import WaveFolder
-from espjax.training.agreement import completed, with_former_preset
+from espjax.training.agreement import completed, renewed, with_former_preset
 from espjax.training.request import Request
 
 _NOT_KEPT = "Only runs that finished with --keep-buffer (keep_buffer=True) can be made longer."
@@ -68,8 +69,8 @@ def _continued(stored: Plan, records: list[WaveFolder], request: Request) -> Con
 
     plan = dataclasses.replace(stored, bases=bases, configs=_adopted(stored, request, places))
     for record in rewound:
-        wave, had = plan.wave_from[record.runs[0]], record.had()
-        earlier = {*waves[record.runs[0]].lengthened, had} - {0, plan.budget(record.runs[0])}
+        wave = waves[record.runs[0]]
+        earlier = {*wave.lengthened, record.had()} - {0, plan.budget(record.runs[0])}
         plan = plan.with_wave(wave._replace(lengthened=tuple(sorted(earlier))))
     plan, ids = plan.including(request.bases, request.configs, request.seeds)
     if any(len({*map(plan.lengthened, runs)}) > 1 for runs in ids):
@@ -100,17 +101,19 @@ def _places(stored: Sequence[Base], asked: Sequence[Base]) -> dict[int, int]:
 
 
 def _adopted(stored: Plan, request: Request, places: Mapping[int, int]) -> list[Config]:
-    """The stored configs. A swept object with no fingerprint takes that of its asked namesake."""
-    objects = {
-        (base, path, data["object"]): data
-        for base, own in request.configs
-        for path, data in (request.bases[base].settings | own if stored.swept else {}).items()
-        if isinstance(data, dict)
-    }
+    """The stored configs, with what formats 1 and 2 swept as it is written today."""
+    asked: dict[tuple, dict[str, Data]] = collections.defaultdict(dict)
+    for base, own in request.configs:
+        for path in stored.swept:
+            data = own.get(path, request.bases[base].settings.get(path))
+            asked[base, path][repr(data)] = data
 
-    def adopted(base: int, path: str, data: object) -> object:
-        bare = isinstance(data, dict) and "code" not in data and base in places
-        return objects.get((places[base], path, data["object"]), data) if bare else data  # type: ignore[index]
+    def adopted(base: int, path: str, data: Data) -> Data:
+        bare = isinstance(data, dict) and "code" not in data
+        if base not in places or not (bare or path == "env.map"):
+            return data
+        values, experiment = asked[places[base], path].values(), request.experiments[places[base]]
+        return renewed(path, data, values, experiment)
 
     return [Config(b, {p: adopted(b, p, d) for p, d in own.items()}) for b, own in stored.configs]
 

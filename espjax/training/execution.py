@@ -1,6 +1,7 @@
 """Carrying out a request: plan it, claim a shard of its folder, and train the waves."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from espjax.errors import InputError
 from espjax.store.folder import Folder, Shard
 from espjax.store.waves import WaveRecord
 from espjax.training.limits import checked_schedule
-from espjax.training.machine import Machine, versions
+from espjax.training.machine import Machine
 from espjax.training.progress import Progress
 from espjax.training.request import Request
 from espjax.training.schedule import Schedule
@@ -30,6 +31,8 @@ def execute(
     )
     if folder is None:
         return schedule, _train(schedule, None, options, threading.Event())
+    if schedule.is_met and not os.access(folder.path, os.W_OK):  # an archive, or a colleague's
+        return schedule, folder.waves()
     # The claim ends before a signal is passed on, so that a requeued job finds it free.
     with deferred_stop() as stop, contextlib.ExitStack() as claim:
         with folder.exclusive():
@@ -81,8 +84,8 @@ def _announcement(schedule: Schedule) -> str:
     if not count:
         return "Nothing is left for this process to train."
     line = f"Training {count:,} run{'s' * (count != 1)} on {schedule.machine}."
-    then, now = schedule.plan.versions, versions()
-    changed = [f"{name} {then[name]}" for name in now if then.get(name, now[name]) != now[name]]
+    then, now = schedule.plan.versions, schedule.versions
+    changed = [f"{name} {then[name]}" for name in now if then[name] != now[name]]
     if changed:
         line += f" This folder began with {', '.join(changed)}, whose results may differ."
     return line

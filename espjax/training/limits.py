@@ -1,9 +1,14 @@
 """Refusing a request that cannot fit, before anything is written."""
 
+import collections
 import random
 
+import numpy as np
+
 from espjax.errors import InputError
+from espjax.experiment import Experiment
 from espjax.store.folder import Folder, Shard
+from espjax.store.identity import Data
 from espjax.training import memory, programs
 from espjax.training.machine import Machine
 from espjax.training.progress import Progress
@@ -22,17 +27,23 @@ def checked_schedule(
     *,
     progress: bool = True,
     in_memory: bool = False,
+    roughly: bool = False,
 ) -> Schedule:
     """The schedule, or an `InputError` if a run or the results of all do not fit the machine.
 
-    `in_memory` says that the policies stay in the process.
+    `in_memory` says that the policies stay in the process. Of many programs, the likely largest
+    are checked first. With `roughly`, these alone are, and stand for the others.
     """
-    if progress and _has_many_programs(request):
-        Progress(0, shown=True).say(
+    stand_ins = {}
+    if _has_many_programs(request):
+        then = "The memory is that of the likely largest." if roughly else "Each is checked first."
+        Progress(0, shown=progress).say(
             f"These {len(request.resolved):,} settings differ in static values, and each needs "
-            "a program. Checking a program's memory takes up to a second, and compiling it several."
+            f"a program, which takes seconds to compile. {then}"
         )
-    schedule = Schedule(request, folder, machine, shard)  # its packing asks how many runs fit
+        largest = _likely_largest(request, machine)
+        stand_ins = largest if roughly else {}
+    schedule = Schedule(request, folder, machine, shard, stand_ins)  # which asks how many runs fit
     needed = 0
     for wave in schedule.unfinished:
         experiment = schedule.experiment_of(wave.runs[0])
@@ -49,6 +60,33 @@ def checked_schedule(
             f"number of runs{', or give `out`' * in_memory}."
         )
     return schedule
+
+
+def _likely_largest(request: Request, machine: Machine) -> dict[tuple[str, str], Experiment]:
+    """By algorithm and environment, the largest of those at an end of any swept setting's range."""
+    entries = collections.defaultdict(list)
+    for (base, own), experiment in zip(request.configs, request.resolved, strict=True):
+        sizes = {path: _size(data) for path, data in own.items()}
+        entries[request.bases[base][:2]].append((sizes, experiment))
+
+    def largest(own: list[tuple[dict[str, float], Experiment]]) -> Experiment:
+        own.sort(key=lambda entry: [*entry[0].values()], reverse=True)  # which settles the ties
+        ends = [
+            end(own, key=lambda entry: entry[0][path]) for path in own[0][0] for end in (min, max)
+        ]
+        experiments = [experiment for _, experiment in [own[0], *ends]]
+        for experiment in experiments:
+            memory.capacity(experiment, machine)
+        return max(experiments, key=lambda experiment: memory.run_bytes(experiment, machine))
+
+    return {pair: largest(own) for pair, own in entries.items()}
+
+
+def _size(data: Data) -> float:
+    """A guess at how large a value makes a run: a number itself, a list of layers its weights."""
+    if isinstance(data, list):
+        return float(np.square(data).sum())
+    return data if isinstance(data, int | float) else len(str(data))
 
 
 def _has_many_programs(request: Request) -> bool:

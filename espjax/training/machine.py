@@ -7,7 +7,7 @@ import itertools
 import os
 import platform
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 import jax
 import psutil
 
+from espjax.envs import suites
 from espjax.errors import InputError
 
 _PACKAGES = ("espjax", "jax", "jaxlib", "flax", "optax", "gymnax", "numpy")
@@ -119,6 +120,9 @@ def _left_by_ulimit() -> Iterator[int]:
                 yield max(0, limit - taken)
 
 
-def versions() -> dict[str, str]:
-    found = {name: importlib.metadata.version(name) for name in _PACKAGES}
+def versions(envs: Iterable[str] = ()) -> dict[str, str]:
+    """Those of Python and the packages that training uses, with the suites of these `envs`."""
+    named = {name.partition("/")[0] for name in envs}
+    used = [suite for suite in suites.EXAMPLES if suite in named and suites.is_installed(suite)]
+    found = {name: importlib.metadata.version(name) for name in (*_PACKAGES, *used)}
     return {"python": platform.python_version(), **found}

@@ -80,7 +80,23 @@ def signature(experiment: Experiment) -> tuple:
     leaves, structure = jax.tree.flatten(
         (Inputs(experiment.agent, experiment.env, 0), experiment.loop)
     )
-    return structure, tuple((array.shape, array.dtype) for array in map(as_array, leaves))
+    kinds = tuple((array.shape, array.dtype) for array in map(as_array, leaves))
+    return static_values(structure), structure, kinds
+
+
+def static_values(structure: Any) -> tuple:
+    """The plain ones of a tree, for a key. JAX's hash of a structure leaves them out."""
+    found, pending = [], [structure]
+    while pending:
+        node = pending.pop()
+        own = node.node_data()[1]
+        found += [value for value in own if _is_plain(value)] if type(own) is tuple else []
+        pending += (child for child in node.children() if child.node_data())
+    return tuple(found)
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) is tuple else type(value) in (int, float, str)
 
 
 def carry_shapes(experiment: Experiment) -> Carry:
@@ -128,7 +144,7 @@ def forget() -> None:
 
 
 def shapes(signature: tuple) -> tuple[Inputs, Loop]:
-    structure, kinds = signature
+    _, structure, kinds = signature
     return jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*kind) for kind in kinds])
 
 

@@ -10,14 +10,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from espjax.envs import grid_map
+from espjax.envs.grid_world import GridParams
 from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
 from espjax.settings import Rule
 from espjax.store.given import with_files_read
-from espjax.store.identity import Settings, differences, is_class, same
+from espjax.store.identity import X64, Settings, differences, is_class, same
 from espjax.store.plan import Base, Config
 from espjax.store.values import from_data, to_data
 from espjax.training.classes import class_data
+from espjax.training.programs import static_values
 
 MOST_RUNS = 1_000_000
 
@@ -66,7 +69,7 @@ class Request:
 
         def kind(base: int, experiment: Experiment) -> tuple:
             leaves, structure = jax.tree.flatten((experiment.agent, experiment.env))
-            return base, structure, *map(type, leaves), experiment.loop
+            return base, static_values(structure), structure, *map(type, leaves), experiment.loop
 
         numbers: dict[tuple, int] = {}
         kinds = map(kind, (base for base, _ in self.changes), self.resolved)
@@ -81,9 +84,9 @@ def check_size(settings: int, seeds: int) -> None:
 
 
 def settings_data(experiment: Experiment) -> Settings:
-    """An experiment's settings and classes, as a folder stores them."""
+    """An experiment's settings and classes, and JAX's mode, as a folder stores them."""
     data = {path: to_data(value) for path, value in experiment.settings.items()}
-    return data | class_data(experiment)
+    return data | class_data(experiment) | {X64: jax.enable_x64.value}
 
 
 def base_of(experiment: Experiment) -> Base:
@@ -98,7 +101,7 @@ def base_of(experiment: Experiment) -> Base:
 def default_settings(experiment: Experiment) -> dict[str, Any]:
     """A setting's default is how espjax behaved before it had that setting."""
     parts = {"agent": experiment.agent, "loop": experiment.loop, "env": experiment.env.params}
-    return {"env.sticky_actions": 0.0} | {  # the one setting that is no field
+    return {"env.sticky_actions": 0.0, X64: False} | {  # these two are no fields
         f"{part}.{name}": default
         for part, holder in parts.items()
         for name, default in _defaults(holder)
@@ -116,18 +119,21 @@ def _defaults(holder: Any) -> Iterator[tuple[str, Any]]:
 def restore(base: Experiment, stored: Mapping[str, Any], imports: Sequence[str] = ()) -> Experiment:
     """`base` with stored settings. The user's own objects come from it, or from `imports`.
 
-    They are refused if their code is not the one that was stored.
+    They are refused if their code is not the one that was stored. JAX's mode may differ, as agents
+    work in 32 bits in both.
     """
     at_hand, held = base.settings, settings_data(base)
     newer = {p: v for p, v in default_settings(base).items() if p in at_hand and p not in stored}
     changes = {p: value for p, value in newer.items() if held[p] != to_data(value)}
     for path, data in stored.items():
-        if not (is_class(path) or same(data, held.get(path))):
+        if not (is_class(path) or path == X64 or same(data, held.get(path))):
             changes[path] = from_data(path, data, at_hand.get(path), imports)
             held[path] = to_data(changes[path])
     objects = {path: data for path, data in stored.items() if isinstance(data, dict)}
     if lines := differences(objects, held):
         raise other_experiment(lines)
+    if "env.map" in changes and isinstance(base.env.params, GridParams):
+        changes["env.map"] = grid_map.as_stored(changes["env.map"])
     return base.set(changes)
 
 

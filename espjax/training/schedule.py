@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from espjax.experiment import Experiment
 from espjax.store import rewind
@@ -20,11 +20,18 @@ class Schedule:
     """Making one reads the folder and writes nothing. Any error in the request comes from here.
 
     Shards that run together agree in N, so one may change any wave but those of its peers.
+    In a preview, all runs of an algorithm on an environment may count as large as a `stand_ins`.
     """
 
     def __init__(
-        self, request: Request, folder: Folder | None, machine: Machine, shard: Shard
+        self,
+        request: Request,
+        folder: Folder | None,
+        machine: Machine,
+        shard: Shard,
+        stand_ins: Mapping[tuple[str, str], Experiment] | None = None,
     ) -> None:
+        self._stand_ins, self._capacities = stand_ins or {}, dict[int, int]()
         self._since = since = continued(folder, request)
         if edits.noticed():  # by the fingerprints that were just taken
             programs.forget()
@@ -32,8 +39,12 @@ class Schedule:
         afresh = {record.runs[0] for record in since.rewound if not record.had()}
         self.records = {r.runs[0]: r for r in since.records if r.runs[0] not in afresh}
         request, stored = since.request, since.stored
-        if not stored.runs:
-            self.plan = dataclasses.replace(self.plan, versions=versions(), device=str(machine))
+        self.versions = versions(experiment.env.name for experiment in request.experiments)
+        self.plan = dataclasses.replace(
+            self.plan,
+            versions=self.versions | stored.versions,
+            device=stored.device or str(machine),
+        )
         self.machine, self._shard, self._total = machine, str(shard), shard.total
         self._bases = {(e.name, e.env.name): e for e in request.experiments}
         configs = (self.plan.runs[runs[0]][0] for runs in self.ids)
@@ -49,6 +60,16 @@ class Schedule:
         others = {wave.runs[0] for wave in self.plan.waves if self._is_a_peers(wave)}
         self.finished = [self.records[first] for first in self._done - others]
 
+    @property
+    def is_met(self) -> bool:
+        """Whether the folder holds all that is asked for, under the names that are asked for."""
+
+        def outline(plan: Plan) -> tuple:
+            return [base[:2] for base in plan.bases], plan.ids
+
+        changes = self._since.replaces or outline(self.plan) != outline(self._since.stored)
+        return not (self.unfinished or changes)
+
     def store(self, folder: Folder) -> None:
         """Make this the folder's plan. Call it in an exclusive turn, with the shard claimed."""
         since = self._since
@@ -59,11 +80,7 @@ class Schedule:
             )
         for record in since.rewound:
             rewind.set_aside(folder, record, since.stored.budget(record.runs[0]))
-
-        def outline(plan: Plan) -> tuple:
-            return [base[:2] for base in plan.bases], plan.ids
-
-        if self.unfinished or since.replaces or outline(self.plan) != outline(since.stored):
+        if not self.is_met:
             folder.save_plan(self.plan)
         for first in self.records.keys() & {wave.runs[0] for wave in self.own}:
             rewind.bring_back(self.records[first], self.plan.budget(first))
@@ -76,6 +93,11 @@ class Schedule:
 
     def experiment_of(self, run: int) -> Experiment:
         return self.experiment(self.plan.runs[run][0])
+
+    def sized_as(self, run: int) -> Experiment:
+        """The experiment by whose memory a run is planned."""
+        experiment = self.experiment_of(run)
+        return self._stand_ins.get((experiment.name, experiment.env.name), experiment)
 
     def _is_a_peers(self, wave: Wave) -> bool:
         return wave.shard != self._shard and wave.shard.endswith(f"/{self._total}")
@@ -156,4 +178,6 @@ class Schedule:
         return packing.waves(groups, self.machine, shards, n)
 
     def _capacity(self, run: int) -> int:
-        return memory.capacity(self.experiment_of(run), self.machine)
+        if id(experiment := self.sized_as(run)) not in self._capacities:
+            self._capacities[id(experiment)] = memory.capacity(experiment, self.machine)
+        return self._capacities[id(experiment)]

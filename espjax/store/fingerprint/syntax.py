@@ -15,6 +15,7 @@ import dis
 import functools
 import itertools
 import linecache
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
@@ -25,7 +26,7 @@ _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 _IDLE_FIELDS = {"ctx", "kind", "annotation", "returns", "type_comment", "type_params", "simple"}
 _IDLE_STATEMENTS = ast.Pass | ast.Assert | ast.Global | ast.Nonlocal | ast.Import | ast.ImportFrom
-_IDLE_METHODS = {"print", "debug", "info", "warning", "warn"}
+_IDLE_METHOD = re.compile(r"print|debug|info|warn(ing)?|error|assert_\w+")
 _IDLE_OPERATIONS = {"NOP", "EXTENDED_ARG", "PUSH_NULL", "MAKE_CELL", "NOT_TAKEN"}
 _CHANGING_CALLS = {"append", "extend", "add", "update", "insert", "clear"}
 
@@ -194,7 +195,8 @@ class _Reader:
             holder = value.func.attr in _CHANGING_CALLS and self._reference(value.func.value)
             self.form.written |= {holder} if holder else set()
         called = value.func if isinstance(value, ast.Call) else None
-        says = getattr(called, "attr", "") in _IDLE_METHODS or getattr(called, "id", "") == "print"
+        method, name = getattr(called, "attr", ""), getattr(called, "id", "")
+        says = bool(_IDLE_METHOD.fullmatch(method)) or name == "print"
         return says or isinstance(value, ast.Constant) or isinstance(node, _IDLE_STATEMENTS)
 
     def _constant(self, value: Any) -> None:
