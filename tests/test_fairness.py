@@ -85,7 +85,7 @@ def test_lengthened_and_unbroken_runs_are_apart_everywhere(cli, capsys, tmp_path
         "dqn lengthened_from=500": 2,
         "dqn": 8,
     }
-    assert [row[2:4] for row in rows_of(ending(mixed, capsys))] == [["500", "5"], ["none", "7"]]
+    assert [row[2:4] for row in rows_of(ending(mixed, capsys))] == [["[500]", "5"], ["[]", "7"]]
     assert [row[-1] for row in rows_of(cli("status", mixed).text)] == ["2", "8"]
     # An old folder did not record it, but has the evaluations of both budgets.
     old = write(tmp_path / "old", seeds=[20], at=[125, 250, 375, 500, 750, 1000])

@@ -647,3 +647,11 @@ def test_an_old_folder_keeps_the_preset_of_its_time(tmp_path, retune, version, t
     for _ in "old format", "new format":
         kept = begin(tmp_path, today.set({"agent.huber": 2})).experiment(0)
         assert {path: kept.setting(path) for path in then} == then
+
+
+def test_an_old_folder_of_breakout_keeps_its_generic_features(tmp_path):
+    table = next(format2.presets("esp_dqn", "Breakout-MinAtar", "default"))
+    begin(tmp_path, presets.blank("esp_dqn", "Breakout-MinAtar").checked(table))
+    as_format_2(tmp_path)
+    kept = begin(tmp_path, espjax.preset("esp_dqn", "Breakout-MinAtar")).experiment(0)
+    assert kept.setting("env.features") == "generic"

@@ -177,5 +177,5 @@ def test_only_runs_that_kept_their_buffer_can_be_made_longer(experiment, unbroke
 
     assert steps == [600, 800] and runs[0].step == 800
     early = runs.curves[runs.curves["step"] <= 400].reset_index(drop=True)
-    pd.testing.assert_frame_equal(early, short)
+    pd.testing.assert_frame_equal(early.drop(columns="lengthened_from"), short)
     assert not list(tmp_path.rglob("checkpoint-*"))

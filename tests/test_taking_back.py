@@ -126,7 +126,7 @@ def test_lengthened_and_unbroken_runs_are_told_apart(tiny, finished, capsys):
 
     plan = Folder(finished).plan()
     assert [plan.lengthened(run) for run in runs.ids] == [(400,)] * 8 + [()] * 8
-    assert runs.final["lengthened_from"].tolist() == ["400"] * 8 + ["none"] * 8
+    assert runs.final["lengthened_from"].tolist() == ["[400]"] * 8 + ["[]"] * 8
     assert "keep the two apart" in capsys.readouterr().err
 
 

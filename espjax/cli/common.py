@@ -90,6 +90,6 @@ def note_untuned(experiments: Iterable["Experiment"], variant: str | None) -> No
     from espjax import presets
 
     for name, env in ((each.name, each.env.name) for each in experiments):
-        if variant is None and not presets.is_tuned(name, env):
+        if variant is None and ":" not in name and not presets.is_tuned(name, env):
             note = f"There is no tuned preset for {name} on {env}; using general defaults."
             print(note, file=sys.stderr)

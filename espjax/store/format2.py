@@ -34,7 +34,9 @@ def presets(algorithm: str, env: str, variant: str) -> Iterator[Settings]:
     file = importlib.resources.files(__package__) / "former_presets.json"
     name = algorithm.removesuffix("_selfplay").replace("dqn_full", "esp_dqn")
     for tables in json.loads(file.read_text("utf-8")).get(name, ()):
-        settings: Settings = {}
+        # Breakout had no features of its own, so the default set was the generic one.
+        generic = env == "Breakout-MinAtar" and name.startswith("esp_")
+        settings: Settings = {"env.features": "generic"} if generic else {}
         for title, table in tables.items():
             patterns, _, own = title.partition(":")
             matches = any(fnmatch.fnmatchcase(env, pattern) for pattern in patterns.split("|"))

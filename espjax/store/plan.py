@@ -14,7 +14,6 @@ from espjax.store import files, format1, format2
 from espjax.store.identity import X64, Data, Settings, differences, essence
 
 FORMAT = 3
-LENGTHENED = "lengthened_from"
 
 
 class Base(NamedTuple):
@@ -122,7 +121,7 @@ class Plan:
     @property
     def varied(self) -> list[str]:
         """The columns that tell apart the experiments of one algorithm on one environment."""
-        return self.swept + [LENGTHENED] * bool(self._lengthened)
+        return self.swept + ["lengthened_from"] * bool(self._lengthened)
 
     def describe(self, runs: Iterable[int]) -> pd.DataFrame:
         """A row per run: its id, algorithm, environment, seed and `varied` columns."""
@@ -131,9 +130,8 @@ class Plan:
             config, seed = self.runs[run]
             base, own = self.bases[self.configs[config].base], self.configs[config].settings
             swept = (own.get(path, base.settings.get(path)) for path in self.swept)
-            # A word, as `groupby` would drop the rows of an empty cell.
-            earlier = [",".join(map(str, self.lengthened(run))) or "none"] * bool(self._lengthened)
-            return [run, base.algorithm, base.env, seed, *map(_cell, swept), *earlier]
+            earlier = [list(self.lengthened(run))] if self._lengthened else []
+            return [run, base.algorithm, base.env, seed, *map(_cell, [*swept, *earlier])]
 
         return pd.DataFrame(
             map(row, runs), columns=["run", "algorithm", "env", "seed", *self.varied]
