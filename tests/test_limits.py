@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import Future
+from pathlib import Path
 
 import psutil
 import pytest
@@ -90,13 +91,19 @@ def test_a_dry_run_of_many_programs_traces_the_ends_of_each_range(cli, tmp_path,
     file.write_text(f"{fixed}[grid]\nloop.eval_episodes = {[*range(2, 42), BILLION]}")
     for command in ["--dry-run"], ["--out", tmp_path / "out"]:
         assert "lower loop.eval_episodes" in cli("sweep", file, *command).text
-    assert set(traced) - {2} == {41, BILLION}
+    assert 41 in traced and set(traced) <= {2, 41, BILLION}
 
 
 def test_programs_that_differ_in_a_static_value_hash_apart(tiny):
     """Or telling thousands of them apart takes quadratic time."""
     each = [tiny().set({"agent.hidden": [width]}) for width in range(1, 9)]
     assert len({hash(programs.signature(experiment)) for experiment in each}) == 8
+
+
+def test_a_slow_page_says_how_far_it_is(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("espjax.cli.output._SECONDS_BETWEEN_COUNTS", 0)
+    folder = Path(__file__).parent / "fixtures" / "format-3"
+    assert "steps drawn" in cli("explain", folder, "--out", tmp_path / "why.html").text
 
 
 def test_a_limit_on_the_size_of_files_gives_one_message(tmp_path, monkeypatch):

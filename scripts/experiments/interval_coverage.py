@@ -103,6 +103,9 @@ def main():
         "# Coverage of the 95% intervals\n\nPercent of simulations, from "
         f"`python scripts/experiments/interval_coverage.py`: {TRIALS:,} for each IQM and "
         f"{TRIALS // 2:,} for the others.\n\n{analysis.to_markdown(table)}\n"
+        "Where all seeds have one score, `low` and `high` are that score, which counts as a miss "
+        "here. With 70% at a ceiling, that is 17% of the samples of five and 6% of those of eight. "
+        "A report prints no interval for them.\n\n"
         "For scores of 0 or 1 the coverage is exact: a sum over every outcome, at each rate of "
         f"success from 0.5% to 99.5% in steps of 0.5%.\n\n{analysis.to_markdown(exact)}"
     )
