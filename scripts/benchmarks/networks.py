@@ -31,6 +31,7 @@ STACKS = [
     Use("tanh", (6, 64, 64, 3), 128),  # its PPO on Acrobot
     Use("relu", (400, 64, 64, 3), 128, binary=True),  # its DQN on Breakout
     Use("relu", (8, 32, 1), 128, of_inputs=True),  # a combiner
+    Use("relu", (4, 64, 64, 3), 64, layer_norm=True),  # PQN on CartPole
     Use("swish", (8, 128, 128, 45), 64),
     Use("relu", (8, 256, 256, 4), 128),
 ]

@@ -13,6 +13,7 @@ if it has no settings for the task. Rows already in the output are skipped.
 
 import collections
 import json
+import math
 import os
 import queue
 import shlex
@@ -54,8 +55,8 @@ def relay(process, lines):
     lines.put(None)
 
 
-def race(command, env, seeds, cpu_time):
-    """The first step at which the median has the score, or else the last step."""
+def race(command, env, seeds, cpu_time, patience):
+    """The first evaluation at which the median has the score, or else the last one."""
     began, lines, processes = time.perf_counter(), queue.Queue(), []
     for own in [[seed] for seed in seeds] if cpu_time else [seeds]:
         case = json.dumps({"env": env, "seeds": own, "episodes": EPISODES})
@@ -66,7 +67,7 @@ def race(command, env, seeds, cpu_time):
 
     evaluations, row = collections.defaultdict(list), {}
     for _ in processes:
-        while not row.get("reached") and (line := lines.get()):
+        while not (row and (row["reached"] or row["seconds"] > patience)) and (line := lines.get()):
             (found := evaluations[line[0]["step"]]).append((line[0]["score"], line[1]))
             if len(found) == len(seeds):
                 scores, used = zip(*found, strict=True)
@@ -94,6 +95,9 @@ def main():
         action="store_true",
         help="a process for each seed, all on one core, and the sum of their CPU seconds",
     )
+    parser.add_argument(
+        "--patience", type=float, default=math.inf, help="give up after about this many seconds"
+    )
     parser.add_argument("--out", type=Path, default=Path("results/seconds_to_score.csv"))
     options = parser.parse_args()
     speed.install_rejax(options.rejax)
@@ -108,7 +112,7 @@ def main():
                 if done or name not in (options.only or [name]):
                     continue
                 seeds = list(range(first, first + options.seeds))
-                if row := race(command, env, seeds, options.cpu_time):
+                if row := race(command, env, seeds, options.cpu_time, options.patience):
                     rows.append(key | row)
                     print(rows[-1], flush=True)
                     pd.DataFrame(rows).to_csv(options.out, index=False)

@@ -1,4 +1,19 @@
-"""What paper.py measures on a trained run. Each measure gives a list of table rows."""
+"""What paper.py measures on a trained run. Each measure gives a list of table rows.
+
+    return            The mean of the last evaluation's greedy episodes.
+    gvf_error         The authors' measure: the squared error of the taken action's GVFs against the
+                      discounted features to the end of the episode, averaged over features and
+                      steps, then over 100 greedy episodes. Cart Pole scores 99 steps. Lunar
+                      Lander's is in the units of the unweighted features.
+    constant_error    The same for the best constant of each feature.
+    audit_*           The scores of `espjax audit`, on 100 states with 8 rollouts.
+    gymnasium_return  The mean of 100 episodes of the unchanged policy in Gymnasium's lander.
+    wins_against_*    The share of 500 games won. A draw is no win.
+    msx_against_*     The median MSX size of the best action against the runner-up or the worst,
+                      over ten episodes at ε = 0.1.
+
+The authors' own Lunar Lander agent has a gymnasium_return of 259 and a gvf_error of 0.021.
+"""
 
 from typing import Any
 

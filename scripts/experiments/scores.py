@@ -18,6 +18,8 @@ from espjax.store.folder import Folder
 ROOT = Path(__file__).parents[2]
 GAMES = "Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"
 
+SLOW = "Asterix", "Seaquest"  # one needs a convolution, and the other's steps are dear
+
 
 class Row(NamedTuple):
     algorithm: str
@@ -45,16 +47,23 @@ ROWS = (
     Row("ppo", "CartPole-v1", 16, 50_000, 495),
     *deep_q("CartPole-v1", 8),
     *(Row(a, "CartPole-v1", 8) for a in ("ppo", "ppo_kl", "trpo", "reinforce", "actor_critic")),
+    Row("pqn", "CartPole-v1", 8),
+    Row("esp_pqn", "CartPole-v1", 8),
     *deep_q("Acrobot-v1", 16, 50_000, -77),
     Row("ppo", "Acrobot-v1", 16, 500_000, -74),
     *deep_q("Acrobot-v1", 8),
+    Row("pqn", "Acrobot-v1", 8),
+    Row("esp_pqn", "Acrobot-v1", 3),
+    Row("esp_pqn", "LunarLander-v3", 3),
     *deep_q("MountainCar-v0", 16, 60_000, -101),
     Row("ppo", "MountainCar-v0", 16, 500_000, -110),
     Row("ppo", "Pendulum-v1", 16, 50_000, -172),
-    *(Row(algorithm, "Pendulum-v1", 8) for algorithm in ("ppo", "trpo")),
+    *(Row(algorithm, "Pendulum-v1", 8) for algorithm in ("ppo", "trpo", "sac")),
+    *(Row(algorithm, "MemoryChain-bsuite", 8, 50_000) for algorithm in ("ppo_rnn", "ppo")),
     Row("ppo", "Breakout-MinAtar", 3, goal=40),
     *(Row("ppo", f"{game}-MinAtar", 1) for game in ("Freeway", "SpaceInvaders")),
-    *(Row("ppo", f"{game}-MinAtar", 1, 500_000) for game in ("Asterix", "Seaquest")),
+    *(Row("pqn", f"{game}-MinAtar", 1 if game in SLOW else 3) for game in GAMES),
+    Row("esp_pqn", "Breakout-MinAtar", 3),
     *(Row("dqn", f"{game}-MinAtar", 1) for game in GAMES),
     *(Row(a, "GridWorld-v0", 8) for a in ("q_learning", "sarsa", "monte_carlo", "esp_table")),
 )

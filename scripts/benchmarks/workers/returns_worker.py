@@ -14,7 +14,7 @@ with plain if case["network"] == "plain" else contextlib.nullcontext():
     runs = espjax.train(experiment, case["seeds"], progress=False)
 
 # The mean over a curve tells two ways of learning apart even where both end at the top score.
-curves = runs.curves.groupby("run")["eval_return"]
+curves = runs.curves.query("step > 0").groupby("run")["eval_return"]
 found = {"final": curves.last().tolist(), "mean": curves.mean().tolist()}
 networks = sorted({wave.network for wave in runs.plan.waves})
 print(json.dumps(found | {"networks": networks, "diverged": len(runs.diverged)}))
