@@ -57,6 +57,7 @@ WORK = {"dqn": DQN, "ppo": PPO}
 ESP = {"agent.combiner_hidden": [32]}
 STEPS = {"dqn": 30_720, "ppo": 51_200}  # at 16 seeds, on small observations
 ENVS = ["CartPole-v1", "Acrobot-v1", "Breakout-MinAtar"]
+COLOURS = {"espjax": "#0072B2", "rejax": "#E69F00", "PureJaxRL": "#999999"}
 # rejax, the gymnax that it needs, and those of their dependencies that espjax lacks.
 REJAX = "rejax==0.1.3 gymnax==0.0.9 distrax tfp-nightly"
 REJAX += " attrs cloudpickle decorator dm-tree gast six wrapt"
@@ -143,6 +144,20 @@ def measure(algorithm, env, seeds, peers, repeats):
     return race(key, {name: Worker(*entrant) for name, entrant in found.items()}, repeats)
 
 
+def plot(rows, path):
+    speeds = rows.pivot_table("steps_per_second", ["algorithm", "env", "seeds"], "library")
+    speeds = speeds.filter(items=COLOURS)
+    ratios = speeds.div(speeds.drop(columns="espjax").max(axis=1), axis=0).iloc[::-1, ::-1]
+    ratios.index = [f"{a.upper()}, {env}, {n} seed{'s' * (n > 1)}" for a, env, n in ratios.index]
+    axes = ratios.plot.barh(color=COLOURS, width=0.8, figsize=(7, 0.45 * len(ratios) + 1))
+    axes.bar_label(axes.containers[-1], fmt="%.1f×", padding=2, fontsize=8)
+    axes.axvline(2, color="black", linewidth=0.7, linestyle=":")
+    axes.set_xlabel("Steady steps per second, relative to the faster peer at its best")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(reverse=True, frameon=False, ncols=3, loc="lower left", bbox_to_anchor=(0, 1))
+    axes.figure.savefig(path, dpi=110, bbox_inches="tight")
+
+
 def peer_parser(description):
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawTextHelpFormatter
@@ -169,6 +184,7 @@ def main():
             print(pd.DataFrame(new).to_string(index=False), flush=True)
             rows += new
             pd.DataFrame(rows).to_csv(options.out, index=False)
+    plot(pd.DataFrame(rows), options.out.with_suffix(".png"))
 
 
 if __name__ == "__main__":
