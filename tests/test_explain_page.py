@@ -126,7 +126,7 @@ def test_an_observation_is_explained_alone(cli, folder):
         ("explain --seed 1", "2 runs have seed 1; pick one:\n  --run 1: esp_dqn"),
         ("explain --seed 7", "no seed 7, only 0, 1"),
         ("explain --run 9", "runs 0 to 3"),
-        ("explain --run 0", "diverged by step 200"),
+        ("explain --run 0", "diverged by step 100"),
         ("explain --step 7", "no policy at step 7"),
         ("explain --at 9999", "outside steps 0 to"),
         ("explain --preferred 1 --other 1", "the same action"),
