@@ -29,6 +29,16 @@ Measure = Callable[[espjax.Runs, int], measures.Rows]
 ROOT = Path(__file__).parents[2]
 ENVS = {"cart_pole": "CartPole-v1", "lunar_lander": "LunarLander-v3", "tug_of_war": "TugOfWar-v0"}
 SNAPSHOTS = 4
+# Cart Pole's preset is tuned for speed, which is too little training for the paper's indicators.
+LONGER = {
+    "agent.gvf_discount": 0.9,
+    "agent.learning_rate": 7e-3,
+    "agent.combiner_learning_rate": 2e-3,
+    "agent.target_period": 15,
+    "loop.steps": 160_000,
+    "loop.buffer_size": 100_000,
+    "loop.evaluations": 8,
+}
 
 
 class Study(NamedTuple):
@@ -65,6 +75,8 @@ STUDIES = (
 def train(study: Study, options: argparse.Namespace) -> None:
     variant = None if study.algorithm == "ppo" else options.variant  # the paper has no PPO
     env, changes = ENVS[study.domain], {"loop.snapshots": SNAPSHOTS}
+    if study.domain == "cart_pole" and study.algorithm != "dqn" and not variant:
+        changes |= LONGER
     experiment = espjax.preset(
         study.algorithm, env, variant=variant, features=study.features, changes=changes
     )

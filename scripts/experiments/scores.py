@@ -18,7 +18,7 @@ from espjax.store.folder import Folder
 ROOT = Path(__file__).parents[2]
 GAMES = "Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"
 
-SLOW = "Asterix", "Seaquest"  # one needs a convolution, and the other's steps are dear
+PQN_SEEDS = {"Breakout": 3, "Freeway": 2, "SpaceInvaders": 2}  # the others are slow on a CPU
 
 
 class Row(NamedTuple):
@@ -62,7 +62,7 @@ ROWS = (
     *(Row(algorithm, "MemoryChain-bsuite", 8, 50_000) for algorithm in ("ppo_rnn", "ppo")),
     Row("ppo", "Breakout-MinAtar", 3, goal=40),
     *(Row("ppo", f"{game}-MinAtar", 1) for game in ("Freeway", "SpaceInvaders")),
-    *(Row("pqn", f"{game}-MinAtar", 1 if game in SLOW else 3) for game in GAMES),
+    *(Row("pqn", f"{game}-MinAtar", PQN_SEEDS.get(game, 1)) for game in GAMES),
     Row("esp_pqn", "Breakout-MinAtar", 3),
     *(Row("dqn", f"{game}-MinAtar", 1) for game in GAMES),
     *(Row(a, "GridWorld-v0", 8) for a in ("q_learning", "sarsa", "monte_carlo", "esp_table")),
