@@ -31,7 +31,8 @@ ENVS = {"cart_pole": "CartPole-v1", "lunar_lander": "LunarLander-v3", "tug_of_wa
 SNAPSHOTS = 4
 # Cart Pole's preset is tuned for speed, which is too little training for the paper's indicators.
 LONGER = {
-    "agent.gvf_discount": 0.9,
+    "agent.level_weight": 0.01,
+    "agent.exploration_fraction": 0.2,
     "agent.learning_rate": 7e-3,
     "agent.combiner_learning_rate": 2e-3,
     "agent.target_period": 15,
