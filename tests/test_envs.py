@@ -113,3 +113,21 @@ def test_sticky_actions_repeat_the_last_one_taken_with_their_chance():
         plain.set({"env.sticky_actions": 2})
     with pytest.raises(InputError, match=r"env\.sticky_actions"):
         espjax.preset("dqn", "CartPole-v1").set({"env.sticky_actions": 0.1})
+
+
+def test_breakouts_features_agree_with_its_rewards_and_its_pictures():
+    env = Env.create("Breakout-MinAtar").set({"features": "rally"})
+    position, totals = env.reset(jax.random.key(0), 32), np.zeros(6)
+    for time, actions in enumerate(np.random.default_rng(0).integers(3, size=(80, 32))):
+        position, step = env.step(jax.random.key(time), position, actions)
+        features = np.asarray(step.features)
+        row, next_row = (
+            np.asarray(seen)[..., 1].any(axis=2).argmax(axis=1)  # of the ball
+            for seen in (step.observation, step.next_observation)
+        )
+        np.testing.assert_array_equal(features[:, :3].sum(axis=1), step.reward)
+        np.testing.assert_array_equal(features[:, 3], (row == 8) & (next_row == 8))
+        np.testing.assert_array_equal(features[:, 4], next_row == 9)
+        np.testing.assert_array_equal(features[:, 5], next_row == 0)
+        totals += features.sum(axis=0)
+    assert totals[2:5].all()
