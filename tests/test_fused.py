@@ -2,6 +2,7 @@
 
 import fnmatch
 import logging
+from unittest import mock
 
 import flax.traverse_util
 import jax
@@ -12,9 +13,10 @@ import pytest
 import espjax
 from espjax import presets
 from espjax.envs import registry
+from espjax.loops import Pace
 from espjax.networks import MLP, Network, fused
 from espjax.networks.fused import Use, comparison
-from espjax.training import kernel, programs
+from espjax.training import kernel, machine, programs
 
 
 def preset_experiments():
@@ -116,32 +118,73 @@ def test_a_trace_of_one_path_never_serves_the_other():
             assert ("dot_general" in str(apply.trace(params, inputs).jaxpr)) != enabled
 
 
+@pytest.fixture
+def on_hopper(monkeypatch):
+    """The CPU, posing as a card that has the kernel. Lowering the kernel for it fails."""
+    monkeypatch.setattr(fused, "runs_on", lambda device: True)
+    monkeypatch.setattr(kernel, "_errors", {})
+    with jax.default_matmul_precision(None):
+        yield jax.devices("cpu")[0]
+
+
 @pytest.mark.parametrize("layer_norm", [False, True])
-def test_the_check_finds_the_stacks_of_an_update(tiny, layer_norm):
+def test_a_program_names_the_kernels_that_it_calls(tiny, layer_norm, monkeypatch):
     changes = {"loop.batch_size": 32, "agent.dueling": False, "agent.layer_norm": layer_norm}
-    experiment, forward = (
-        tiny("dqn").set(changes),
-        Use("relu", (4, 16, 2), 32, layer_norm=layer_norm),
-    )
-    assert kernel.uses(programs.signature(experiment)) == {forward, forward._replace(backward=True)}
+    monkeypatch.setattr(jax.stages.Traced, "lower", lambda traced: mock.Mock())
+    experiment = tiny("dqn").set(changes | {"agent.hidden": (17,)})
+    found = programs.compiled(experiment, 2, jax.devices()[0], True, Pace(True, 4)).kernels
+    forward = Use("relu", (4, 17, 2), 32, layer_norm=layer_norm)
+    assert found == {forward, forward._replace(backward=True)}
+
+
+@pytest.mark.parametrize("algorithm", ["esp_dqn", "dqn", "ppo"])
+def test_only_a_large_wave_pays_for_the_kernel(algorithm, on_hopper, monkeypatch):
+    use, experiment = Use("relu", (4, 64, 2), 64), espjax.preset(algorithm, "CartPole-v1")
+    monkeypatch.setattr(programs, "compiled", built := mock.Mock())
+    built.return_value.kernels = frozenset([use])
+    monkeypatch.setattr(comparison, "errors", lambda uses, device: {use: 1e-5})
+    assert kernel.choose(experiment, 8, on_hopper, Pace()) == "plain"
+    assert not built.called
+    assert kernel.choose(experiment, 1024, on_hopper, Pace()) == "fused"
+    assert kernel.choose(experiment, 8, on_hopper, Pace(), begun=True) == "fused"
+
+
+def test_a_card_is_checked_once_for_each_kernel_and_set_of_versions(
+    on_hopper, tmp_path, monkeypatch
+):
+    def errors_in_a_new_process(*uses):
+        kernel._errors.clear()
+        return kernel.checked_errors(frozenset(uses), on_hopper)
+
+    def measure(uses, device):
+        measured.extend(uses)
+        return {use: use.batch / 1e6 for use in uses}
+
+    measured, one, other = [], Use("relu", (4, 8, 2), 32), Use("relu", (4, 8, 2), 64)
+    monkeypatch.setattr(comparison, "errors", measure)
+    monkeypatch.setattr(kernel, "_record", lambda name: tmp_path / "checks" / name)
+    assert errors_in_a_new_process(one) == {one: 32e-6}
+    assert errors_in_a_new_process(one, other) == {one: 32e-6, other: 64e-6}
+    assert measured == [one, other]
+    for record in tmp_path.glob("checks/*"):
+        record.write_text(record.read_text()[:-3])
+    assert errors_in_a_new_process(one) == {one: 32e-6}
+    monkeypatch.setattr(machine, "versions", lambda: {"jax": "99"})
+    errors_in_a_new_process(one)
+    assert measured == [one, other, one, one]
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "changes", "reason"),
-    [
-        ("trpo", {"loop.rollout_length": 25}, "cannot serve"),
-        ("dqn", {"loop.batch_size": 32}, "failed"),
-    ],
+    ("algorithm", "changes"),
+    [("trpo", {"loop.rollout_length": 25}), ("dqn", {"loop.batch_size": 32})],
 )
-def test_a_run_takes_the_plain_path_if_the_kernel_cannot_be_had(
-    algorithm, changes, reason, tiny, monkeypatch, caplog
+def test_a_kernel_that_fails_to_lower_gives_a_warning_and_the_plain_path(
+    algorithm, changes, tiny, on_hopper, caplog
 ):
-    experiment, cpu = tiny(algorithm).set(changes), jax.devices("cpu")[0]
-    assert kernel.choose(experiment, cpu) == "plain"
-    monkeypatch.setattr(fused, "runs_on", lambda device: True)  # where it cannot compile
-    with jax.default_matmul_precision(None), caplog.at_level(logging.INFO, "espjax"):
-        assert kernel.choose(experiment, cpu) == "plain"
-    assert reason in caplog.text
+    with caplog.at_level(logging.WARNING, "espjax"):
+        path = kernel.choose(tiny(algorithm).set(changes), 2, on_hopper, Pace(), begun=True)
+    assert path == "plain"
+    assert "the fused kernel failed" in caplog.text
 
 
 @pytest.mark.parametrize("strides", [(), (2,), (3, 2)])

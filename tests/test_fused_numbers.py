@@ -15,9 +15,10 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from espjax.loops import Pace
 from espjax.networks import MLP, fused
 from espjax.networks.fused import Use, comparison, kernels, memory
-from espjax.training import kernel
+from espjax.training import kernel, programs
 
 ON_HOPPER = fused.runs_on(jax.devices()[0])
 pytestmark = pytest.mark.skipif(
@@ -206,13 +207,13 @@ def test_a_run_gets_the_kernel_only_if_it_agrees_with_the_plain_network(tiny, mo
     device = jax.devices()[0] if ON_HOPPER else jax.devices("cpu")[0]
     use = Use("relu", (4, 16, 2), 32, backward=True, layer_norm=True)
     monkeypatch.setattr(fused, "runs_on", lambda device: True)
-    monkeypatch.setattr(kernel, "uses", lambda signature: frozenset([use]))
+    monkeypatch.setattr(programs, "compiled", lambda *_: mock.Mock(kernels=frozenset([use])))
+    monkeypatch.setattr(kernel, "_record", lambda name: None)
 
     def choice():
-        for cached in kernel._passes, kernel._agrees:
-            cached.cache_clear()
+        monkeypatch.setattr(kernel, "_errors", {})
         with jax.default_matmul_precision(None), caplog.at_level(logging.WARNING):
-            return kernel.choose(tiny(), device)
+            return kernel.choose(tiny(), 1, device, Pace(), begun=True)
 
     assert choice() == "fused"
     right = kernels.backward

@@ -3,6 +3,7 @@
 Each takes the experiments and seeds of its runs, stacked, and maps over them on one device.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from espjax.envs import stepping
 from espjax.experiment import Experiment
 from espjax.garbage import uncollected
 from espjax.loops import Carry, Loop, Pace
-from espjax.networks.fused import using_kernel
+from espjax.networks.fused import Use, recording
 from espjax.training.machine import cores
 from espjax.types import Info, PyTree
 
@@ -42,6 +43,7 @@ class Programs(NamedTuple):
     advance: Future[jax.stages.Compiled]
     evaluate: Future[jax.stages.Compiled]
     carry: Carry  # its shapes
+    kernels: frozenset[Use]  # the fused kernels that `advance` calls
 
 
 def start(inputs: Inputs, loop: Loop) -> Carry:
@@ -201,11 +203,11 @@ def _compiled(
             traced.lower().compile, _CPU_OPTIONS | cpu_options if is_cpu else options
         )
 
-    with using_kernel(fused):
+    with recording() if fused else contextlib.nullcontext(()) as kernels:
         advancing = compiling(
             _traced_advance, (carry, inputs), (loop, _ITERATION, _ITERATION, pace)
         )
     starting = compiling(_start_in_turn if is_cpu else _traced_start, (inputs,), (loop,), **_BRIEF)
     evaluating = compiling(_traced_evaluate, (carry, inputs), (loop, _ITERATION), **_BRIEF)
     pool.shutdown(wait=False)
-    return Programs(starting, advancing, evaluating, carry)
+    return Programs(starting, advancing, evaluating, carry, frozenset(kernels))

@@ -23,7 +23,7 @@ from espjax.store import ownership
 from espjax.store.folder import Folder
 from espjax.store.plan import Wave
 from espjax.store.waves import WaveRecord
-from espjax.training import kernel
+from espjax.training import kernel, programs
 from espjax.training.progress import Progress
 from espjax.training.schedule import Schedule
 from espjax.training.wave import LiveWave
@@ -206,7 +206,9 @@ class Trainer:
         begun = wave.runs[0] in self.schedule.records
         if begun and wave.network != "fused":
             return wave
-        network: str = kernel.choose(self.schedule.experiment_of(wave.runs[0]), device)
+        experiments = [self.schedule.experiment_of(run) for run in wave.runs]
+        pace = programs.pace_of(experiments, device.platform)
+        network: str = kernel.choose(experiments[0], wave.width, device, pace, begun)
         if network == wave.network:
             return wave
         if begun:

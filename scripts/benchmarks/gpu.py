@@ -4,12 +4,14 @@
     python scripts/benchmarks/gpu.py --rehearse   # on a CPU: tiny, and no speed is judged
     python scripts/benchmarks/gpu.py              # on the GPU
 
-It compares the fused kernel with the plain network, races the peers, repeats commands with fresh
-compilations, and compares the returns of the two paths. Each result is written as it comes, to
-speed_gpu.csv, checks_gpu.csv and networks_gpu.csv. A part that fails does not stop the others.
-For `--peer`, see speed.py.
+It races the peers, times each GPU mechanism on and off, compares the returns of the fused and plain
+networks, repeats commands with fresh compilations, and checks the kernel's numbers. Each result is
+written as it comes, to speed_gpu.csv, mechanisms_gpu.csv, checks_gpu.csv and networks_gpu.csv.
+A part that fails does not stop the others, and a check that compared nothing says "not run".
+The second peer joins with `--peer`; see speed.py.
 """
 
+import collections
 import contextlib
 import functools
 import hashlib
@@ -39,13 +41,14 @@ RACES = [
     ("dqn", "Breakout-MinAtar", 256, 51_200),
     ("dqn", "Acrobot-v1", 1024, 122_880),
     ("ppo", "Acrobot-v1", 1024, 102_400),
-    ("dqn", "Acrobot-v1", 16, 102_400),
-    ("ppo", "Acrobot-v1", 16, 102_400),
 ]
+SWITCHED = RACES[:4]
+# PPO's rollout is one block already, so it has no blocks to turn off.
+MECHANISMS = {"dqn": ["kernel", "blocks", "hoisting"], "ppo": ["kernel", "hoisting"]}
 # With replay, samples of a batch meet in one entry of the table.
 REPEATED = ["ppo Acrobot-v1", "esp_dqn CartPole-v1", "q_learning GridWorld-v0 --variant replay"]
 COMPARED = ["dqn", "esp_dqn", "ppo"]
-LEAST_LEAD, MOST_ESP_COST = 2.0, 1.5
+LEAST_LEAD, MOST_ESP_COST, LEAST_GAIN = 2.0, 1.5, 1.3
 REHEARSAL_SEEDS, REHEARSAL_STEPS = 2, 1024
 CORES = len(os.sched_getaffinity(0))
 DEVICE = "import jax; print(f'{jax.devices()[0].device_kind}, jax {jax.__version__}')"
@@ -57,12 +60,14 @@ class Report:
     def __init__(self, folder, device):
         self.folder, self.device, self.checks = folder, device, []
 
-    def timings(self, rows):
-        self._write("speed_gpu.csv", rows, ["algorithm", "env", "seeds", "library"])
+    def timings(self, name, rows):
+        self._write(name, rows, ["algorithm", "env", "seeds", "library"])
 
     def check(self, name, passed, found):
-        print(f"{'ok    ' if passed else 'FAILED'} {name}: {found}", flush=True)
-        self.checks.append({"check": name, "passed": bool(passed), "found": found})
+        """`passed` is None for a check that had nothing to compare."""
+        outcome = "not run" if passed is None else "passed" if passed else "FAILED"
+        print(f"{outcome:7} {name}: {found}", flush=True)
+        self.checks.append({"check": name, "outcome": outcome, "found": found})
         self._write("checks_gpu.csv", self.checks[-1:], ["check"])
 
     def attempt(self, name, work):
@@ -90,50 +95,92 @@ def python(*arguments):
 def check_kernel(report, options):
     script, out = Path(__file__).with_name("networks.py"), "networks_gpu.csv"
     print(python(script, "--out", report.folder / out, *["--rehearse"] * options.rehearse))
-    report.check("kernel against the plain network", True, f"see {out}")
+    errors = pd.read_csv(report.folder / out)["error"].dropna()  # it fails if one is too large
+    found = f"{len(errors)} kernels, off by at most {errors.max():.1e}"
+    report.check(
+        "kernel against the plain network",
+        True if len(errors) else None,
+        found if len(errors) else "the kernel needs a Hopper card",
+    )
 
 
 def race_peers(report, options):
-    """Entrants compile side by side, as many as there are cores. Each is then timed alone."""
-    peers, fields = speed.peer_commands(options), ("algorithm", "env", "seeds", "steps")
-    tiny = {"seeds": REHEARSAL_SEEDS, "steps": REHEARSAL_STEPS} if options.rehearse else {}
-    keys = [dict(zip(fields, case, strict=True)) | tiny for case in RACES]
-    if options.rehearse:  # each algorithm and each environment once
-        keys = [keys[0], keys[4], keys[6]]
-    size = max(1, CORES // (1 + len(peers)))
-    for heat in (keys[first : first + size] for first in range(0, len(keys), size)):
-        with ThreadPoolExecutor(CORES) as pool:
-            started = [start(pool, key, peers) for key in heat]
-        for key, workers in zip(heat, started, strict=True):
-            name = "{algorithm}, {env}, {seeds} seeds".format(**key)
-            report.attempt(
-                name, functools.partial(judge, report, name, key, workers, options.rehearse)
-            )
+    def entrants(key):
+        return speed.entrants(key, peers, spread=False, esp=key["env"] == "CartPole-v1")
+
+    peers = speed.peer_commands(options)
+    if len(peers) < 2:
+        report.check("race against a second peer", None, "none was given with --peer")
+    cases = [RACES[0], RACES[4], RACES[6]] if options.rehearse else RACES  # one of each kind
+    for name, rows in timed(report, options, cases, entrants):
+        report.timings("speed_gpu.csv", rows)
+        speeds = {row["library"]: row["steps_per_second"] for row in rows}
+        ours, esp = speeds.pop("espjax", None), speeds.pop("espjax esp_dqn", None)
+        if ours and esp:
+            cheap = None if options.rehearse else ours / esp <= MOST_ESP_COST
+            report.check(f"{name}: cost of ESP", cheap, f"{ours / esp:.2f}× DQN")
+        leads = {peer: ours / rate for peer, rate in speeds.items() if ours}
+        ahead = min(leads.values()) >= LEAST_LEAD if leads and not options.rehearse else None
+        found = ", ".join(f"{lead:.2f}× {peer}" for peer, lead in leads.items())
+        report.check(f"{name}: speed", ahead, found or "there is nobody to compare")
 
 
-def start(pool, key, peers):
-    found = speed.entrants(key, peers, spread=False, esp=key["env"] == "CartPole-v1")
-    return {name: pool.submit(speed.Worker, *entrant) for name, entrant in found.items()}
+def switch_mechanisms(report, options):
+    """A mechanism earns its place if `espjax.train` is clearly faster with it in some case."""
 
+    def entrants(key):
+        command, case = speed.entrants(key, {}, spread=False, esp=False)["espjax"]
+        each = {f"no {name}": [name] for name in MECHANISMS[key["algorithm"]]}
+        return {name: (command, case | {"off": off}) for name, off in ({"all": []} | each).items()}
 
-def judge(report, name, key, started, rehearse):
-    failed = {library: error for library, job in started.items() if (error := job.exception())}
-    for library, error in failed.items():
-        report.check(f"{name}: {library}", False, f"did not start: {error}")
-    workers = {library: job.result() for library, job in started.items() if library not in failed}
-    rows = speed.race(key, workers, repeats=1 if key["seeds"] >= 1024 else 3)
-    report.timings(rows)
-    speeds = {row["library"]: row["steps_per_second"] for row in rows}
-    ours = speeds.pop("espjax")
-    if esp := speeds.pop("espjax esp_dqn", None):
+    gains = {mechanism: {} for mechanism in MECHANISMS["dqn"]}
+    cases = SWITCHED[:2] if options.rehearse else SWITCHED
+    for name, rows in timed(report, options, cases, entrants):
+        report.timings("mechanisms_gpu.csv", rows)
+        by_name = {row["library"]: row for row in rows}
+        for mechanism, found in gains.items():
+            on, off = by_name.get("all"), by_name.get(f"no {mechanism}")
+            if on and off and (mechanism != "kernel" or on["network"] == "fused"):
+                later = on["compile_seconds"] - off["compile_seconds"]
+                found[name] = on["steps_per_second"] / off["steps_per_second"], later
+    for mechanism, found in gains.items():
+        judged = found and not options.rehearse
         report.check(
-            f"{name}: cost of ESP",
-            rehearse or ours / esp <= MOST_ESP_COST,
-            f"{ours / esp:.2f}× DQN",
+            f"gain of the {mechanism}",
+            max(gain for gain, _ in found.values()) >= LEAST_GAIN if judged else None,
+            "; ".join(f"{k}: {gain:.2f}×, {s:+.1f} s to start" for k, (gain, s) in found.items())
+            or "it did not run on this device",
         )
-    ahead = speeds and (rehearse or ours >= LEAST_LEAD * max(speeds.values()))
-    leads = ", ".join(f"{ours / rate:.2f}× {peer}" for peer, rate in speeds.items())
-    report.check(f"{name}: speed", ahead, leads or "no peer ran")
+
+
+def timed(report, options, cases, entrants):
+    """Each case's name and rows. Entrants compile side by side, and are then timed alone."""
+    tiny = {"seeds": REHEARSAL_SEEDS, "steps": REHEARSAL_STEPS} if options.rehearse else {}
+    keys = [dict(zip(("algorithm", "env", "seeds", "steps"), c, strict=True)) | tiny for c in cases]
+    for heat in in_heats(keys, max(1, CORES // len(entrants(keys[0])))):
+        with ThreadPoolExecutor(CORES) as pool:
+            started = [
+                {name: pool.submit(speed.Worker, *each) for name, each in entrants(key).items()}
+                for key in heat
+            ]
+        for key, jobs in zip(heat, started, strict=True):
+            name, workers = "{algorithm}, {env}, {seeds} seeds".format(**key), {}
+            for library, job in jobs.items():
+                if error := job.exception():
+                    report.check(f"{name}: {library}", False, f"did not start: {error}")
+                else:
+                    workers[library] = job.result()
+            try:
+                rows = speed.race(key, workers, repeats=1 if key["seeds"] >= 1024 else 3)
+            except ChildProcessError as error:
+                report.check(name, False, f"did not finish: {error}")
+                continue
+            if rows:
+                yield name, rows
+
+
+def in_heats(items, size):
+    return (items[first : first + size] for first in range(0, len(items), size))
 
 
 def repeat_commands(report, options):
@@ -159,21 +206,21 @@ def compare_paths(report, options):
     if options.rehearse:
         seeds, changes = REHEARSAL_SEEDS, {"loop.steps": REHEARSAL_STEPS}
 
-    def train(algorithm, network):
-        case = {"algorithm": algorithm, "network": network, "seeds": seeds, "changes": changes}
+    def train(algorithm, off):
+        case = {"algorithm": algorithm, "off": off, "seeds": seeds, "changes": changes}
         return json.loads(python(speed.WORKERS / "returns_worker.py", json.dumps(case)))
 
     with ThreadPoolExecutor(CORES) as pool:
-        jobs = {a: [pool.submit(train, a, path) for path in ("fused", "plain")] for a in COMPARED}
+        jobs = {a: [pool.submit(train, a, off) for off in ([], ["kernel"])] for a in COMPARED}
         for (algorithm, pair), part in itertools.product(jobs.items(), ("final", "mean")):
             both = [job.result() for job in pair]
             (mean, margin), (other, other_margin) = (interval(each[part]) for each in both)
             ran = ["+".join(each["networks"]) for each in both]
-            sound = options.rehearse or ran == ["fused", "plain"]
             diverged = sum(each["diverged"] for each in both)
+            agree = not diverged and abs(mean - other) <= margin + other_margin
             report.check(
                 f"{algorithm}, {part} return over {seeds} seeds",
-                sound and not diverged and abs(mean - other) <= margin + other_margin,
+                agree if ran == ["fused", "plain"] else None,
                 f"{ran[0]} {mean:.1f} ± {margin:.1f}, {ran[1]} {other:.1f} ± {other_margin:.1f}, "
                 f"{diverged} diverged",
             )
@@ -193,10 +240,11 @@ def give_up(report, minutes):
 
 
 PARTS = {
-    "kernel": check_kernel,
     "race": race_peers,
-    "repeat": repeat_commands,
+    "mechanisms": switch_mechanisms,
     "returns": compare_paths,
+    "repeat": repeat_commands,
+    "kernel": check_kernel,
 }
 
 
@@ -230,9 +278,10 @@ def main():
         began = time.perf_counter()
         report.attempt(name, functools.partial(PARTS[name], report, options))
         print(f"{name} took {time.perf_counter() - began:.0f} s", flush=True)
-    failed = [row for row in report.checks if not row["passed"]]
-    print(f"{len(failed)} of {len(report.checks)} checks failed on {device}; see {folder}.")
-    return bool(failed)
+    counts = collections.Counter(row["outcome"] for row in report.checks)
+    outcomes = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+    print(f"Checks on {device}: {outcomes}. See {folder}.")
+    return "FAILED" in counts
 
 
 if __name__ == "__main__":

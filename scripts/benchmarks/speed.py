@@ -98,6 +98,7 @@ class Worker:
             "process_seconds": round(self.whole, 1),
             "peak_mib": usage.ru_maxrss // 1024,
             "final_return": round(self.first["return"], 1),
+            "network": self.first.get("network"),
         }
 
 

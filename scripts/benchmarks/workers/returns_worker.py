@@ -1,17 +1,16 @@
 """Print the returns of a preset, with the fused kernel or without; see ../gpu.py."""
 
-import contextlib
 import json
 import sys
-from unittest import mock
+
+import switches
 
 import espjax
 
 case = json.loads(sys.argv[1])
-plain = mock.patch("espjax.training.kernel.choose", return_value="plain")
-with plain if case["network"] == "plain" else contextlib.nullcontext():
-    experiment = espjax.preset(case["algorithm"], "CartPole-v1", changes=case["changes"])
-    runs = espjax.train(experiment, case["seeds"], progress=False)
+switches.all_on_but(case["off"])
+experiment = espjax.preset(case["algorithm"], "CartPole-v1", changes=case["changes"])
+runs = espjax.train(experiment, case["seeds"], progress=False)
 
 # The mean over a curve tells two ways of learning apart even where both end at the top score.
 curves = runs.curves.query("step > 0").groupby("run")["eval_return"]
