@@ -6,27 +6,27 @@ Names are imported on first use, so importing espjax neither loads JAX nor start
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from espjax.garbage import uncollected
+from espjax._jax.garbage import uncollected
 
 if TYPE_CHECKING:
     from espjax import agents as agents
     from espjax import envs as envs
     from espjax import loops as loops
     from espjax import ops as ops
-    from espjax.analysis.evaluation import evaluate as evaluate
-    from espjax.analysis.policies import from_policy as from_policy
-    from espjax.analysis.standalone import export as export
     from espjax.api import load as load
     from espjax.api import train as train
     from espjax.errors import EspjaxError as EspjaxError
     from espjax.experiment import Experiment as Experiment
     from espjax.explanations.audit import audit as audit
     from espjax.explanations.decision import explain as explain
+    from espjax.inputs.policies import stored_policies as stored_policies
+    from espjax.policies.evaluation import evaluate as evaluate
+    from espjax.policies.export import export as export
+    from espjax.policies.function import from_policy as from_policy
     from espjax.presets import preset as preset
     from espjax.runs import Run as Run
     from espjax.runs import Runs as Runs
     from espjax.settings import setting as setting
-    from espjax.store.policies import stored_policies as stored_policies
     from espjax.sweeps.api import sweep as sweep
     from espjax.tuning.api import tune as tune
     from espjax.types import FeatureSpec as FeatureSpec
@@ -53,10 +53,10 @@ _HOMES = {
     "Experiment": "experiment",
     "audit": "explanations.audit",
     "explain": "explanations.decision",
-    "evaluate": "analysis.evaluation",
-    "export": "analysis.standalone",
-    "stored_policies": "store.policies",
-    "from_policy": "analysis.policies",
+    "evaluate": "policies.evaluation",
+    "export": "policies.export",
+    "stored_policies": "inputs.policies",
+    "from_policy": "policies.function",
     "sweep": "sweeps.api",
     "tune": "tuning.api",
     "preset": "presets",

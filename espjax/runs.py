@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import pandas as pd
 
 from espjax import repeatable
+from espjax._jax.bit_width import in_32_bits
+from espjax._jax.keys import Stream, key_for, stream_key
 from espjax.agents import Explainable, HasQValues
 from espjax.agents.base import over_batch
 from espjax.envs import Env
 from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
-from espjax.keys import Stream, key_for, stream_key
-from espjax.ops.bit_width import in_32_bits
 from espjax.store import folder
 from espjax.store.checkpoints import Arrays
 from espjax.store.plan import Plan

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from espjax import rollout
+from espjax._jax.keys import Stream, stream_key
 from espjax.agents import Agent
 from espjax.envs import Env
 from espjax.envs.tug_of_war import opponents
 from espjax.errors import InputError
 from espjax.experiment import Experiment, classes
-from espjax.goals.self_play import SUFFIX, added_to, as_member, check_game, stack, with_pool
-from espjax.keys import Stream, stream_key
+from espjax.goals.self_play import SUFFIX, as_member, check_game, stack, with_pool
 from espjax.runs import Run
 from espjax.settings import Rule
 
@@ -33,7 +33,7 @@ def against_itself(experiment: Experiment) -> Experiment:
     Returns:
         The same against its earlier selves, with `loop.pool_size` and `loop.promote_at`.
     """
-    loop = added_to(experiment.loop)
+    loop = experiment.loop.with_self_play()
     name, made_of = experiment.name + SUFFIX, classes(experiment.agent, loop)
     return experiment.replace(loop=loop, algorithm=name, made_of=made_of).checked()
 

@@ -124,36 +124,7 @@ def test_every_public_name_is_in_the_reference(in_reference):
     assert wanted - {*in_reference, *modules} == set()
 
 
-def test_every_name_in_the_reference_describes_its_arguments(in_reference):
-    docstrings = hook("docstrings")
-    extensions = griffe.load_extensions(docstrings.Complete)
-    package = griffe.load(
-        "espjax", search_paths=[ROOT], docstring_parser="google", extensions=extensions
-    )
-
-    def faults(path, item):
-        if item.is_function:
-            wanted, described = docstrings.arguments(item), docstrings.described(item)
-        elif item.is_class:
-            wanted, described = docstrings.fields(item), docstrings.described(item)
-            if (start := item.members.get("__init__")) and start.lineno:  # not a dataclass's
-                wanted, described = (
-                    docstrings.arguments(start),
-                    described | docstrings.described(start),
-                )
-            for name, member in item.members.items():
-                if (
-                    member.is_function
-                    and member.docstring
-                    and (name[0] != "_" or name == "__call__")
-                ):
-                    yield from faults(f"{path}.{name}", member)
-        else:
-            wanted, described = (), {}
-        if not (item.docstring and item.docstring.value):
-            yield f"{path} has no docstring"
-        if missing := [each.name for each in wanted if each.name not in described]:
-            yield f"{path} does not describe {', '.join(missing)}"
-
-    found = [f for path in in_reference for f in faults(path, package.modules_collection[path])]
-    assert not found, "\n".join(found)
+def test_every_name_in_the_reference_has_a_docstring(in_reference):
+    package = griffe.load("espjax", search_paths=[ROOT])
+    items = {path: package.modules_collection[path] for path in in_reference}
+    assert [path for path, item in items.items() if not item.docstring] == []

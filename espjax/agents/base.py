@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from espjax import ops, settings
+from espjax._jax.keys import is_ours, key_for
 from espjax.errors import InputError
-from espjax.keys import is_ours, key_for
 from espjax.settings import LARGEST_INT, setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from espjax import ops
+from espjax._jax.bit_width import in_32_bits
 from espjax.agents.esp import PredictsFeatures
 from espjax.agents.tabular import TableState, Tabular, report, state_indices
 from espjax.errors import InputError
-from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, Scalar, Spec, Transition
 

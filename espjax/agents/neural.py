@@ -12,14 +12,14 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from espjax import ops
+from espjax._jax.batches import pack, unpack
+from espjax._jax.bit_width import in_32_bits
+from espjax._jax.keys import key_for
 from espjax.agents.base import Agent, AgentState, Layout, over_batch
 from espjax.agents.value_based import ValueBased
 from espjax.errors import InputError
-from espjax.keys import key_for
 from espjax.networks import ACTIVATIONS, Network, own
 from espjax.networks.q import legal_values
-from espjax.ops.batches import pack, unpack
-from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 

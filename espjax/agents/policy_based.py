@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from espjax import ops
+from espjax._jax.bit_width import in_32_bits
 from espjax.agents.base import Layout, over_batch
 from espjax.agents.neural import NeuralAgent, NeuralState, flatten
 from espjax.networks import ACTIVATIONS, Network, apply, own, scales
-from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import PyTree, Scalar, Spec, Transition
 

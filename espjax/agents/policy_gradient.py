@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from espjax import ops
+from espjax._jax.bit_width import in_32_bits
 from espjax.agents.base import Layout
 from espjax.agents.neural import flatten
 from espjax.agents.policy_based import PolicyBased, PolicyState
-from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 

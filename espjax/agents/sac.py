@@ -10,11 +10,11 @@ import numpy as np
 import optax
 
 from espjax import ops
+from espjax._jax.bit_width import in_32_bits
 from espjax.agents.base import Layout, over_batch
 from espjax.agents.neural import NeuralAgent, QState, rate_setting
 from espjax.errors import InputError
 from espjax.networks import apply, own, scales
-from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from espjax import ops, settings
+from espjax._jax.bit_width import in_32_bits
+from espjax._jax.keys import key_for
 from espjax.agents.base import AgentState, Layout, over_batch
 from espjax.agents.value_based import ValueBased
 from espjax.errors import InputError
-from espjax.keys import key_for
-from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, Scalar, Spec, Transition
 

@@ -11,10 +11,10 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from espjax import ops
+from espjax._jax.bit_width import in_32_bits
 from espjax.agents.neural import flatten
 from espjax.agents.policy_based import PolicyBased, PolicyState
 from espjax.errors import InputError
-from espjax.ops.bit_width import in_32_bits
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 

@@ -1,7 +1,6 @@
 """Statistics and tables over runs. They take runs or a folder's path, or a list of these."""
 
 from espjax.analysis.cautions import notes
-from espjax.analysis.export import to_csv, to_latex, to_markdown
 from espjax.analysis.learning import area, speed
 from espjax.analysis.results import Results, collect
 from espjax.analysis.statistics import (
@@ -12,6 +11,7 @@ from espjax.analysis.statistics import (
     performance_profile,
     probability_of_improvement,
 )
+from espjax.analysis.table_files import to_csv, to_latex, to_markdown
 from espjax.analysis.tables import (
     aggregate,
     best,

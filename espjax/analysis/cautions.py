@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from espjax.analysis import export, labels, selection, tables
+from espjax.analysis import labels, selection, table_files, tables
 from espjax.analysis.arms import grouped
 from espjax.analysis.results import RUN, Results, Sources, collect, shared_steps
 from espjax.analysis.statistics import FEWEST_EQUAL, FEWEST_SEEDS
@@ -56,7 +56,7 @@ def _on_runs(results: Results) -> Iterator[str]:
             f"{few:,} of {len(results.arms):,} settings have too few seeds for an interval, which "
             f"needs {FEWEST_SEEDS}."
         )
-    if export.few_and_equal(tables.summary(results)):
+    if table_files.few_and_equal(tables.summary(results)):
         yield (
             "Seeds that all score the same do not show how far off another might be. It takes "
             f"{FEWEST_EQUAL} of them to pin down the IQM."

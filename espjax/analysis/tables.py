@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from espjax.analysis import export, labels, selection, statistics
+from espjax.analysis import labels, selection, statistics, table_files
 from espjax.analysis.arms import grouped, shared_label
 from espjax.analysis.results import RETURN, Results, Sources, collect
 from espjax.errors import EspjaxError
@@ -110,7 +110,7 @@ def comparison(runs: Sources) -> pd.DataFrame:
     ]
     table = pd.DataFrame(rows, columns=["method", "task", "seeds", *_IQM]).assign(best=False)
     for _, own in table.groupby("task")["iqm"]:
-        if len(set(map(export.number, own.nlargest(2)))) == 2:
+        if len(set(map(table_files.number, own.nlargest(2)))) == 2:
             table.loc[own.idxmax(), "best"] = True
     return table
 

@@ -38,7 +38,7 @@ def evaluate(
     if out is not None and (out.suffix.lower() != ".csv" or out.name == "curves.csv"):
         raise InputError(f"--out {out} must end in .csv, and curves.csv is a run folder's own.")
     cache.use_compilation_cache()
-    from espjax.analysis import evaluation
+    from espjax.policies import evaluation
     from espjax.store import files
 
     runs = choosing.Source(

@@ -26,14 +26,14 @@ def export(
     cache.use_compilation_cache()
     import jax.export
 
-    from espjax.analysis import standalone
+    from espjax.policies import export as exporting
     from espjax.store import files
 
     runs = choosing.Source(
         folder, imports or (), opponents=opponents or (), changed_code=changed_code
     ).runs
     run, label = choosing.choose(runs, seed, run_id, step)
-    files.write(out, data := standalone.export(run))
+    files.write(out, data := exporting.export(run))
     exported = jax.export.deserialize(bytearray(data))
     inputs = jax.tree.unflatten(exported.in_tree, exported.in_avals)[0]
     results = jax.tree.unflatten(exported.out_tree, exported.out_avals)

@@ -96,7 +96,7 @@ def print_frame(
 
     The columns in `once` move to the title if they have one value, to spare the terminal's width.
     """
-    from espjax.analysis.export import readable
+    from espjax.analysis.table_files import readable
 
     if len(table):
         cut = f", {most} of {len(table):,} rows (a report's page has all)" * (len(table) > most)

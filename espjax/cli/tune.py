@@ -67,7 +67,7 @@ def print_trials(folder: "TuningFolder") -> None:
 def print_winner(folder: "TuningFolder", imports: Sequence[str] = ()) -> None:
     """The score of a finished tuning."""
     from espjax import analysis
-    from espjax.analysis.export import readable
+    from espjax.analysis.table_files import readable
 
     trials, results = folder.trials(), analysis.collect(folder.path)
     cells = readable(analysis.summary(results).drop(columns=["env", "setting", "unfinished"]))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from espjax import settings
+from espjax._jax.keys import standard_key
 from espjax.envs import features as toolkit
 from espjax.envs import inspection, readers, registry, stepping, sticky, time_limits, wrapping
 from espjax.envs.features import Feature
@@ -18,7 +19,6 @@ from espjax.envs.generic_features import generic_features
 from espjax.envs.observations import Layout
 from espjax.envs.traits import Traits, traits_of
 from espjax.errors import InputError, match_name
-from espjax.keys import standard_key
 from espjax.types import Info, PyTree, Spec, Transition
 
 # What gymnax, its wrappers and ours put in `info`. The curves have all that in other columns.

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from gymnax.environments import environment, spaces
 
+from espjax._jax.bit_width import in_32_bits
 from espjax.envs.features import Feature, FeatureSets, Step, indicator, read, terminal
 from espjax.envs.grid_map import GridMap, Kind, load_map
 from espjax.errors import InputError
 from espjax.mdp import FiniteMDP
-from espjax.ops.bit_width import in_32_bits
 from espjax.types import Scalar
 
 MOVES = np.array([[-1, 0], [0, 1], [1, 0], [0, -1]], np.int32)  # [actions, 2], clockwise from up

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from espjax.ops.batches import map_where
+from espjax._jax.batches import map_where
 from espjax.types import PyTree
 
 _BLOCKS = 4  # more of them would each cost more to start than they save

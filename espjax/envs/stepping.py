@@ -17,11 +17,11 @@ import jax
 import jax.numpy as jnp
 from gymnax.environments.environment import Environment
 
+from espjax._jax.batches import across_runs
 from espjax.envs import time_limits
 from espjax.envs.resets import only_where_done
 from espjax.envs.wrapping import defines, inner_name, innermost_state, is_built_in, rebuilt
 from espjax.errors import InputError
-from espjax.ops.batches import across_runs
 from espjax.types import PyTree
 
 LAST = "before_reset"  # the key in `info` of the whole step, as it was before any reset

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from espjax import ops, repeatable
+from espjax._jax.bit_width import in_32_bits
 from espjax.agents import Explainable
 from espjax.envs import EnvBatch
 from espjax.errors import InputError
@@ -21,7 +22,6 @@ from espjax.explanations.explanation import Explanation, Terms
 from espjax.explanations.measuring import Progress, Trials, silent
 from espjax.explanations.subject import Subject, once
 from espjax.explanations.weights import post_hoc_weights, reward_weights
-from espjax.ops.bit_width import in_32_bits
 from espjax.settings import Rule
 
 ROLLOUTS = 1024  # of each action of one decision, at most

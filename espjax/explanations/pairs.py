@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from espjax import rollout
+from espjax._jax.keys import Stream, stream_key
 from espjax.envs import Env, EnvBatch
 from espjax.experiment import Experiment
 from espjax.goals.preferences import CANDIDATES, RECENT_STEPS, Answers, draw_pairs
-from espjax.keys import Stream, stream_key
 from espjax.networks.reward import Segments
 
 _ENVS = 8

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from espjax import repeatable
+from espjax._jax.bit_width import in_32_bits
 from espjax.agents import HasPolicy, HasQValues
 from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
@@ -16,7 +17,6 @@ from espjax.explanations.evidence import ROUNDING
 from espjax.explanations.measuring import Trials
 from espjax.explanations.requests import DEFAULT
 from espjax.explanations.subject import Subject
-from espjax.ops.bit_width import in_32_bits
 from espjax.types import PyTree
 
 _FEW_ACTIONS, _SAMPLED_ACTIONS = 8, 4

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
-from espjax.analysis import export, labels
+from espjax.analysis import labels, table_files
 from espjax.analysis.arms import grouped
 from espjax.analysis.results import RETURN, Results, Sources, collect
 from espjax.errors import InputError
@@ -141,7 +141,7 @@ def _heat_map(
         for row, column in np.argwhere(np.isfinite(cells)).tolist():
             value = cells[row, column]
             ink = "black" if float(scale(value)) > 0.6 else "white"
-            ax.text(column, row, export.number(value, 3), color=ink, ha="center", va="center")
+            ax.text(column, row, table_files.number(value, 3), color=ink, ha="center", va="center")
     across.label(ax.xaxis)
     up.label(ax.yaxis)
     ax.grid(False)

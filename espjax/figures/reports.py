@@ -15,7 +15,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from espjax import analysis
-from espjax.analysis import export, selection, tables
+from espjax.analysis import selection, table_files, tables
 from espjax.analysis.learning import Threshold
 from espjax.analysis.results import Results, Sources, collect
 from espjax.errors import InputError
@@ -71,9 +71,9 @@ class Report:
             lstrip_blocks=True,
         )
         templates.filters.update(
-            readable=export.readable, numeric=export.numeric, svg=_svg, zip=zip
+            readable=table_files.readable, numeric=table_files.numeric, svg=_svg, zip=zip
         )
-        templates.tests["bold"] = lambda cell: isinstance(cell, export.Bold)
+        templates.tests["bold"] = lambda cell: isinstance(cell, table_files.Bold)
         templates.tests["figure"] = lambda content: isinstance(content, PaperFigure)
         return templates.get_template("report.html").render(
             results=self.results, items=self.items, notes=analysis.notes(self.results)
@@ -98,7 +98,9 @@ class Report:
             if isinstance(content, PaperFigure):
                 contents |= {f"{stem}.{end}": content.to_bytes(end) for end in _FIGURE_FORMATS}
             elif isinstance(content, pd.DataFrame):
-                contents |= {stem + end: to(content).encode() for end, to in export.FORMATS.items()}
+                contents |= {
+                    stem + end: to(content).encode() for end, to in table_files.FORMATS.items()
+                }
         return _replace_export(Path(folder).expanduser(), contents)
 
 

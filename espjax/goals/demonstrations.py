@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from espjax import rollout
+from espjax._jax.keys import Stream, stream_key
 from espjax.envs import Env
 from espjax.errors import InputError, unknown
 from espjax.goals.data_file import DataFile
-from espjax.keys import Stream, stream_key
 from espjax.settings import Rule
 from espjax.types import LaterStep, Spec, Transition
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import flax.struct
 import jax
@@ -18,8 +18,7 @@ from espjax.goals.start import Start
 from espjax.settings import Holder, group
 from espjax.types import Info, Transition
 
-if TYPE_CHECKING:
-    from espjax.loops import Carry, Loop
+Carry = Any  # a loop's state, which has a `GoalState` as its field `goals`
 
 
 class GoalState(flax.struct.PyTreeNode):
@@ -37,7 +36,7 @@ class Goals(Holder):
     feedback: Preferences = group(Preferences())
     self_play: SelfPlay | None = group(None)
 
-    def check(self, loop: "Loop", agent: Agent, env: Env) -> None:
+    def check(self, agent: Agent, env: Env, iterations: int) -> None:
         if (shaping := getattr(env.gymnax, "shaping_discount", None)) not in (None, agent.discount):
             raise InputError(
                 f"agent.discount={agent.discount} differs from the potential's discount of "
@@ -45,40 +44,47 @@ class Goals(Holder):
             )
         self.start.check(agent, env)
         self.imitation.check(agent, env)
-        self.feedback.check(env, loop.iterations)
+        self.feedback.check(env, iterations)
         if self.self_play:
             self.self_play.check(env)
 
     def init(
-        self, loop: "Loop", agent: Agent, env: Env, key: jax.Array, state: Any, like: Transition
+        self,
+        agent: Agent,
+        env: Env,
+        key: jax.Array,
+        state: Any,
+        like: Transition,
+        iteration_length: int,
     ) -> tuple[Any, GoalState]:
         """The state with which the agent starts, and our own. `like` is shaped as one step."""
         clone_key, reward_key = jax.random.split(key)
         state = self.imitation.cloned(agent, state, clone_key, like)
-        learner = self.feedback.learner(env, reward_key, like, loop.iteration_length)
+        learner = self.feedback.learner(env, reward_key, like, iteration_length)
         league = self.self_play.league(agent, state) if self.self_play else None
         return state, GoalState(learner, league)
 
     def train(
         self,
-        loop: "Loop",
-        run: Callable[[Env, "Carry", jax.Array, jax.Array], "Carry"],  # from a start to a stop
+        run: Callable[[Env, Carry, jax.Array, jax.Array], Carry],  # from a start to a stop
         env: Env,
         key: jax.Array,
-        carry: "Carry",
+        carry: Carry,
         start: jax.Array,
         stop: jax.Array,
-    ) -> "Carry":
+        iterations: int,  # of the whole run
+        iteration_length: int,
+    ) -> Carry:
         """`run` against the league, if there is one, pausing whenever the oracle is asked."""
         env = with_pool(env, carry.goals.league.pool) if carry.goals.league else env
         if not (rounds := self.feedback.rounds):
             return run(env, carry, start, stop)
-        length = loop.iterations // (rounds + 1)  # the last stretch has every answer
+        length = iterations // (rounds + 1)  # the last stretch has every answer
 
-        def one_round(number: jax.Array, carry: "Carry") -> "Carry":
+        def one_round(number: jax.Array, carry: Carry) -> Carry:
             first = number * length
             due = (start <= first) & (number > 0) & (number <= rounds)
-            round_key, written = jax.random.fold_in(key, -number), first * loop.iteration_length
+            round_key, written = jax.random.fold_in(key, -number), first * iteration_length
             ask = functools.partial(self.feedback.ask, round_key, written)
             learner = jax.lax.cond(due, ask, lambda same: same, carry.goals.reward_learner)
             carry = carry.replace(goals=carry.goals.replace(reward_learner=learner))

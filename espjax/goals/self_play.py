@@ -1,7 +1,7 @@
 """A two-player game against a pool of agents, which the learner joins as it improves."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,6 @@ from espjax.envs import Env
 from espjax.errors import InputError
 from espjax.settings import Holder, setting
 from espjax.types import PyTree, Scalar
-
-if TYPE_CHECKING:
-    from espjax.loops import Loop
 
 SUFFIX = "_selfplay"  # of an algorithm's name
 
@@ -59,12 +56,6 @@ class SelfPlay(Holder):
 
         learner = jax.tree.map(jnp.asarray, as_member(agent, state))
         return League(jax.tree.map(admit, league.pool, learner), league.promotions + promoted)
-
-
-def added_to(loop: "Loop") -> "Loop":
-    if loop.goals.self_play:
-        raise InputError("This experiment plays against itself already.")
-    return loop.replace(goals=loop.goals.replace(self_play=SelfPlay()))
 
 
 def greedy(member: PyTree, key: jax.Array, observation: jax.Array) -> jax.Array:

@@ -2,20 +2,20 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 
 from espjax import rollout
+from espjax._jax.bit_width import in_32_bits, narrowed
+from espjax._jax.keys import Stream, key_for, stream_key
 from espjax.agents import Agent
 from espjax.envs import Env, EnvBatch
 from espjax.envs.time_limits import BRIEF_EPISODE
 from espjax.errors import InputError
-from espjax.goals import Goals, GoalState
-from espjax.keys import Stream, key_for, stream_key
-from espjax.ops.bit_width import in_32_bits, narrowed
+from espjax.goals import Goals, GoalState, SelfPlay
 from espjax.ops.precise import Sum
 from espjax.settings import Holder, group, setting
 from espjax.types import Info, PyTree, Spec, Transition
@@ -117,7 +117,13 @@ class Loop(Holder):
                 f"loop.steps={self.steps} is less than one iteration of {self.iteration_steps} "
                 "steps; raise it, or lower loop.num_envs."
             )
-        self.goals.check(self, agent, env)
+        self.goals.check(agent, env, self.iterations)
+
+    def with_self_play(self) -> Self:
+        """This loop, training against a pool of the agent's earlier selves."""
+        if self.goals.self_play:
+            raise InputError("This experiment plays against itself already.")
+        return self.replace(goals=self.goals.replace(self_play=SelfPlay()))
 
     def init(self, agent: Agent, env: Env, seed: jax.Array) -> Carry:
         keys = jax.random.split(stream_key(seed, Stream.INIT), 3)
@@ -139,7 +145,7 @@ class Loop(Holder):
         """All but its environments."""
         info = _update.eval_shape(agent, state, self.batch_like(like))[1]
         totals = {name: Sum.of(jnp.zeros(())) for name in _counted(info)}
-        state, goals = self.goals.init(self, agent, env, key, state, like)
+        state, goals = self.goals.init(agent, env, key, state, like, self.iteration_length)
         tally = rollout.EpisodeStats.empty(self.num_envs)
         return Carry(state, None, self.init_memory(env, like), tally, totals, goals)  # type: ignore[arg-type]
 
@@ -170,7 +176,8 @@ class Loop(Holder):
 
         # Again, as the steps of a finished run may have been raised.
         carry = carry.replace(agent=agent.plan(carry.agent, self.planned_updates()))
-        return self.goals.train(self, run, env, key, carry, start, stop)
+        sizes = self.iterations, self.iteration_length
+        return self.goals.train(run, env, key, carry, start, stop, *sizes)
 
     def learn(
         self, agent: Agent, key: jax.Array, carry: Carry, batch: Transition

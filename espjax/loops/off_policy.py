@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 
 from espjax import ops, rollout
+from espjax._jax.batches import across_runs
+from espjax._jax.hoisting import hoisting_scan
 from espjax.agents import Agent, HasTarget
 from espjax.envs import Env
 from espjax.envs.wrapping import is_gymnaxs
 from espjax.errors import InputError
 from espjax.goals import Goals, ReplayedImitation
 from espjax.loops.base import Carry, Loop, Pace, Span, with_leading
-from espjax.ops.batches import across_runs
-from espjax.ops.hoisting import hoisting_scan
 from espjax.replay import Buffer, Priorities
 from espjax.replay.priorities import importance_weights
 from espjax.settings import LARGEST_INT, group, setting

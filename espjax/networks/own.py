@@ -13,7 +13,7 @@ import flax.linen as nn
 import flax.struct
 import jax
 
-from espjax.keys import standard_key
+from espjax._jax.keys import standard_key
 from espjax.types import PyTree
 
 _SWITCHES = {nn.BatchNorm: "use_running_average", nn.Dropout: "deterministic"}

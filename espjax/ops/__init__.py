@@ -1,7 +1,7 @@
 """Array-in, array-out mathematics. Everything here works under `jit` and `vmap`."""
 
+from espjax._jax.batches import map_where
 from espjax.ops.attribution import integrated_gradients
-from espjax.ops.batches import map_where
 from espjax.ops.distributions import Categorical, Distribution, Gaussian, Squashed
 from espjax.ops.episodes import episode_ages, episode_returns, episode_starts, next_actions
 from espjax.ops.exploration import (

@@ -21,8 +21,8 @@ from espjax.envs.features import Feature
 from espjax.errors import InputError, match_name
 from espjax.experiment import Experiment, Preset, classes
 from espjax.goals import self_play
+from espjax.inputs import with_files_read
 from espjax.settings import flatten
-from espjax.store.given import with_files_read
 from espjax.store.values import resolve
 
 _NEED_MEMORY = (
@@ -52,7 +52,7 @@ ALGORITHMS: dict[str, tuple[agents.Agent, loops.Loop]] = {
     "esp_table": (agents.ESPTable(), _ONE_STEP_AT_A_TIME),
 }
 WITH_SELF_PLAY = ALGORITHMS | {
-    name + self_play.SUFFIX: (ALGORITHMS[name][0], self_play.added_to(ALGORITHMS[name][1]))
+    name + self_play.SUFFIX: (ALGORITHMS[name][0], ALGORITHMS[name][1].with_self_play())
     for name in ("dqn", "esp_dqn", "dqn_full", "ppo")
 }
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from espjax.ops.batches import pack, unpack
+from espjax._jax.batches import pack, unpack
 from espjax.types import LaterStep, Transition
 
 

@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 from espjax import repeatable
+from espjax._jax.garbage import uncollected
 from espjax.envs import stepping
 from espjax.experiment import Experiment
-from espjax.garbage import uncollected
 from espjax.loops import Carry, Loop, Pace
 from espjax.networks.fused import Use, recording
 from espjax.training.machine import cores

@@ -14,8 +14,8 @@ from espjax.envs import grid_map
 from espjax.envs.grid_world import GridParams
 from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
+from espjax.inputs import with_files_read
 from espjax.settings import Rule
-from espjax.store.given import with_files_read
 from espjax.store.identity import X64, Settings, differences, is_class, same
 from espjax.store.plan import Base, Config
 from espjax.store.values import from_data, to_data

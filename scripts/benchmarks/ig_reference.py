@@ -1,1 +1,1 @@
-../../tests/ig_reference.py
+../../tests/helpers/ig_reference.py

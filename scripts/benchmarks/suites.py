@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from espjax._jax.keys import Stream, stream_key
 from espjax.envs import Env, suites
-from espjax.keys import Stream, stream_key
 
 NAMES = (
     *("brax/inverted_pendulum", "brax/hopper"),

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from gymnax.environments import environment, spaces
 
+from espjax._jax.bit_width import in_32_bits
 from espjax.envs.features import FeatureSets, Step
 from espjax.envs.lunar_lander import engines, physics, pilot, rewards, terrain
 from espjax.envs.lunar_lander.craft import (
@@ -25,7 +26,6 @@ from espjax.envs.lunar_lander.fusion import once
 from espjax.envs.lunar_lander.physics import STEP
 from espjax.envs.lunar_lander.terrain import HEIGHT, WIDTH
 from espjax.envs.lunar_lander.vectors import Vector
-from espjax.ops.bit_width import in_32_bits
 from espjax.types import Scalar
 
 GOAL = Vector(WIDTH / 2, terrain.PAD_LEVEL + 18 * PIXEL)  # observed positions count from here

@@ -12,10 +12,10 @@ import numpy as np
 from gymnax.environments import environment, spaces
 
 from espjax import errors
+from espjax._jax.bit_width import in_32_bits
 from espjax.envs.features import FeatureSets
 from espjax.envs.tug_of_war import features, game, opponents, purchases, rules
 from espjax.envs.tug_of_war.game import State
-from espjax.ops.bit_width import in_32_bits
 from espjax.types import PyTree, Scalar
 
 Policy = Callable[[PyTree, jax.Array, jax.Array], jax.Array]  # weights, key, observation -> action

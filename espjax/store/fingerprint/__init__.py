@@ -31,7 +31,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from espjax.garbage import uncollected
+from espjax._jax.garbage import uncollected
 from espjax.store.fingerprint import edits, libraries, members
 from espjax.store.fingerprint.libraries import is_own
 from espjax.store.fingerprint.syntax import Form, Item, Reference, Text, form_of

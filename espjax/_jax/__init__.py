@@ -1,0 +1,1 @@
+"""Plumbing around JAX: keys, compiling, bit widths and batching. It knows nothing of learning."""

@@ -1,0 +1,1 @@
+"""Using a trained policy: evaluating it, exporting it, or wrapping a function as one."""
