@@ -21,7 +21,7 @@ import jax.numpy as jnp
 
 from espjax._jax.bit_width import in_32_bits, narrowed
 from espjax._jax.hoisting import hoisting_scan
-from espjax._jax.keys import key_for
+from espjax._jax.keys import as_threefry, key_for
 from espjax.envs import Env, EnvBatch
 from espjax.envs.time_limits import BRIEF_EPISODE
 from espjax.ops.precise import Sum
@@ -45,7 +45,7 @@ AnyPolicy = Policy | Callable[[jax.Array, jax.Array], jax.Array]  # or key, obse
 def acting(agent: Any, state: PyTree) -> Policy:
     """The agent as it acts while learning, exploration included."""
     return Policy(
-        lambda key, *seen: _choose(agent, state, key_for(agent.step, key), *seen),
+        lambda key, *seen: _choose(agent, state, as_threefry(key), *seen),
         narrowed(agent.initial_carry(state)),
     )
 

@@ -11,7 +11,6 @@ import pandas as pd
 
 from espjax import repeatable
 from espjax._jax.bit_width import in_32_bits
-from espjax._jax.keys import Stream, key_for, stream_key
 from espjax.agents import Explainable, HasQValues
 from espjax.agents.base import over_batch
 from espjax.envs import Env
@@ -246,7 +245,7 @@ class Runs(Sequence[Run]):
 @functools.partial(jax.jit, static_argnums=1)
 @in_32_bits
 def _init(agent: Any, spec: Any) -> Any:
-    return agent.init(key_for(agent.init, stream_key(0, Stream.INIT)), spec)
+    return agent.init(jax.random.key(0, impl="threefry2x32"), spec)
 
 
 def _agents(wave: WaveRecord, step: int) -> Arrays:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import flax.struct
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 PyTree = Any
 Scalar = float | jax.Array
@@ -38,23 +39,25 @@ class Transition(flax.struct.PyTreeNode):
         """Whether the episode ended here, for either reason."""
         return jnp.logical_or(self.terminated, self.truncated)
 
+    @property
+    def last(self) -> "Transition":
+        """The last of the steps `ahead`, or this step if there are none."""
+        return self.ahead[-1].step if self.ahead else self
+
     def path(self) -> tuple["Transition", jax.Array]:
-        """All steps but the last of `ahead` [steps, ...], and whether another followed each."""
-        assert self.ahead
+        """The steps before `last` [steps, ...], and whether another step followed each of them."""
+        if not self.ahead:
+            return jax.tree.map(lambda array: jnp.asarray(array)[None][:0], (self, self.done))
         steps = self, *(later.step for later in self.ahead[:-1])
         alike = (step.replace(ahead=None, weight=None) for step in steps)
         stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *alike)
         return stacked, jnp.stack([later.exists for later in self.ahead])
 
     def feature_signal(self, discounts: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The features, and the discounts of what follows them.
-
-        Args:
-            discounts: [features], each GVF's own.
-        """
+        """The features, and the discounts [features] times this step's own factors on them."""
         assert self.features is not None
-        factors = 1.0 if self.feature_discounts is None else self.feature_discounts
-        return self.features, discounts * factors
+        factors = self.feature_discounts
+        return self.features, discounts if factors is None else discounts * factors
 
 
 class LaterStep(NamedTuple):
@@ -116,6 +119,17 @@ class Spec:
         if mask is None and self.legal_actions is not None:
             return jnp.asarray(jax.vmap(self.legal_actions)(observation), bool)
         return mask
+
+    def gvf_discounts(self, default: Scalar, steps: Transition | None = None) -> jax.Array:
+        """Each feature's own discount, or else `default`: [features].
+
+        Args:
+            steps: with transitions [...], their own decay counts too: [..., features].
+        """
+        has_own = np.array([feature.discount is not None for feature in self.features], bool)
+        own = np.array([feature.discount or 0 for feature in self.features], np.float32)
+        discounts = jnp.where(has_own, own, jnp.float32(default))
+        return discounts if steps is None else steps.feature_signal(discounts)[1]
 
     @property
     def feature_names(self) -> tuple[str, ...]:

@@ -41,8 +41,28 @@ def standard_key(key: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
 
 
+def as_threefry(key: jax.Array) -> jax.Array:
+    """One of our keys as a standard one with the same words, which costs nothing.
+
+    Every agent is given such keys, since a user's method may need them. Our own methods turn them
+    back with `fast_key`, so overriding a method changes no random number.
+    """
+    return _rewrapped(key, _GENERATOR, "threefry2x32")
+
+
+def fast_key(key: jax.Array) -> jax.Array:
+    """A standard key as one that is quicker to split and to draw from, with other numbers."""
+    return _rewrapped(key, "threefry2x32", _GENERATOR)
+
+
+def _rewrapped(key: jax.Array, given: Any, wanted: Any) -> jax.Array:
+    if jax.random.key_impl(key) != given:
+        return key
+    return jax.random.wrap_key_data(jax.random.key_data(key), impl=wanted)
+
+
 def key_for(user: Any, key: jax.Array) -> jax.Array:
-    """The key to hand to a function or a class: a standard one, unless it is espjax's own."""
+    """The key to hand to a function: a standard one, unless it is espjax's own."""
     return key if is_ours(user) or jax.random.key_impl(key) != _GENERATOR else standard_key(key)
 
 

@@ -24,19 +24,29 @@ from espjax.agents.base import (
     HasTarget,
     over_batch,
 )
-from espjax.agents.dqn import DQN, PlainQ
-from espjax.agents.esp import ESP, ESPDQN, DQNFull
+from espjax.agents.dqn import DQN
+from espjax.agents.esp import ESP
+from espjax.agents.esp_dqn import ESPDQN, DQNFull
+from espjax.agents.esp_pqn import ESPPQN
 from espjax.agents.esp_table import ESPTable
-from espjax.agents.neural import DeepQ, NeuralAgent, NeuralQ, NeuralState, QState
+from espjax.agents.neural import NeuralAgent, NeuralState
+from espjax.agents.neural_q import NeuralQ, QState
 from espjax.agents.policy_based import PolicyBased, PolicyState
 from espjax.agents.policy_gradient import PolicyGradient, Reinforce
 from espjax.agents.ppo import PPO
 from espjax.agents.ppo_rnn import RecurrentPPO
-from espjax.agents.pqn import ESPPQN, PQN, QLambda
+from espjax.agents.pqn import PQN
 from espjax.agents.sac import SAC
 from espjax.agents.tabular import MonteCarlo, QLearning, Sarsa, TableState, Tabular
 from espjax.agents.trpo import TRPO
 from espjax.agents.value_based import ValueBased
+
+DeepQ = DQN
+"""Another name for `DQN`, as a base."""
+QLambda = PQN
+"""Another name for `PQN`, as a base."""
+PlainQ = NeuralQ
+"""Another name for `NeuralQ`."""
 
 __all__ = [
     "DQN",

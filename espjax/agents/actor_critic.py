@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from espjax import ops
-from espjax.agents.base import Layout, over_batch
+from espjax.agents.base import BatchKind, over_batch
 from espjax.agents.policy_based import PolicyState
 from espjax.agents.policy_gradient import PolicyGradient
 from espjax.errors import InputError
@@ -134,7 +134,7 @@ class Critic(ActorCritic):
     trace_decay: Scalar = setting(0.0, "λ of the TD target.", low=0, high=1)
 
     @property
-    def batches(self) -> tuple[Layout, ...]:  # type: ignore[override]
+    def batches(self) -> tuple[BatchKind, ...]:  # type: ignore[override]
         return ("episodes",) if self.target == "monte_carlo" else ("rollouts", "episodes")
 
     def distribution(

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from espjax import ops, settings
-from espjax._jax.keys import is_ours, key_for
+from espjax._jax.keys import as_threefry
 from espjax.errors import InputError
 from espjax.settings import LARGEST_INT, setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
-UNPLANNED = LARGEST_INT  # as the number of updates, it keeps a schedule at its start
-# Transitions [batch] in no order; [time, environments] in order; the same, of whole episodes.
-Layout = Literal["steps", "rollouts", "episodes"]
+UNPLANNED = LARGEST_INT  # With this many planned updates, a schedule stays at its start.
+# "steps" are transitions [batch] in no order, and the others are consecutive [time, environments].
+BatchKind = Literal["steps", "rollouts", "episodes"]
 
 
 class AgentState(flax.struct.PyTreeNode):
@@ -57,7 +57,11 @@ class Agent(settings.Holder):
     chosen.
     """
 
-    batches: ClassVar[tuple[Layout, ...]] = ("steps", "rollouts", "episodes")  # that `update` takes
+    batches: ClassVar[tuple[BatchKind, ...]] = (
+        "steps",
+        "rollouts",
+        "episodes",
+    )  # that `update` takes
     n_step: ClassVar[bool] = False  # whether `update` reads `batch.ahead`
     uses_features: ClassVar[bool] = False
     explains: ClassVar[bool] = False  # whether its GVFs predict what their names say
@@ -128,7 +132,7 @@ class Agent(settings.Holder):
         given = (observation,) if mask is None else (observation, mask)
         if key is None:
             return carry, self.greedy(state, *given)
-        return carry, self.act(state, key_for(self.act, key), *given)
+        return carry, self.act(state, as_threefry(key), *given)
 
     def observe(self, state: State, observations: jax.Array) -> State:
         """Fold observations into the running statistics, if there are any.
@@ -165,30 +169,15 @@ class Agent(settings.Holder):
         """Check every setting of an agent that was built by hand, as `init` does."""
         settings.checked(self, "agent").check(spec)
 
-    def overrides(self, *methods: str) -> bool:
-        """Whether any of some methods is the user's own.
-
-        Args:
-            *methods: their names.
-        """
-        return not all(is_ours(getattr(self, method)) for method in methods)
-
     def check_batch(self, size: int) -> None:
-        """Raise `InputError` unless `update` can take such a rollout.
-
-        Args:
-            size: its transitions in all.
-        """
+        """Raise `InputError` unless `update` can take a rollout of this many transitions."""
 
     def check_envs(self, count: int) -> None:
-        """Raise `InputError` unless `update` can take such a rollout.
-
-        Args:
-            count: its environments.
-        """
+        """Raise `InputError` unless `update` can take a rollout of this many environments."""
 
     def rate_fraction(self, state: AgentState) -> jax.Array:
-        return ops.linear_schedule(1.0, self.final_rate_fraction, state.progress)
+        """The share of the first learning rate that is left."""
+        return 1 - (1 - self.final_rate_fraction) * jnp.minimum(state.progress, 1)
 
 
 @runtime_checkable
@@ -240,10 +229,6 @@ class HasTarget(Protocol):
 
     @property
     def target_period(self) -> int: ...
-
-    @property
-    def holds_target(self) -> bool:
-        """Whether `update` changes the target network through `follow` alone."""
 
     def follow(self, state: Any) -> Any:
         """Move the target network, if `state.updates` is a multiple of its period."""

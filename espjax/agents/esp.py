@@ -1,31 +1,44 @@
-"""ESP-DQN (Lin, Lam and Fern, 2021): Q(s, a) = C(Q_F(s, a)).
-
-Q_F predicts the discounted sums of named features, the GVFs. The combiner C turns them into Q.
-"""
+"""The ESP model (Lin, Lam and Fern, 2021), which ESP-DQN and ESP-PQN train in their own ways."""
 
 import functools
-import operator
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from espjax import ops
-from espjax._jax.bit_width import in_32_bits
-from espjax.agents.base import Agent, over_batch
-from espjax.agents.neural import DeepQ, NeuralQ, Optimizer, QState, optimizer_setting, rate_setting
+from espjax.agents.base import over_batch
+from espjax.agents.neural import Optimizer, optimizer_setting, rate_setting
+from espjax.agents.neural_q import NeuralQ, QState
 from espjax.errors import InputError
-from espjax.networks import ESPNetwork, QNetwork
+from espjax.networks import ESPNetwork
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
-NO_FEATURES = "An ESP agent learns from Transition.features, which this batch lacks."
+
+class ESPState(QState):
+    """The state of an ESP agent."""
+
+    gvf_bounds: ops.Bounds | None  # the range that the features so far allow the GVFs
 
 
-class PredictsFeatures(Agent):
-    """An agent that learns GVFs."""
+class ESP(NeuralQ):
+    """Q(s, a) = C(Q_F(s, a)). `hidden`, `layer_norm` and `learning_rate` are for the GVFs, Q_F.
+
+    Whatever the settings, the policy is the combiner's choice among the GVFs, and the Q loss never
+    reaches them. The defaults are the paper's model. These settings extend it:
+
+    - `fit_weights` makes Q = w · GVFs + b + the combiner's network, and fits w to single rewards,
+      which tell weights apart that Q-values cannot. Only a feature with a linear head and the
+      reward's discount gets a w. Q then no longer starts at zero, so where every step costs the
+      same until a rare goal, some seeds may never find it.
+    - `center_gvfs` helps on an endless task, where a GVF's level dwarfs its differences.
+    - `gvf_epsilon`, `target_epsilon`, `baseline_hidden` and `settle_fraction` have their reasons
+      in `next_gvfs`, `next_value`, `prediction` and `settle`.
+
+    A feature's declared `weight` is its w, and Q is monotone in one with a `sign`, by construction.
+    """
 
     uses_features: ClassVar[bool] = True
     explains: ClassVar[bool] = True
@@ -33,49 +46,6 @@ class PredictsFeatures(Agent):
     gvf_discount: Scalar = setting(
         0.99, "The discount of GVFs, for features without one of their own.", low=0, high=1
     )
-
-    def gvf_discounts(self, spec: Spec, steps: Transition | None = None) -> jax.Array:
-        """The discount of each feature: [features].
-
-        Args:
-            steps: with transitions [...], their own decay counts too: [..., features].
-        """
-        own = np.array(list(map(operator.attrgetter("discount"), spec.features)), np.float32)
-        discounts = jnp.where(np.isnan(own), jnp.float32(self.gvf_discount), np.nan_to_num(own))
-        factors = None if steps is None else steps.feature_discounts
-        return discounts if factors is None else discounts * factors
-
-    def check(self, spec: Spec) -> None:
-        super().check(spec)
-        if not spec.features:
-            raise InputError(f"{type(self).__name__} needs features; set env.features or Spec's.")
-
-
-class ESPState(QState):
-    gvf_bounds: ops.Bounds | None
-
-
-class ESP(NeuralQ, PredictsFeatures):
-    """The ESP model and its losses. `hidden`, `layer_norm` and `learning_rate` are for the GVFs.
-
-    The defaults are the paper's Algorithm 1. Whatever the settings, the policy is the combiner's
-    choice among the GVFs, and the Q loss never reaches them. The other settings have these reasons:
-
-    - `fit_weights`: Q is then w · GVFs + b + the combiner's network. Single rewards tell weights
-      apart that Q-values cannot. Only a feature with a linear head and the reward's discount gets a
-      w. Where every step costs the same until a rare goal, it takes away the optimism of a Q that
-      starts at zero, and some seeds may never find the goal.
-    - `center_gvfs`: on an endless task, a GVF's level dwarfs its differences between states.
-    - `settle_fraction`: between two actions of nearly one value the greedy choice flickers, and
-      GVFs learn a mixture of policies.
-    - `baseline_hidden`: GVFs differ far more between states than between actions, so a combiner
-      that is fitted to levels ranks actions badly. This fits V(s) + C(s, a) - mean C(s, ·) instead.
-      Then trust the gaps of `q_values` more than their level.
-    - `target_epsilon`: where all safe actions tie, noise would otherwise decide between them.
-
-    A feature's declared `weight` is its w, and Q is monotone in one with a `sign`, by construction.
-    """
-
     gvf_epsilon: float = setting(
         0.0,
         "The GVFs describe the policy that acts at random with this chance.",
@@ -123,85 +93,9 @@ class ESP(NeuralQ, PredictsFeatures):
         high=1,
     )
 
-    def loss(self, params: PyTree, state: ESPState, batch: Transition) -> tuple[jax.Array, Info]:
-        """Algorithm 1: the GVFs move towards their target, and the combiner alone towards Q's."""
-        network = self.q_network(state.spec)
-        gvfs = network.gvfs(params, batch.observation, batch.action)
-        if (target := batch.gvf_returns) is None:
-            target = self.gvf_target(state, batch.ahead[-1].step if batch.ahead else batch)
-        if batch.ahead:
-            steps, goes_on = batch.path()
-            discounts = self.gvf_discounts(state.spec, steps)
-            target = ops.n_step_return(jnp.asarray(steps.features), discounts, goes_on, target)
-        units = network.units(params)
-        gvf_loss = ops.td_loss((target - gvfs) / units.spread, batch.weight, self.huber)
-
-        # The GVFs must mean what their names say, so the Q loss may not bend them.
-        fixed = params | {"predictor": jax.lax.stop_gradient(params["predictor"])}
-        # Nor is the combiner to blame for the part of the TD error that theirs accounts for.
-        excused = jnp.sum(units.weights * jax.lax.stop_gradient(target - gvfs), axis=-1)
-        q_loss, info = self.q_loss(fixed, state, batch, excused if network.has_sum else 0.0)
-        return gvf_loss + q_loss, info | {"gvf_loss": gvf_loss, "gvfs": gvfs}
-
-    def gvf_target(self, state: ESPState, batch: Transition) -> jax.Array:
-        """F + γ Q'_F(s', a'), with the a' of the Q target: [batch, features]."""
-        spec, params, observation = state.spec, state.target_params, batch.next_observation
-        network = self.q_network(spec)
-        gvfs = network.gvfs(params, observation, self.next_action(state, batch))
-        if self.gvf_epsilon:
-            legal = spec.legal(observation, batch.next_mask)
-            legal = None if legal is None else legal[..., None]
-            mean = network.gvfs(params, observation).mean(axis=1, where=legal)
-            gvfs = ops.soft_value(gvfs, mean, self.gvf_epsilon)
-        features, discounts = jnp.asarray(batch.features), self.gvf_discounts(spec, batch)
-        return ops.gvf_target(features, discounts, batch.terminated, gvfs, state.gvf_bounds)
-
-    def q_loss(
-        self, params: PyTree, state: ESPState, batch: Transition, excused: Scalar = 0.0
-    ) -> tuple[jax.Array, Info]:
-        """DQN's loss. With a baseline, a weak second term keeps the combiner near its level.
-
-        Args:
-            excused: [batch], the part of the TD error that the GVFs' own errors account for.
-        """
-        if (target := batch.returns) is None:
-            target = self.target(state, batch.ahead[-1].step if batch.ahead else batch)
-        if batch.ahead:
-            steps, goes_on = batch.path()
-            target = ops.n_step_return(steps.reward, self.discount, goes_on, target)
-        network, level_loss = self.q_network(state.spec), jnp.zeros(())
-        if self.baseline_hidden:
-            values = self.values(params, state.spec, batch.observation, batch.mask)
-            mean = values.mean(axis=-1, where=values != -jnp.inf)
-            level = network.baseline(params, batch.observation)
-            q = ops.select(values, batch.action) - mean + level
-            drift = mean - jax.lax.stop_gradient(level)
-            level_loss = self.level_weight * ops.td_loss(drift, batch.weight, self.huber)
-        else:
-            q = network(params, batch.observation, batch.action)
-        loss = ops.td_loss(target - q - excused, batch.weight, self.huber)
-        info = {"loss": loss, "q_value": q.mean(), "q": q, "td_error": target - q}
-        return loss + level_loss, info
-
-    def target(self, state: ESPState, batch: Transition) -> jax.Array:
-        """r + β C'(Q'_F(s', a')): [batch]."""
-        spec, params, observation = state.spec, state.target_params, batch.next_observation
-        network, action = self.q_network(spec), self.next_action(state, batch)
-        value = network(params, observation, action)
-        if self.gvf_epsilon or self.target_epsilon is not None or self.baseline_hidden:
-            values = self.values(params, spec, observation, batch.next_mask)
-            mean = values.mean(axis=-1, where=values != -jnp.inf)
-            epsilon = self.gvf_epsilon if self.target_epsilon is None else self.target_epsilon
-            value = ops.soft_value(value, mean, epsilon)
-            if self.baseline_hidden:
-                value += network.baseline(params, observation) - mean
-        return ops.td_target(batch.reward, self.discount, batch.terminated, value, state.bounds)
-
     def q_network(self, spec: Spec) -> ESPNetwork:
-        layers = functools.partial(self.build, spec)
-        shape = len(spec.features), self.action_input, self.dueling
         return ESPNetwork(
-            QNetwork(spec, layers, self.discount, *shape),
+            self.build_q(spec, len(spec.features), standardize=False),
             self.gvf_discounts(spec),
             {"relu": self.combiner_hidden, "linear": (), "identity": None}[self.combiner],
             self.fit_weights,
@@ -210,26 +104,13 @@ class ESP(NeuralQ, PredictsFeatures):
             self.baseline_hidden,
         )
 
-    @in_32_bits
-    def init(self, key: jax.Array, spec: Spec) -> ESPState:
-        bounds = ops.Bounds.unset((len(spec.features),), self.bound_values)
-        bounded = self.explains and not self.overrides("loss", "gvf_target")
-        return ESPState(**vars(super().init(key, spec)), gvf_bounds=bounds if bounded else None)
+    def gvf_discounts(self, spec: Spec, steps: Transition | None = None) -> jax.Array:
+        """The discount of each feature: [features].
 
-    def update(self, state: ESPState, batch: Transition) -> tuple[ESPState, Info]:
-        if batch.features is None:
-            raise InputError(NO_FEATURES)
-        before, (state, info) = state.params, super().update(state, batch)
-        if self.settle_fraction is not None:
-            left = self.rate_fraction(state) / self.settle_fraction
-            state = state.replace(
-                params=self.q_network(state.spec).settled(before, state.params, left)
-            )
-        if state.gvf_bounds is None:
-            return state, info
-        discounts = jnp.where(batch.terminated[:, None], 0.0, self.gvf_discounts(state.spec, batch))
-        bounds = state.gvf_bounds.after(batch.features, discounts, info["gvfs"])
-        return state.replace(gvf_bounds=bounds), info
+        Args:
+            steps: with transitions [...], their own decay counts too: [..., features].
+        """
+        return spec.gvf_discounts(self.gvf_discount, steps)
 
     def gvfs(
         self, state: ESPState, observation: jax.Array, action: jax.Array | None = None
@@ -242,6 +123,87 @@ class ESP(NeuralQ, PredictsFeatures):
     def combiner_layers(self, state: ESPState) -> list[tuple[jax.Array, jax.Array]]:
         """The combiner as [(weights, bias), ...] with ReLU between, from GVFs to Q."""
         return self.q_network(state.spec).layers(state.params)
+
+    def next_gvfs(self, state: ESPState, batch: Transition, action: jax.Array) -> jax.Array:
+        """Q'_F(s', a'), of the target network: [batch, features].
+
+        With `gvf_epsilon` they are those of an ε-greedy policy, which vary more smoothly.
+        """
+        network, observation = self.q_network(state.spec), batch.next_observation
+        gvfs = network.gvfs(state.target_params, observation, action)
+        if not self.gvf_epsilon:
+            return gvfs
+        legal = state.spec.legal(observation, batch.next_mask)
+        every = network.gvfs(state.target_params, observation)
+        mean = every.mean(axis=1, where=None if legal is None else legal[..., None])
+        return ops.soft_value(gvfs, mean, self.gvf_epsilon)
+
+    def next_value(self, state: ESPState, batch: Transition, action: jax.Array) -> jax.Array:
+        """Q'(s', a'), of the target networks: [batch].
+
+        With `target_epsilon` it allows for a random next action. Where all safe actions would tie,
+        the safest then wins, and not the one that noise favours.
+        """
+        params, network = state.target_params, self.q_network(state.spec)
+        value = network(params, batch.next_observation, action)
+        if not (self.gvf_epsilon or self.target_epsilon is not None or self.baseline_hidden):
+            return value
+        values = self.values(params, state.spec, batch.next_observation, batch.next_mask)
+        mean = values.mean(axis=-1, where=values != -jnp.inf)
+        value = ops.soft_value(value, mean, self.q_epsilon)
+        if self.baseline_hidden:
+            value += network.baseline(params, batch.next_observation) - mean
+        return value
+
+    @property
+    def q_epsilon(self) -> Scalar:
+        """The chance of a random action in the policy that Q describes."""
+        return self.gvf_epsilon if self.target_epsilon is None else self.target_epsilon
+
+    def prediction(self, params: PyTree, spec: Spec, batch: Transition) -> tuple[jax.Array, Scalar]:
+        """Q(s, a) as the Q loss sees it [batch], and a further loss.
+
+        GVFs differ far more between states than between actions, so a combiner that is fitted to
+        Q's level ranks actions badly. With `baseline_hidden`, Q is V(s) + C(s, a) - mean C(s, ·)
+        here, and the further loss only keeps the mean of C near V.
+        """
+        network = self.q_network(spec)
+        if not self.baseline_hidden:
+            return network(params, batch.observation, batch.action), 0.0
+        values = self.values(params, spec, batch.observation, batch.mask)
+        mean = values.mean(axis=-1, where=values != -jnp.inf)
+        level = network.baseline(params, batch.observation)
+        drift = ops.td_loss(mean - jax.lax.stop_gradient(level), batch.weight, self.huber)
+        return ops.select(values, batch.action) - mean + level, self.level_weight * drift
+
+    def settle(self, before: ESPState, after: ESPState) -> ESPState:
+        """Hold Q still over the last `settle_fraction` of training, while the GVFs go on learning.
+
+        Between two actions of nearly one value the greedy choice flickers, and the GVFs would
+        describe a mixture of policies.
+        """
+        if self.settle_fraction is None:
+            return after
+        left = self.rate_fraction(after) / self.settle_fraction
+        params = self.q_network(after.spec).settled(before.params, after.params, left)
+        return after.replace(params=params)
+
+    def start(self, kind: Any, key: jax.Array, spec: Spec, params: PyTree, **more: PyTree) -> Any:
+        bounds = ops.Bounds.unset((len(spec.features),), self.bound_values)
+        more = {"gvf_bounds": bounds if self.explains else None, **more}
+        return super().start(kind, key, spec, params, **more)
+
+    def track(self, state: Any, batch: Transition) -> Any:
+        features_of(batch)  # This is the first use of a batch, so a lack of features shows here.
+        return super().track(state, batch)
+
+    def watch(self, state: Any, batch: Transition, info: Info) -> Any:
+        state = super().watch(state, batch, info)
+        if state.gvf_bounds is None:
+            return state
+        gvfs = info["gvfs"] if "gvfs" in info else self.gvfs(state, batch.observation, batch.action)
+        discounts = jnp.where(batch.terminated[:, None], 0.0, self.gvf_discounts(state.spec, batch))
+        return state.replace(gvf_bounds=state.gvf_bounds.after(batch.features, discounts, gvfs))
 
     def transformation(
         self, optimizer: Optimizer, rate: Any, fraction: Scalar = 1.0
@@ -268,6 +230,7 @@ class ESP(NeuralQ, PredictsFeatures):
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
+        check_features(self, spec)
         soft = self.gvf_epsilon > 0
         if spec.afterstate is not None and (self.baseline_hidden or soft):
             name = "gvf_epsilon" if soft else "baseline_hidden"
@@ -283,14 +246,12 @@ class ESP(NeuralQ, PredictsFeatures):
             )
 
 
-class ESPDQN(DeepQ, ESP):
-    """ESP-DQN. By default it is Algorithm 1 of the paper; `ESP` explains the other settings."""
+def features_of(batch: Transition) -> jax.Array:
+    if batch.features is None:
+        raise InputError("An ESP agent learns from Transition.features, which this batch lacks.")
+    return jnp.asarray(batch.features)
 
 
-class DQNFull(ESPDQN):
-    """The paper's baseline: the ESP network, trained end to end on the Q loss alone."""
-
-    explains: ClassVar[bool] = False
-
-    def loss(self, params: PyTree, state: ESPState, batch: Transition) -> tuple[jax.Array, Info]:
-        return self.q_loss(params, state, batch)
+def check_features(agent: object, spec: Spec) -> None:
+    if not spec.features:
+        raise InputError(f"{type(agent).__name__} needs features; set env.features or Spec's.")

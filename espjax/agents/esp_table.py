@@ -6,15 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from espjax import ops
-from espjax._jax.bit_width import in_32_bits
-from espjax.agents.esp import PredictsFeatures
+from espjax.agents.esp import check_features, features_of
 from espjax.agents.tabular import TableState, Tabular, report, state_indices
-from espjax.errors import InputError
 from espjax.settings import setting
 from espjax.types import Info, Scalar, Spec, Transition
 
 
-class ESPTable(Tabular, PredictsFeatures):
+class ESPTable(Tabular):
     """Q(s, a) = Σ_i C_i(Q_F(s, a)_i), where C_i interpolates a table over quantised GVFs.
 
     One table over all features at once would be empty between the GVFs of any two actions,
@@ -24,8 +22,13 @@ class ESPTable(Tabular, PredictsFeatures):
     `gvf_discount` equal to `discount` unless the features have their own.
     """
 
+    uses_features: ClassVar[bool] = True
+    explains: ClassVar[bool] = True
     gvf_epsilon: ClassVar[float] = 0.0
 
+    gvf_discount: Scalar = setting(
+        0.99, "The discount of GVFs, for features without one of their own.", low=0, high=1
+    )
     combiner_learning_rate: Scalar = setting(0.3, "The combiner's learning rate.", low=0, high=1)
     resolution: Scalar = setting(
         1.0, "The combiner's table has a level at 0, at ± this, and at its doublings.", above=0
@@ -38,7 +41,7 @@ class ESPTable(Tabular, PredictsFeatures):
         high=64,
     )
 
-    @in_32_bits
+    @ops.in_32_bits
     def init(self, key: jax.Array, spec: Spec) -> TableState:
         state = super().init(key, spec)
         combiner = self._as_declared(spec, jnp.zeros((len(spec.features), 2 * self.levels + 1)))
@@ -65,16 +68,14 @@ class ESPTable(Tabular, PredictsFeatures):
         hidden = jnp.kron(jnp.eye(len(table)), signs), -jnp.tile(distances, 2 * len(table))
         return [hidden, (bends.reshape(-1, 1), table[:, middle].sum(keepdims=True))]
 
-    @in_32_bits
+    @ops.in_32_bits
     def update(self, state: TableState, batch: Transition) -> tuple[TableState, Info]:
         """Move the GVFs towards F + γ Q_F(s', a'), and the combiner towards r + β Q(s', a')."""
-        if batch.features is None:
-            raise InputError("ESP-Table learns from Transition.features, which this batch lacks.")
         next_q = self.q_values(state, batch.next_observation, batch.next_mask)
         next_gvfs = self.lookup(state, batch.next_observation, next_q.argmax(axis=-1))
         discounts = self.gvf_discounts(state.spec, batch)
         gvfs = self.lookup(state, batch.observation, batch.action)
-        errors = ops.gvf_target(batch.features, discounts, batch.terminated, next_gvfs) - gvfs
+        errors = ops.gvf_target(features_of(batch), discounts, batch.terminated, next_gvfs) - gvfs
         target = ops.td_target(batch.reward, self.discount, batch.terminated, next_q.max(axis=-1))
 
         q = self.combine(state, gvfs)
@@ -84,6 +85,14 @@ class ESPTable(Tabular, PredictsFeatures):
         # Fitted where the GVFs now stand, or C would take the blame for their lag.
         gvfs = self.lookup(moved, batch.observation, batch.action)
         return self._fit(moved, gvfs, target, batch.weight), info
+
+    def gvf_discounts(self, spec: Spec, steps: Transition | None = None) -> jax.Array:
+        """The discount of each feature: [features], or [..., features] for these steps."""
+        return spec.gvf_discounts(self.gvf_discount, steps)
+
+    def check(self, spec: Spec) -> None:
+        super().check(spec)
+        check_features(self, spec)
 
     def table_shape(self, spec: Spec) -> tuple[int, ...]:
         return *super().table_shape(spec), len(spec.features)

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from espjax import ops
-from espjax._jax.bit_width import in_32_bits
-from espjax.agents.base import Layout, over_batch
+from espjax.agents.base import BatchKind, over_batch
 from espjax.agents.neural import NeuralAgent, NeuralState, flatten
-from espjax.networks import ACTIVATIONS, Network, apply, own, scales
+from espjax.networks import ACTIVATIONS, Network, apply, statistics, torso
 from espjax.settings import setting
 from espjax.types import PyTree, Scalar, Spec, Transition
 
@@ -30,7 +29,7 @@ class PolicyBased(NeuralAgent):
     A subclass gives `update`, from `advantages`, `distribution`, `descend` and `finish`.
     """
 
-    batches: ClassVar[tuple[Layout, ...]] = ("rollouts", "episodes")
+    batches: ClassVar[tuple[BatchKind, ...]] = ("rollouts", "episodes")
 
     activation: str = setting(
         "tanh", "The activation function of the hidden layers.", choices=ACTIVATIONS
@@ -51,21 +50,21 @@ class PolicyBased(NeuralAgent):
     )
     normalize_observations: bool = setting(False, "Scale observations by their running moments.")
 
-    @in_32_bits
+    @ops.in_32_bits
     def init(self, key: jax.Array, spec: Spec) -> PolicyState:
         self.validate(spec)
-        *keys, own_key = jax.random.split(key, 3)
+        *keys, own_key = jax.random.split(ops.fast_key(key), 3)
         params = self.init_networks(spec, *keys)
         if not spec.discrete:
             params["log_std"] = jnp.full(len(spec.action_low), jnp.log(self.initial_std), "float32")
-        params = scales.normalizing(params, spec) if self.normalize_observations else params
+        params = statistics.normalizing(params, spec) if self.normalize_observations else params
         return self.start(PolicyState, own_key, spec, params, kl_penalty=jnp.ones(()))
 
     def init_networks(self, spec: Spec, actor_key: jax.Array, critic_key: jax.Array) -> PyTree:
         observation, (actor, critic) = jnp.zeros((1, *spec.observation_shape)), self.networks(spec)
-        params = own.added({}, "actor", actor, actor_key, observation)
+        params = torso.added({}, "actor", actor, actor_key, observation)
         inputs = self.critic_inputs(spec, observation)
-        return own.added(params, "critic", critic, critic_key, *inputs)
+        return torso.added(params, "critic", critic, critic_key, *inputs)
 
     def policy(
         self, state: PolicyState, observation: jax.Array, mask: jax.Array | None = None
@@ -90,7 +89,7 @@ class PolicyBased(NeuralAgent):
         mask: jax.Array | None = None,
     ) -> jax.Array:
         """A sample of the policy. A continuous one may leave the bounds: store it unclipped."""
-        return self.policy(state, observation, mask).sample(key)
+        return self.policy(state, observation, mask).sample(ops.fast_key(key))
 
     def greedy(
         self, state: PolicyState, observation: jax.Array, mask: jax.Array | None = None
@@ -121,8 +120,8 @@ class PolicyBased(NeuralAgent):
             return ops.Categorical.masked(outputs, spec.legal(observation, mask))
         if spec.num_actions:
             return ops.Categorical(outputs)
-        # The network works in [-1, 1] whatever the bounds, or unscaled where there are none.
-        # Where they meet, any spread will do, as the environment gets the action clipped.
+        # The network's -1 and 1 stand for the action's bounds, where it has any. If the two bounds
+        # are equal, any spread will do, since the environment gets the action clipped.
         bounds = np.array([spec.action_low, spec.action_high], np.float32)
         low, high = np.where(np.abs(bounds).max(axis=0) < 1e30, bounds, [[-1.0], [1.0]])
         centre, reach = np.float32((high + low) / 2), np.float32((high - low) / 2)
@@ -148,9 +147,11 @@ class PolicyBased(NeuralAgent):
             following = self.scaled_value(state.params, state, steps.next_observation).reshape(
                 shape
             )
-        rewards, done = batch.reward * self.reward_scale, batch.terminated | batch.truncated
+        rewards, done = batch.reward * self.reward_scale, batch.done
         targets = ops.td_target(rewards, self.discount, batch.terminated, following, state.bounds)
-        advantages = ops.discounted_sums(targets - values, self.discount * self.trace_decay, done)
+        advantages = ops.generalized_advantages(
+            targets - values, self.discount, self.trace_decay, done
+        )
         return advantages, advantages + values
 
     def finish(self, state: Any, steps: Transition, values: jax.Array) -> Any:
@@ -160,8 +161,7 @@ class PolicyBased(NeuralAgent):
             steps: the rollout, as transitions [samples].
             values: [samples], the critic's outputs for them.
         """
-        if "statistics" in state.params:
-            state = self.observe(state, steps.observation)
+        state = self.observe(state, steps.observation)
         discounts = jnp.where(steps.terminated, 0.0, self.discount)
         bounds = state.bounds.after(steps.reward * self.reward_scale, discounts, values)
         return state.replace(updates=state.updates + 1, bounds=bounds)
@@ -169,9 +169,10 @@ class PolicyBased(NeuralAgent):
     def _values_after_images(
         self, state: PolicyState, batch: Transition, values: jax.Array
     ) -> jax.Array:
-        """V(s'). It is the next step's value, but at a time limit or the rollout's end.
+        """V(s'), which is the next step's value except at a time limit or the rollout's end.
 
-        Images are dear enough for a CPU to look for those. A GPU would wait to count them.
+        A CPU saves time by running the critic on those images alone. A GPU would have to wait for
+        their count, so it runs the critic on all.
         """
 
         def value_after(time: jax.Array, env: jax.Array) -> jax.Array:

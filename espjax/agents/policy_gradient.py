@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from espjax import ops
-from espjax._jax.bit_width import in_32_bits
-from espjax.agents.base import Layout
+from espjax.agents.base import BatchKind
 from espjax.agents.neural import flatten
 from espjax.agents.policy_based import PolicyBased, PolicyState
 from espjax.settings import setting
@@ -21,7 +20,7 @@ class PolicyGradient(PolicyBased):
 
     entropy_weight: Scalar = setting(0.0, "Weight of the entropy bonus.", low=0)
 
-    @in_32_bits
+    @ops.in_32_bits
     def update(self, state: PolicyState, batch: Transition) -> tuple[PolicyState, Info]:
         """One step on transitions [time, environments]."""
         chex.assert_rank([batch.reward, batch.terminated, batch.truncated], 2)
@@ -62,7 +61,7 @@ class ReinforceState(PolicyState):
 class Reinforce(PolicyGradient):
     """REINFORCE (Williams, 1992), on whole episodes: an action's credit is a return."""
 
-    batches: ClassVar[tuple[Layout, ...]] = ("episodes",)
+    batches: ClassVar[tuple[BatchKind, ...]] = ("episodes",)
 
     returns: str = setting(
         "to_go",
@@ -78,7 +77,7 @@ class Reinforce(PolicyGradient):
         False, "Scale the credit at step t by γ^t, as the exact gradient of the return does."
     )
 
-    @in_32_bits
+    @ops.in_32_bits
     def init(self, key: jax.Array, spec: Spec) -> ReinforceState:
         return ReinforceState(**vars(super().init(key, spec)), mean_return=jnp.zeros(()))
 
@@ -93,7 +92,7 @@ class Reinforce(PolicyGradient):
             credit = credit * self.discount ** ops.episode_ages(batch.done)
         return credit, returns
 
-    @in_32_bits
+    @ops.in_32_bits
     def update(self, state: PolicyState, batch: Transition) -> tuple[PolicyState, Info]:
         state, info = super().update(state, batch)
         mean = jnp.average(self._returns(batch), weights=batch.weight)

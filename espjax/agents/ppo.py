@@ -53,7 +53,7 @@ class PPO(PolicyBased):
         chex.assert_is_divisible(batch.reward.size, self.minibatches)
         steps, (advantages, targets) = flatten((batch, self.advantages(state, batch)))
         old = self.distribution(state.params, state, steps.observation, steps.mask)
-        standard = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        standard = ops.standardized(advantages)
         samples = Samples(steps.observation, steps.mask, steps.action, old, standard, targets)
         learn = functools.partial(self.descend, loss=self.loss)
         state, info = self.passes(state, learn, samples, self.epochs, self.minibatches)

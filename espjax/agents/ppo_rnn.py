@@ -8,12 +8,13 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from espjax.agents.base import Layout
+from espjax import ops
+from espjax.agents.base import BatchKind
 from espjax.agents.neural import flatten
 from espjax.agents.policy_based import PolicyState
 from espjax.agents.ppo import PPO, Samples
 from espjax.errors import InputError
-from espjax.networks import GRU, Network, apply, own
+from espjax.networks import GRU, Network, apply, torso
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Spec, Transition
 
@@ -34,7 +35,7 @@ class RecurrentPPO(PPO):
     back to the start of the episode or of the rollout, whichever is nearer.
     """
 
-    batches: ClassVar[tuple[Layout, ...]] = ("rollouts",)
+    batches: ClassVar[tuple[BatchKind, ...]] = ("rollouts",)
 
     memory_size: int = setting(64, "The size of the GRU's memory.", static=True, low=1)
     head_hidden: tuple[int, ...] = setting(
@@ -48,10 +49,10 @@ class RecurrentPPO(PPO):
             jnp.zeros((1, self.memory_size)),
         )
         params = {"gru": GRU(self.memory_size).init(keys[0])}
-        params = own.added(params, "encoder", self.encoder(spec), keys[1], observation)
+        params = torso.added(params, "encoder", self.encoder(spec), keys[1], observation)
         actor, critic = self.networks(spec)
-        params = own.added(params, "actor", actor, keys[2], memory)
-        return own.added(params, "critic", critic, critic_key, memory)
+        params = torso.added(params, "actor", actor, keys[2], memory)
+        return torso.added(params, "critic", critic, critic_key, memory)
 
     def encoder(self, spec: Spec) -> Network:
         """From observations to the GRU's weighted inputs."""
@@ -76,7 +77,9 @@ class RecurrentPPO(PPO):
         memory = self.remember(state, carry, observation)
         mask = state.spec.legal(observation, mask)
         policy = self.distribution(_for_heads(state.params), state, memory, mask)
-        return memory, state.spec.clip(policy.mode()) if key is None else policy.sample(key)
+        return memory, state.spec.clip(policy.mode()) if key is None else policy.sample(
+            ops.fast_key(key)
+        )
 
     def remember(self, state: PolicyState, memory: jax.Array, observation: jax.Array) -> jax.Array:
         """The memory after one more observation.
@@ -109,7 +112,7 @@ class RecurrentPPO(PPO):
             )
         steps, heads = flatten(batch), state.replace(params=_for_heads(state.params))
         memory = self.remember(state, steps.carry, steps.observation)
-        # Not the next step's, which is empty after a time limit, where the value still counts.
+        # The next step's own memory will not do: it is empty after a time limit, which bootstraps.
         following = self.remember(state, memory, steps.next_observation)
         mask = state.spec.legal(steps.observation, steps.mask)
         old = self.distribution(heads.params, heads, memory, mask)
@@ -118,7 +121,7 @@ class RecurrentPPO(PPO):
         )
         recalled = batch.replace(observation=memory, next_observation=following)
         advantages, targets = self.advantages(heads, recalled)
-        standard = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        standard = ops.standardized(advantages)
         samples = Samples(None, mask, batch.action, old, standard, targets)  # type: ignore[arg-type]
         observation, done, samples = _swapped((batch.observation, batch.done, samples))
         return Sequences(observation, done, batch.carry[0], samples), targets - advantages
@@ -153,7 +156,9 @@ class RecurrentPPO(PPO):
 
 def _for_heads(params: PyTree) -> PyTree:
     """The heads read memories, which the observations' normaliser must leave alone."""
-    return params | {"statistics": {}}
+    return params | {"statistics": None}
 
 
-_swapped = functools.partial(jax.tree.map, lambda array: jnp.swapaxes(array, 0, 1))
+def _swapped(tree: PyTree) -> PyTree:
+    """Every array [time, environments, ...] as [environments, time, ...], or back."""
+    return jax.tree.map(lambda array: jnp.swapaxes(array, 0, 1), tree)

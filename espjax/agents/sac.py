@@ -10,11 +10,11 @@ import numpy as np
 import optax
 
 from espjax import ops
-from espjax._jax.bit_width import in_32_bits
-from espjax.agents.base import Layout, over_batch
-from espjax.agents.neural import NeuralAgent, QState, rate_setting
+from espjax.agents.base import BatchKind, over_batch
+from espjax.agents.neural import NeuralAgent, rate_setting
+from espjax.agents.neural_q import QState
 from espjax.errors import InputError
-from espjax.networks import apply, own, scales
+from espjax.networks import apply, statistics, torso
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
@@ -25,7 +25,7 @@ _LOG_STD = -10.0, 2.0
 class SAC(NeuralAgent):
     """Soft actor-critic. Critics and entropies take each action as if its range were -1 to 1."""
 
-    batches: ClassVar[tuple[Layout, ...]] = ("steps",)
+    batches: ClassVar[tuple[BatchKind, ...]] = ("steps",)
 
     learning_rate: Scalar = rate_setting(3e-4)
     polyak: Scalar = setting(
@@ -42,28 +42,26 @@ class SAC(NeuralAgent):
     )
     normalize_observations: bool = setting(False, "Scale observations by their running moments.")
 
-    @in_32_bits
+    @ops.in_32_bits
     def init(self, key: jax.Array, spec: Spec) -> QState:
         self.validate(spec)
-        own_key, actor_key, *critic_keys = jax.random.split(key, 4)
+        own_key, actor_key, *critic_keys = jax.random.split(ops.fast_key(key), 4)
         size = len(spec.action_low)
         observation, action = jnp.zeros((1, *spec.observation_shape)), jnp.zeros((1, size))
-        params = own.added({}, "actor", self.build(spec, 2 * size), actor_key, observation)
+        params = torso.added({}, "actor", self.build(spec, 2 * size), actor_key, observation)
         for name, critic_key in zip(_CRITICS, critic_keys, strict=True):
-            params = own.added(params, name, self.build(spec, 1), critic_key, observation, action)
+            params = torso.added(params, name, self.build(spec, 1), critic_key, observation, action)
         params["log_temperature"] = jnp.log(jnp.float32(self.initial_temperature))
-        params = scales.normalizing(params, spec) if self.normalize_observations else params
+        params = statistics.normalizing(params, spec) if self.normalize_observations else params
         state = self.start(QState, own_key, spec, params, target_params=None)
-        bounds = None if self.overrides("loss", "target") else state.bounds
-        return self.with_params(state.replace(bounds=bounds), params)
+        return self.with_params(state, params)
 
     def update(self, state: QState, batch: Transition) -> tuple[QState, Info]:
         """One step of the critics, the actor and α together, on transitions [batch]."""
         chex.assert_rank([batch.reward, batch.terminated], 1)
-        if "statistics" in state.params:
-            state = self.observe(state, batch.observation)
+        state = self.observe(state, batch.observation)
         state, info = self.descend(state, self.loss, batch)
-        if state.bounds is not None:
+        if "soft_reward" in info and "q" in info:
             discounts = jnp.where(batch.terminated, 0.0, self.discount)
             bounds = state.bounds.after(info["soft_reward"], discounts, info["q"])
             state = state.replace(bounds=bounds)
@@ -79,7 +77,7 @@ class SAC(NeuralAgent):
         q = self.critics(params, spec, observation, policy.to_unit(batch.action))
         critic_loss = ops.td_loss(target[:, None] - q, batch.weight)
 
-        action, log_prob = policy.draw(jax.random.fold_in(state.key, 1))
+        action, log_prob = policy.draw(jax.random.fold_in(ops.fast_key(state.key), 1))
         fixed = params | {name: jax.lax.stop_gradient(params[name]) for name in _CRITICS}
         temperature = jnp.exp(state.params["log_temperature"])
         value = self.critics(fixed, spec, observation, action).min(axis=1)
@@ -103,7 +101,7 @@ class SAC(NeuralAgent):
         """r + γ (min Q'(s', a') - α log π(a'|s')) for a drawn a', and its part that is not Q'."""
         spec, observation = state.spec, batch.next_observation
         policy = self.distribution(state.params, spec, observation)
-        action, log_prob = policy.draw(jax.random.fold_in(state.key, 0))
+        action, log_prob = policy.draw(jax.random.fold_in(ops.fast_key(state.key), 0))
         bonus = -jnp.exp(state.params["log_temperature"]) * log_prob
         reward = ops.td_target(batch.reward, self.discount, batch.terminated, bonus)
         value = self.critics(state.params | state.target_params, spec, observation, action).min(1)
@@ -152,7 +150,7 @@ class SAC(NeuralAgent):
     def act(
         self, state: QState, key: jax.Array, observation: jax.Array, mask: jax.Array | None = None
     ) -> jax.Array:
-        return self.policy(state, observation).sample(key)
+        return self.policy(state, observation).sample(ops.fast_key(key))
 
     def greedy(
         self, state: QState, observation: jax.Array, mask: jax.Array | None = None
@@ -160,7 +158,7 @@ class SAC(NeuralAgent):
         return self.policy(state, observation).mode()
 
     def with_params(self, state: Any, params: PyTree) -> Any:
-        critics = jax.tree.map(jnp.copy, {name: params[name] for name in _CRITICS})
+        critics = ops.copy({name: params[name] for name in _CRITICS})
         return state.replace(params=params, target_params=critics)
 
     def for_acting(self, state: Any) -> Any:

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from espjax import ops, settings
-from espjax._jax.bit_width import in_32_bits
-from espjax._jax.keys import key_for
-from espjax.agents.base import AgentState, Layout, over_batch
+from espjax._jax.keys import as_threefry
+from espjax.agents.base import AgentState, BatchKind, over_batch
 from espjax.agents.value_based import ValueBased
 from espjax.errors import InputError
 from espjax.settings import setting
@@ -57,14 +56,14 @@ class Tabular(ValueBased):
         pytree_node=False, default=None, metadata={"rule": _TABLE}
     )
 
-    @in_32_bits
+    @ops.in_32_bits
     def init(self, key: jax.Array, spec: Spec) -> TableState:
         self.validate(spec)
         shape = self.table_shape(spec)
         table = jnp.full(shape, self.initial_value, jnp.float32)
         if self.initial_table is not None:
             table += np.array(self.initial_table, np.float32).reshape(self._given_shape(spec))
-        key = key_for(type(self), key)
+        key = as_threefry(key)
         return TableState.start(spec, {"table": table}, jnp.zeros(shape[:2]), key=key)
 
     def q_values(
@@ -76,7 +75,7 @@ class Tabular(ValueBased):
 
         return over_batch(values, state.spec, observation, mask)
 
-    @in_32_bits
+    @ops.in_32_bits
     def update(self, state: TableState, batch: Transition) -> tuple[TableState, Info]:
         """One step on transitions with any leading axes, which `info["td_error"]` keeps."""
         q = self.lookup(state, batch.observation, batch.action)
@@ -162,7 +161,7 @@ class Sarsa(Tabular):
 
     def target(self, state: TableState, batch: Transition) -> jax.Array:
         """r + γ Q(s', a'). A rollout [time, environments] holds most a'; the others are drawn."""
-        key = jax.random.fold_in(state.key, state.updates)
+        key = jax.random.fold_in(ops.fast_key(state.key), state.updates)
         action = self.act(state, key, batch.next_observation, batch.next_mask)
         if batch.reward.ndim == 2:
             action = ops.next_actions(batch.action, batch.done, action)
@@ -173,7 +172,7 @@ class Sarsa(Tabular):
 class MonteCarlo(Tabular):
     """Every-visit Monte-Carlo control, on whole episodes [time, environments]."""
 
-    batches: ClassVar[tuple[Layout, ...]] = ("episodes",)
+    batches: ClassVar[tuple[BatchKind, ...]] = ("episodes",)
 
     learning_rate: Scalar = setting(0.01, "The learning rate at the start.", low=0, high=1)
     averaging: bool = setting(True, "An entry's Nth visit has a learning rate of at least 1/N.")

@@ -11,7 +11,6 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from espjax import ops
-from espjax._jax.bit_width import in_32_bits
 from espjax.agents.neural import flatten
 from espjax.agents.policy_based import PolicyBased, PolicyState
 from espjax.errors import InputError
@@ -45,19 +44,19 @@ class TRPO(PolicyBased):
     epochs: int = setting(4, "The critic's passes over each rollout.", static=True, low=1)
     minibatches: int = setting(4, "Minibatches of a rollout, for the critic.", static=True, low=1)
 
-    @in_32_bits
+    @ops.in_32_bits
     def init(self, key: jax.Array, spec: Spec) -> PolicyState:
         state = super().init(key, spec)
         optimizer = self.transformation(self.optimizer, self.learning_rate)
         return state.replace(optimizer_state=optimizer.init({"critic": state.params["critic"]}))
 
-    @in_32_bits
+    @ops.in_32_bits
     def update(self, state: PolicyState, batch: Transition) -> tuple[PolicyState, Info]:
         """One step of the actor, and the critic's epochs, on transitions [time, environments]."""
         chex.assert_rank([batch.reward, batch.terminated, batch.truncated], 2)
         self.check_batch(batch.reward.size)
         steps, (advantages, targets) = flatten((batch, self.advantages(state, batch)))
-        standard = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        standard = ops.standardized(advantages)
         actor, info = self._improve_actor(state, steps, standard)
         alone, samples = (
             state.replace(params=_split(state.params)[1]),

@@ -44,7 +44,8 @@ class ValueBased(Agent):
         self, state: Any, key: jax.Array, observation: jax.Array, mask: jax.Array | None = None
     ) -> jax.Array:
         choose = ops.boltzmann if self.exploration == "boltzmann" else ops.epsilon_greedy
-        return choose(key, self.q_values(state, observation, mask), self.exploration_level(state))
+        values = self.q_values(state, observation, mask)
+        return choose(ops.fast_key(key), values, self.exploration_level(state))
 
     def chances(self, state: Any, values: jax.Array) -> jax.Array:
         """How likely `act` is to take each action.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from espjax import rollout
 from espjax._jax.bit_width import in_32_bits, narrowed
-from espjax._jax.keys import Stream, key_for, stream_key
+from espjax._jax.keys import Stream, as_threefry, stream_key
 from espjax.agents import Agent
 from espjax.envs import Env, EnvBatch
 from espjax.envs.time_limits import BRIEF_EPISODE
@@ -44,7 +44,6 @@ class Pace(NamedTuple):
 
     in_blocks: bool = False  # as an accelerator takes them
     length: int = 1  # iterations in a block
-    holds_target: bool = False  # the target network moves only between blocks
 
 
 class Loop(Holder):
@@ -135,7 +134,7 @@ class Loop(Holder):
 
     @in_32_bits
     def _first_state(self, agent: Agent, spec: Spec, key: jax.Array, seed: jax.Array) -> Any:
-        state = agent.init(key_for(agent.init, key), spec)
+        state = agent.init(as_threefry(key), spec)
         return agent.plan(self.goals.start.state(agent, state, seed), self.planned_updates())
 
     @in_32_bits

@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from espjax import ops, rollout
-from espjax._jax.batches import across_runs
 from espjax._jax.hoisting import hoisting_scan
-from espjax.agents import Agent, HasTarget
+from espjax.agents import Agent
 from espjax.envs import Env
 from espjax.envs.wrapping import is_gymnaxs
 from espjax.errors import InputError
@@ -23,8 +22,7 @@ from espjax.replay.priorities import importance_weights
 from espjax.settings import LARGEST_INT, group, setting
 from espjax.types import LaterStep, PyTree, Scalar, Transition
 
-# Iterations in a block. Each block costs a wait, and the end of a span wastes a part of one.
-_SHORTEST_BLOCK, _LONGEST_BLOCK = 4, 32
+_BLOCK = 32  # iterations. The host waits once for each block, and a span's end wastes part of one.
 _LEAST_ERROR = 1e-5  # so that every transition keeps some chance
 
 
@@ -93,7 +91,7 @@ class OffPolicy(Loop):
 
     def init_memory(self, env: Env, like: Transition) -> Memory:
         images = len(env.spec.observation_shape) > 1
-        # Gymnax's integer observations are coordinates, and the actions are never so many.
+        # These integers fit in float32 exactly: actions, and the coordinates that gymnax observes.
         small = ("action", *("observation", "next_observation") * is_gymnaxs(env.gymnax))
         buffer = Buffer.empty(like, self.buffer_size, env.truncation_gap if images else None, small)
         prioritized = self.replay == "prioritized"
@@ -132,42 +130,21 @@ class OffPolicy(Loop):
             )
 
     def pace(self, agents: Sequence[Agent], cpu: bool) -> Pace:
-        """Blocks that fill the time between two moves of the target network, if those are rare."""
-        if cpu:
-            return Pace()
-        periods = [a.target_period for a in agents if isinstance(a, HasTarget) and a.holds_target]
-        rate = self._updates_per_iteration
-        known = periods and all(isinstance(period, int) for period in periods)
-        between = math.gcd(*periods) / rate if known else fractions.Fraction(0)
-        if between < _SHORTEST_BLOCK or (between.denominator, rate.denominator) != (1, 1):
-            return Pace(True, _LONGEST_BLOCK)
-        return Pace(True, math.ceil(between / math.ceil(between / _LONGEST_BLOCK)), True)
+        return Pace() if cpu else Pace(in_blocks=True, length=_BLOCK)
 
     def block(
         self, agent: Agent, env: Env, key: jax.Array, pace: Pace, carry: Carry, span: Span
     ) -> tuple[Carry, jax.Array]:
-        iterate = functools.partial(self.iterate, agent, env, key, pace)
-        first, stop = span
-
-        def up_to(stop: jax.Array) -> tuple[Carry, jax.Array]:
-            def turn(carry: Carry, iteration: jax.Array) -> tuple[Carry, None]:
-                return iterate(carry, jnp.minimum(iteration, stop), iteration < stop), None
-
-            stop = jnp.minimum(stop, first + pace.length)
-            iterations = first + jnp.arange(pace.length, dtype=jnp.int32)
-            return hoisting_scan(turn, carry, iterations)[0], stop
-
+        iterate, first = functools.partial(self.iterate, agent, env, key, pace), span[0]
         if not pace.in_blocks:
             return iterate(carry, first), first + 1
-        if not (pace.holds_target and isinstance(agent, HasTarget)):
-            return up_to(stop)
-        # The block ends where any run's target moves.
-        before = carry.agent.updates
-        left = across_runs(jnp.min, agent.target_period - before % agent.target_period)
-        moves = jnp.maximum(first, self._first_to_learn) + left // int(self._updates_per_iteration)
-        carry, stop = up_to(jnp.minimum(stop, moves))
-        state = _select(carry.agent.updates > before, agent.follow(carry.agent), carry.agent)
-        return carry.replace(agent=state), stop
+        stop = jnp.minimum(span[1], first + pace.length)
+
+        def turn(carry: Carry, iteration: jax.Array) -> tuple[Carry, None]:
+            return iterate(carry, jnp.minimum(iteration, stop), iteration < stop), None
+
+        iterations = first + jnp.arange(pace.length, dtype=jnp.int32)
+        return hoisting_scan(turn, carry, iterations)[0], stop
 
     def iterate(
         self,
@@ -196,12 +173,12 @@ class OffPolicy(Loop):
 
         rate = self._updates_per_iteration
         count = real * (self.updates_before(iteration + 1) - self.updates_before(iteration))
-        # A whole rate is a fixed count, and warm-up discards its updates. At any other rate that
-        # would waste more than the host's wait costs.
+        # In a block, a whole number of updates always runs, and those that are not due are thrown
+        # away. At any other rate, that would waste more time than the host's wait costs.
         fixed = pace.in_blocks and rate.denominator == 1
         due = count > 0 if fixed else True
-        # Drawn outside the loop: inside, XLA would run the generator again for every column.
-        # With a single row, it would gather the batch even when no update is due.
+        # The indices are drawn outside the loop, or XLA would draw them again for every column.
+        # They have two rows or more, or XLA would gather the batch even when no update is due.
         shape = max(2, math.ceil(rate)), self.batch_size
         uniform = memory.buffer.uniform(sample_key, iteration + 1, shape)
 
@@ -212,10 +189,7 @@ class OffPolicy(Loop):
                 new = self.learn(agent, key, old, batch)[0]
             else:
                 new = self._learn_by_priority(agent, key, old, iteration, due)
-            state = new.agent
-            if pace.holds_target:
-                state = state.replace(target_params=old.agent.target_params)
-            state, totals = _select(due, (state, new.totals), (old.agent, old.totals))
+            state, totals = _select(due, (new.agent, new.totals), (old.agent, old.totals))
             return new.replace(agent=state, totals=totals)
 
         return jax.lax.fori_loop(0, int(rate) if fixed else count, update, carry)
@@ -223,7 +197,7 @@ class OffPolicy(Loop):
     def _explorer(
         self, policy: rollout.Policy, key: jax.Array, iteration: jax.Array
     ) -> rollout.Policy:
-        """The same noise makes the same choice, so a held key holds it (Dabney et al., 2021)."""
+        """Repeat a random action for several steps (Dabney et al., 2021), by repeating its key."""
         if self.exploration_hold == 1:
             return policy
         renewed = jax.random.fold_in(key, iteration - iteration % self.exploration_hold)

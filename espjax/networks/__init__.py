@@ -12,5 +12,6 @@ from espjax.networks.esp import ESPNetwork
 from espjax.networks.gru import GRU
 from espjax.networks.layers import ACTIVATIONS, MLP, Network, apply
 from espjax.networks.q import QNetwork
+from espjax.networks.statistics import Statistics
 
-__all__ = ["ACTIVATIONS", "GRU", "MLP", "ESPNetwork", "Network", "QNetwork", "apply"]
+__all__ = ["ACTIVATIONS", "GRU", "MLP", "ESPNetwork", "Network", "QNetwork", "Statistics", "apply"]

@@ -6,21 +6,30 @@ makes both parts monotone in it. The other weights are zero, or are fitted to th
 
 import dataclasses
 import functools
-import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from espjax import ops
-from espjax.networks import own, scales
-from espjax.networks.heads import apply_heads
+from espjax.networks import torso
 from espjax.networks.layers import MLP, Network, apply
 from espjax.networks.q import QNetwork
-from espjax.types import PyTree, Transition
+from espjax.networks.statistics import Statistics, size_of_sum, standardizing, with_statistics
+from espjax.types import PyTree, Scalar, Spec, Transition
 
 Layers = list[tuple[jax.Array, jax.Array]]
+
+
+class Units(NamedTuple):
+    """GVFs = centre + spread × outputs, and Q = weights · GVFs + bias + rest × an output."""
+
+    centre: jax.Array  # [features]
+    spread: jax.Array  # [features]
+    weights: jax.Array  # [features]
+    bias: jax.Array  # []
+    rest: Scalar
 
 
 @dataclasses.dataclass
@@ -37,32 +46,37 @@ class ESPNetwork:
 
     def __post_init__(self) -> None:
         self.spec, self.discount = self.predictor.spec, self.predictor.discount
-        declared = map(operator.attrgetter("head", "weight", "sign"), self.spec.features)
-        heads, weights, signs = np.array(list(declared), object).T
-        self._linear, self._signs = heads == "linear", signs.astype(int)
-        self._known = ~np.isnan(weights.astype(float))
-        otherwise = self.combiner_hidden is None and not self.fit_weights
-        self._weights = np.where(self._known, weights, otherwise).astype(np.float32)
+        features = self.spec.features
+        self._linear = np.array([feature.head == "linear" for feature in features])
+        self._signs = np.array([feature.sign for feature in features])
+        self._known = np.array([feature.weight is not None for feature in features])
+        unknown = float(self.combiner_hidden is None and not self.fit_weights)
+        weights = [unknown if feature.weight is None else feature.weight for feature in features]
+        self._weights = np.array(weights, np.float32)
         self.has_sum = self.fit_weights or self._weights.any()
 
     def init(self, key: jax.Array) -> PyTree:
         """New parameters."""
-        predictor_key, combiner_key, baseline_key = jax.random.split(key, 3)
+        predictor_key, combiner_key, baseline_key = jax.random.split(ops.fast_key(key), 3)
         params = self.predictor.init(predictor_key) | {"combiner": {}}
         if self.combiner_hidden is not None:
             gvfs = jnp.zeros(self.predictor.size)
-            params = own.added(params, "combiner", MLP(self.combiner_hidden, 1), combiner_key, gvfs)
+            params = torso.added(
+                params, "combiner", MLP(self.combiner_hidden, 1), combiner_key, gvfs
+            )
             if self.fit_weights:  # so that it adds no slope which the rewards did not ask for
                 last = f"layer_{len(self.combiner_hidden)}"
                 params["combiner"][last] = jax.tree.map(jnp.zeros_like, params["combiner"][last])
         if self.baseline_hidden:
             observation = jnp.zeros((1, *self.spec.observation_shape))
-            params = own.added(params, "baseline", self._baseline, baseline_key, observation)
+            params = torso.added(params, "baseline", self._baseline, baseline_key, observation)
         if self.standardize:
-            params = scales.added(params, self.spec, self.predictor.size, self.center)
+            params = standardizing(params, self.spec, self.predictor.size)
+        if self.standardize and self.center:
+            params = with_statistics(params, endings=ops.Moments.empty((self.predictor.size,)))
         if self.fit_weights:
             fit = ops.Regression.start(jnp.append(self._weights, 0.0))
-            params = own.with_statistics(params, regression=fit, summable=jnp.float32(self._linear))
+            params = with_statistics(params, regression=fit, summable=jnp.float32(self._linear))
         return params
 
     def __call__(
@@ -76,7 +90,7 @@ class ESPNetwork:
     ) -> jax.Array:
         """[batch, actions, features], or [batch, features] for the given actions."""
         outputs, units = self.predictor.outputs(params, observation, action), self.units(params)
-        outputs = outputs if self._linear.all() else apply_heads(self.spec, outputs)
+        outputs = outputs if self._linear.all() else _apply_heads(self.spec, outputs)
         return units.centre + units.spread * outputs if self.standardize else outputs
 
     def combine(self, params: PyTree, gvfs: jax.Array) -> jax.Array:
@@ -86,7 +100,7 @@ class ESPNetwork:
             gvfs: [..., features].
         """
         units = self.units(params)
-        q = jnp.sum(units.weights * gvfs, axis=-1) + units.bias if self.has_sum else 0.0
+        q = self.weighted_sum(params, gvfs) + units.bias if self.has_sum else 0.0
         if self.combiner_hidden is None:
             return jnp.asarray(q)
         layers = params["combiner"]
@@ -95,6 +109,10 @@ class ESPNetwork:
         inputs = (gvfs - units.centre) / units.spread if self.standardize else gvfs
         rest: Any = MLP(self.combiner_hidden, 1).apply({"params": layers}, inputs)
         return q + units.rest * rest[..., 0]
+
+    def weighted_sum(self, params: PyTree, gvfs: jax.Array) -> Scalar:
+        """w · GVFs, the part of Q that declared or fitted weights give."""
+        return jnp.sum(self.units(params).weights * gvfs, axis=-1) if self.has_sum else 0.0
 
     def layers(self, params: PyTree) -> Layers:
         """`combine` as [(weights, bias), ...] with ReLU between."""
@@ -111,31 +129,37 @@ class ESPNetwork:
     def baseline(self, params: PyTree, observation: jax.Array) -> jax.Array:
         """V(s), which only training reads: [batch]."""
         value = apply(self._baseline, params, "baseline", observation)[:, 0]
-        return value * scales.of_values(params, self.discount) if self.standardize else value
+        return (
+            value * Statistics.of(params).value_scale(self.discount) if self.standardize else value
+        )
 
-    def units(self, params: PyTree) -> scales.Units:
+    def units(self, params: PyTree) -> Units:
         """What the statistics make of the networks' outputs."""
         size, zero = self.predictor.size, jnp.zeros(())
-        units = scales.Units(jnp.zeros(size), jnp.ones(size), jnp.array(self._weights), zero, 1.0)
+        units = Units(jnp.zeros(size), jnp.ones(size), jnp.array(self._weights), zero, 1.0)
         if self.standardize:
-            centre, spread = scales.of_gvfs(params, self.gvf_discounts)
+            centre, spread = Statistics.of(params).gvf_scales(self.gvf_discounts)
             units = units._replace(
                 centre=jnp.where(self._linear, centre, 0.0),  # a chance keeps its own units
                 spread=jnp.where(self._linear, spread, 1.0),
-                rest=scales.of_values(params, self.discount),
+                rest=Statistics.of(params).value_scale(self.discount),
             )
         if self.fit_weights:  # the small network shrinks to nothing where they explain all
-            fit = jax.lax.stop_gradient(params["statistics"]["regression"])
-            rest = scales.of_sum(fit.squared_error, self.discount)
+            fit = jax.lax.stop_gradient(params["statistics"].regression)
+            rest = size_of_sum(fit.squared_error, self.discount)
             units = units._replace(weights=fit.weights[:-1], bias=fit.weights[-1], rest=rest)
         return units
 
     def tracking(self, params: PyTree, batch: Transition) -> PyTree:
         """`params` with the batch's features and rewards in their statistics."""
         features, discounts = batch.feature_signal(self.gvf_discounts)
-        if self.standardize:
+        statistics = Statistics.of(params)
+        if statistics.signals:
+            signals = jnp.column_stack([features, batch.reward])
+            params = with_statistics(params, signals=statistics.signals.add(signals))
+        if statistics.endings:
             endings = jnp.where(batch.terminated[:, None], 1.0, 1 - discounts)
-            params = scales.tracking(params, jnp.column_stack([features, batch.reward]), endings)
+            params = with_statistics(params, endings=statistics.endings.add(endings))
         return self._regressed(params, batch, discounts) if self.fit_weights else params
 
     def settled(self, old: PyTree, new: PyTree, left: jax.Array) -> PyTree:
@@ -163,8 +187,10 @@ class ESPNetwork:
         moved = {last: jax.tree.map(across, layers[last], new["predictor"]["mlp"][last])}
         held = {"predictor": (left <= 1, old["predictor"] | {"mlp": layers | moved})}
         if self.standardize:
-            moments = {k: v for k, v in old["statistics"].items() if isinstance(v, ops.Moments)}
-            held["statistics"] = left <= 2, new["statistics"] | moments
+            moments = {
+                k: v for k, v in vars(old["statistics"]).items() if isinstance(v, ops.Moments)
+            }
+            held["statistics"] = left <= 2, new["statistics"].replace(**moments)
         return new | {
             name: jax.tree.map(functools.partial(jnp.where, due), part, new[name])
             for name, (due, part) in held.items()
@@ -179,14 +205,14 @@ class ESPNetwork:
         """
         statistics = params["statistics"]
         alike = jnp.atleast_2d(discounts == jnp.float32(self.discount)).all(axis=0)
-        summable = statistics["summable"] * alike
+        summable = statistics.summable * alike
         free = (summable > 0) & ~self._known
         low = jnp.append(jnp.where(free & (self._signs <= 0), -jnp.inf, self._weights), -jnp.inf)
         high = jnp.append(jnp.where(free & (self._signs >= 0), jnp.inf, self._weights), jnp.inf)
         ending = jnp.where(batch.terminated, 1.0, 1 - self.discount)
         inputs = jnp.column_stack([jnp.asarray(batch.features), ending])
-        fit = statistics["regression"].add(inputs, batch.reward, low, high)
-        return own.with_statistics(params, regression=fit, summable=summable)
+        fit = statistics.regression.add(inputs, batch.reward, low, high)
+        return with_statistics(params, regression=fit, summable=summable)
 
     def _as_declared(self, layers: PyTree) -> PyTree:
         """For signs, hidden units take turns to raise and to lower Q, and their weights follow."""
@@ -203,6 +229,18 @@ class ESPNetwork:
     @property
     def _baseline(self) -> Network:
         return Network(1, self.baseline_hidden, num_states=self.spec.num_states)
+
+
+def _apply_heads(spec: Spec, outputs: jax.Array) -> jax.Array:
+    """Each feature's output function: linear, sigmoid, or softmax within its group."""
+    gvfs = outputs
+    for head, group in dict.fromkeys((feature.head, feature.group) for feature in spec.features):
+        members = np.array([(f.head, f.group) == (head, group) for f in spec.features])
+        if head == "sigmoid":
+            gvfs = jnp.where(members, jax.nn.sigmoid(outputs), gvfs)
+        elif head == "softmax":
+            gvfs = jnp.where(members, jax.nn.softmax(outputs, where=members), gvfs)
+    return gvfs
 
 
 def _beside(layers: Layers, weights: jax.Array, bias: jax.Array) -> Layers:

@@ -9,8 +9,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from espjax.networks import fused, own
+from espjax.networks import fused, torso
 from espjax.networks.fused.stack import EPSILON
+from espjax.networks.statistics import Statistics
 from espjax.types import PyTree
 
 ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh, "swish": nn.swish, "gelu": nn.gelu, "elu": nn.elu}
@@ -28,10 +29,10 @@ def apply(network: "Network", params: PyTree, name: str, *inputs: jax.Array) -> 
         name: its entry in `params`.
         *inputs: observations [batch, ...], and any second input of the module.
     """
-    if moments := params.get("statistics", {}).get("observations"):
+    if moments := Statistics.of(params).observations:
         inputs = moments.standardize(inputs[0]), *inputs[1:]
     if network.torso is not None:
-        return own.apply(network, params, name, *inputs)[0]
+        return torso.apply(network, params, name, *inputs)[0]
     return cast(jax.Array, network.apply({"params": params[name]}, *inputs))
 
 

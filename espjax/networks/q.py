@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from espjax import ops
-from espjax.networks import own, scales
+from espjax.networks import torso
 from espjax.networks.layers import Network, apply
+from espjax.networks.statistics import Statistics, standardizing, with_statistics
 from espjax.types import PyTree, Scalar, Spec, Transition
 
-_GROUP, _GROUPS_AT_ONCE = 16, 24  # of neighbouring actions; finding each legal one alone is slower
+# Afterstates are scored in groups of neighbouring actions, as finding each legal one is slower.
+_GROUP, _GROUPS_AT_ONCE = 16, 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +38,8 @@ class QNetwork:
         inputs = self._inputs(observation, jnp.zeros(1, jnp.int32))
         reads_action = self.action_input or self.spec.afterstate
         groups = 1 if reads_action else self.spec.num_actions + self.dueling
-        params = own.added({}, "predictor", self.build(groups * self.size), key, *inputs)
-        return scales.added(params, self.spec) if self.standardize else params
+        params = torso.added({}, "predictor", self.build(groups * self.size), key, *inputs)
+        return standardizing(params, self.spec) if self.standardize else params
 
     def __call__(
         self, params: PyTree, observation: jax.Array, action: jax.Array | None = None
@@ -63,13 +65,16 @@ class QNetwork:
             if self.dueling:
                 state, differences = outputs[:, :1], outputs[:, 1:]
                 outputs = state + differences - differences.mean(axis=1, keepdims=True)
-            if action is not None:  # a masked sum, as the gradient of a gather is a slow scatter
-                outputs = outputs.sum(axis=1, where=(actions == action[:, None])[..., None])
-        return outputs * scales.of_values(params, self.discount) if self.standardize else outputs
+            if action is not None:
+                outputs = ops.select(outputs.swapaxes(1, 2), action[:, None])
+        if self.standardize:
+            outputs *= Statistics.of(params).value_scale(self.discount)
+        return outputs
 
     def tracking(self, params: PyTree, batch: Transition) -> PyTree:
         """`params` with the batch's rewards in their statistics."""
-        return scales.tracking(params, batch.reward[:, None]) if self.standardize else params
+        signals = Statistics.of(params).signals
+        return with_statistics(params, signals=signals and signals.add(batch.reward[:, None]))
 
     def _inputs(self, observation: jax.Array, action: jax.Array) -> tuple[jax.Array, ...]:
         if self.spec.afterstate is not None:

@@ -1,6 +1,8 @@
 """Array-in, array-out mathematics. Everything here works under `jit` and `vmap`."""
 
 from espjax._jax.batches import map_where
+from espjax._jax.bit_width import in_32_bits
+from espjax._jax.keys import fast_key
 from espjax.ops.attribution import integrated_gradients
 from espjax.ops.distributions import Categorical, Distribution, Gaussian, Squashed
 from espjax.ops.episodes import episode_ages, episode_returns, episode_starts, next_actions
@@ -11,12 +13,14 @@ from espjax.ops.exploration import (
     epsilon_greedy,
     linear_schedule,
     select,
+    soft_value,
 )
 from espjax.ops.importance import effective_sample_size, importance_estimate
 from espjax.ops.losses import (
     Bounds,
     adapt_penalty,
     clipped_objective,
+    copy,
     discounted_sums,
     generalized_advantages,
     gvf_target,
@@ -24,9 +28,11 @@ from espjax.ops.losses import (
     n_step_return,
     penalized_objective,
     retrace_returns,
-    soft_value,
+    retrace_traces,
+    standardized,
     td_loss,
     td_target,
+    update_target,
 )
 from espjax.ops.moments import Moments
 from espjax.ops.piecewise import relu_integrated_gradients
@@ -62,6 +68,7 @@ __all__ = [
     "best",
     "boltzmann",
     "clipped_objective",
+    "copy",
     "discounted_sums",
     "effective_sample_size",
     "episode_ages",
@@ -69,11 +76,13 @@ __all__ = [
     "episode_starts",
     "epsilon_chances",
     "epsilon_greedy",
+    "fast_key",
     "generalized_advantages",
     "gvf_fixed_point",
     "gvf_operator",
     "gvf_target",
     "importance_estimate",
+    "in_32_bits",
     "integrated_gradients",
     "lambda_returns",
     "line_search",
@@ -94,11 +103,14 @@ __all__ = [
     "preference_loss",
     "relu_integrated_gradients",
     "retrace_returns",
+    "retrace_traces",
     "select",
     "soft_value",
+    "standardized",
     "table_step",
     "td_estimate",
     "td_loss",
     "td_target",
+    "update_target",
     "value_iteration",
 ]

@@ -6,10 +6,10 @@ Args:
     epsilon: ε, the chance of a random action.
 """
 
+import chex
 import jax
 import jax.numpy as jnp
 
-from espjax.ops.losses import soft_value
 from espjax.types import Scalar
 
 _FEW_ACTIONS = 64
@@ -56,6 +56,18 @@ def epsilon_greedy(key: jax.Array, values: jax.Array, epsilon: Scalar) -> jax.Ar
     highest = values == values.max(axis=-1, keepdims=True)
     allowed = jnp.where(explores, values != -jnp.inf, highest)
     return best(jnp.where(allowed, noise[..., 1:], -1.0))
+
+
+def soft_value(greedy: jax.Array, mean: jax.Array, epsilon: Scalar) -> jax.Array:
+    """The value of an ε-greedy policy.
+
+    Args:
+        greedy: [...], the best action's value.
+        mean: [...], the mean value of the legal actions.
+        epsilon: ε.
+    """
+    chex.assert_equal_shape([greedy, mean])
+    return greedy + epsilon * (mean - greedy)
 
 
 def epsilon_chances(values: jax.Array, epsilon: Scalar) -> jax.Array:

@@ -17,19 +17,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from espjax.types import Scalar
+from espjax.ops.exploration import select
+from espjax.types import PyTree, Scalar
 
-_UNSET, _ENDLESS = 3e38, 1e30  # both finite, so that a state which holds them is
+_UNSET, _ENDLESS = 3e38, 1e30  # Both are finite, so that a sound state holds no infinity.
 
 
 class Bounds(flax.struct.PyTreeNode):
     """The range that a discounted sum cannot leave, given the terms seen so far.
 
-    A state that is only ever bootstrapped from, such as the last before a time limit, has no
-    target to hold its value. Left alone, that value can feed on itself without end.
-
-    A run counts as diverged when its predictions lie outside by more than the range's width, plus
-    1. An agent whose `loss` or `target` is the user's own has no bounds, since it may add a bonus.
+    Agents with networks keep one to notice values that blow up while they stay finite. If it is
+    `enforced`, targets also clip their next values to it.
     """
 
     low: jax.Array  # [] for a return, [features] for GVFs
@@ -64,8 +62,12 @@ class Bounds(flax.struct.PyTreeNode):
 
     @property
     def broken(self) -> jax.Array:
-        """Whether predictions lie further outside than the range is wide: a finite blow-up."""
-        return jnp.any(self.excess > 1 + (self.high - self.low))
+        """Whether predictions lie so far outside that they must have blown up.
+
+        A range that is only watched leaves room for a bonus that the agent adds to its rewards.
+        """
+        width = self.high - self.low
+        return jnp.any(self.excess > (1 + width if self.enforced else 1000 + 100 * width))
 
 
 def td_target(
@@ -105,12 +107,23 @@ def n_step_return(
         goes_on: [steps, batch], whether another step followed each.
         last_target: [batch, ...], the one-step target of the last step that there was.
     """
-    chex.assert_equal_shape([rewards[0], last_target])
+    chex.assert_shape(rewards, (None, *last_target.shape))
     chex.assert_equal_shape_prefix([rewards, goes_on], 2)
     discounts, total = jnp.broadcast_to(discounts, rewards.shape), last_target
     for step in reversed(range(len(rewards))):
         total = jnp.where(goes_on[step], (rewards[step] + discounts[step] * total).T, total.T).T
     return total
+
+
+def update_target(params: PyTree, target: PyTree, polyak: Scalar, due: jax.Array) -> PyTree:
+    """Target parameters, moved by the share `polyak` of the way to `params` if that is `due`."""
+    move = functools.partial(optax.incremental_update, params, target, polyak)
+    return jax.lax.cond(due, move, lambda: target)
+
+
+def copy(params: PyTree) -> PyTree:
+    """The same arrays in buffers of their own, so that both copies can be donated."""
+    return jax.tree.map(jnp.copy, params)
 
 
 def td_loss(
@@ -126,18 +139,6 @@ def td_loss(
     chex.assert_rank(errors, {1, 2})
     losses = optax.l2_loss(errors) if huber is None else optax.huber_loss(errors, delta=huber)
     return jnp.mean(losses if weight is None else losses.T * weight)
-
-
-def soft_value(greedy: jax.Array, mean: jax.Array, epsilon: Scalar) -> jax.Array:
-    """The value of an ε-greedy policy.
-
-    Args:
-        greedy: [...], the best action's value.
-        mean: [...], the mean value of the legal actions.
-        epsilon: ε.
-    """
-    chex.assert_equal_shape([greedy, mean])
-    return greedy + epsilon * (mean - greedy)
 
 
 def discounted_sums(signal: jax.Array, discount: Scalar, done: jax.Array) -> jax.Array:
@@ -195,6 +196,19 @@ def retrace_returns(
     return predictions + discounted_sums(errors, discounts * following, _per_step(done, targets))
 
 
+def retrace_traces(
+    wanted: jax.Array, played: jax.Array, action: jax.Array, trace_decay: Scalar
+) -> jax.Array:
+    """c = λ min(1, π / μ) of the actions taken: [...].
+
+    Args:
+        wanted: [..., actions], the probabilities of π, the policy whose values are learned.
+        played: [..., actions], those of μ, the policy that acted.
+    """
+    ratio = select(wanted, action) / jnp.maximum(select(played, action), 1e-30)
+    return trace_decay * jnp.minimum(1, ratio)
+
+
 def _per_step(values: jax.Array, like: jax.Array) -> jax.Array:
     """[time, envs], repeated for any features."""
     return jnp.broadcast_to(jnp.expand_dims(values, range(2, like.ndim)), like.shape)
@@ -209,6 +223,11 @@ def generalized_advantages(
         td_errors: [time, envs], as is the result.
     """
     return discounted_sums(td_errors, discount * trace_decay, done)
+
+
+def standardized(advantages: jax.Array) -> jax.Array:
+    """Advantages with a mean of 0 and a standard deviation of 1."""
+    return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
 
 
 def clipped_objective(ratio: jax.Array, advantage: jax.Array, clip: Scalar) -> jax.Array:

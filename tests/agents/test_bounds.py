@@ -46,8 +46,8 @@ def test_a_state_that_is_never_trained_on_cannot_feed_on_itself(agent, reward):
         value = (agent.value if on_policy else agent.q_values)(state, np.ones(1))
         return value.item(), agent.diverged(state).item()
 
-    assert outcome(agent) == (pytest.approx(10 * reward, abs=1e-3), False)
-    value, flagged = outcome(agent.replace(bound_values=False))
+    assert outcome(agent.replace(bound_values=True)) == (pytest.approx(10 * reward, abs=1e-3), False)
+    value, flagged = outcome(agent)
     assert flagged and 1e3 < abs(value) < 1e30
 
 
@@ -62,7 +62,7 @@ def test_bounds_are_the_extreme_fixed_points_of_the_steps_seen():
 
 
 def test_optimistic_initial_values_fade_by_the_discount_alone():
-    agent = DQN(**LINEAR | {"learning_rate": 1.0}, target_period=1)
+    agent = DQN(**LINEAR | {"learning_rate": 1.0}, target_period=1, bound_values=True)
     batch = jax.tree.map(np.zeros_like, cut_short(0.0))
     state = agent.init(jax.random.key(0), SPEC)
     state = agent.with_params(state, jax.tree.map(lambda x: 0 * x + 100, state.params))
@@ -80,6 +80,20 @@ def test_a_bonus_in_the_users_own_target_is_not_cut_off():
     batch = cut_short(0.0).replace(next_observation=np.ones((4, 1), "f"))
     state = fitted(agent, agent.init(jax.random.key(0), SPEC), batch)
     assert agent.q_values(state, np.ones(1)).item() == pytest.approx(20, abs=1e-3)
+    assert not agent.diverged(state)
+
+
+def test_a_bonus_in_ppos_advantages_is_not_cut_off():
+    class Curious(PPO):
+        def advantages(self, state, batch):
+            return super().advantages(state, batch.replace(reward=batch.reward + 1))
+
+    settings = {"learning_rate": 0.4, "max_grad_norm": None, "value_weight": 1.0}
+    agent = Curious(**LINEAR | settings, epochs=1, minibatches=1)
+    batch = cut_short(0.0).replace(next_observation=np.ones((4, 1), "f"))
+    batch = jax.tree.map(lambda x: x[None], batch)
+    state = fitted(agent, agent.init(jax.random.key(0), SPEC), batch)
+    assert agent.value(state, np.ones(1)).item() == pytest.approx(10, abs=1e-3)
     assert not agent.diverged(state)
 
 

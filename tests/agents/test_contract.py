@@ -1,5 +1,7 @@
 """What a researcher who builds, extends or calls an agent by hand can rely on."""
 
+from pathlib import Path
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ from agent_calls import KEY, SPEC, flat, init, q_values, random_batch, update
 import espjax
 from espjax import FeatureSpec, Spec
 from espjax._jax.keys import Stream, stream_key
-from espjax.agents import DQN, ESPDQN, PPO, TRPO, QLearning
+from espjax.agents import DQN, ESPDQN, PPO, PQN, TRPO, QLearning
 from espjax.errors import InputError
 
 FEATURED = Spec((3,), 2, features=(FeatureSpec("a"), FeatureSpec("b")))
@@ -112,7 +114,7 @@ def test_batch_norm_keeps_running_moments_and_acts_by_them(kind):
     state, _ = update(agent, init(agent, FEATURED), batch)
     seen = batch.observation.reshape(32, 3)
     name = "actor" if isinstance(agent, espjax.agents.PolicyBased) else "predictor"
-    kept = state.params["statistics"][name]["batch_stats"]["torso"]["BatchNorm_0"]
+    kept = state.params["statistics"].collections[name]["batch_stats"]["torso"]["BatchNorm_0"]
     np.testing.assert_allclose(kept["mean"], 0.25 * seen.mean(axis=0), atol=1e-6)
 
     predict = jax.jit(agent.value if name == "actor" else agent.q_values)
@@ -151,3 +153,46 @@ def test_a_loss_of_the_users_own_gets_a_new_standard_key_each_time():
     state = jax.jit(agent.init, static_argnums=1)(stream_key(0, Stream.INIT), SPEC)
     state, first = update(agent, state, random_batch(32))
     assert first["drawn"] != update(agent, state, random_batch(32))[1]["drawn"]
+
+
+@pytest.mark.parametrize(
+    ("parent", "settings"),
+    [
+        (DQN, {"bound_values": True}),
+        (ESPDQN, {"bound_values": True}),
+        (PQN, {"bound_values": True, "cut_traces": True, "minibatches": 2}),
+        (PPO, {"bound_values": True}),
+    ],
+)
+def test_an_override_changes_only_what_it_overrides(parent, settings):
+    class Same(parent):
+        def init(self, key, spec):
+            return super().init(key, spec)
+
+        def act(self, state, key, observation, mask=None):
+            return super().act(state, key, observation, mask)
+
+        def loss(self, params, state, batch):
+            loss, _ = super().loss(params, state, batch)
+            return loss, {"loss": loss}
+
+    @jax.jit
+    def outcome(agent):
+        batch, key = batch_for(agent), stream_key(0, Stream.TRAIN)
+        state = agent.init(key, FEATURED)
+        state = jax.lax.fori_loop(0, 3, lambda _, state: agent.update(state, batch)[0], state)
+        actions = agent.step(state, key, None, batch.observation)[1]
+        return state.params, state.bounds.high, actions
+
+    baseline, variant = (flat(outcome(kind(hidden=(8,), **settings))) for kind in (parent, Same))
+    np.testing.assert_allclose(variant, baseline, rtol=1e-5, atol=1e-7)
+
+
+def test_a_copy_of_dqn_outside_the_package_can_be_edited():
+    source = Path(espjax.agents.dqn.__file__).read_text()
+    scope = {"__name__": __name__}
+    exec(source.replace("ops.td_target(batch.reward,", "ops.td_target(batch.reward + 1,"), scope)
+    batch = batch_for(DQN())
+    mine, ours = scope["DQN"](hidden=(8,)), DQN(hidden=(8,))
+    expected = update(ours, init(ours), batch.replace(reward=batch.reward + 1))[0]
+    np.testing.assert_allclose(flat(update(mine, init(mine), batch)[0].params), flat(expected.params), atol=1e-6)

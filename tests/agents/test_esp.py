@@ -275,7 +275,7 @@ def test_features_that_add_up_to_a_constant_keep_their_whole_weights():
 
 def test_a_feature_with_another_discount_gets_no_weight_from_single_steps():
     state = fit(FITTING, init(FITTING, spec_of({}, {}, {"discount": 0.5})), paid_by([3, -1, 2]))
-    assert state.params["statistics"]["regression"].weights[2] == 0
+    assert state.params["statistics"].regression.weights[2] == 0
 
 
 @pytest.mark.parametrize(

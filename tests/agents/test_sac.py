@@ -37,7 +37,8 @@ def test_sac_losses_match_a_plain_loop_and_each_moves_only_its_own_parameters():
     batch = random_batch(16).replace(action=actions)
     state = init(agent, SPEC).replace(target_params=init(agent, SPEC, 1).target_params)
     params, targets = jax.device_get((state.params, state.target_params))
-    noise = np.stack([jax.random.normal(jax.random.fold_in(state.key, n), (16, 2)) for n in (0, 1)])
+    keys = [jax.random.fold_in(ops.fast_key(state.key), n) for n in (0, 1)]
+    noise = np.stack([jax.random.normal(key, (16, 2)) for key in keys])
 
     def soft_value(critics, seen, noise):
         mean, log_std = linear(params, "actor", seen).reshape(2, 2)

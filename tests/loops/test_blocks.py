@@ -16,7 +16,7 @@ from espjax.loops import Pace
 # Stops that fall before, at and after the end of the warm-up, of a block, and of the buffer.
 STOPS = [1, 4, 5, 6, 23, 24, 61, 100]
 CASES = {
-    "held target": ("dqn", {"loop.steps_per_update": 2, "agent.polyak": 0.5, "loop.lookahead": 3}),
+    "target network": ("dqn", {"loop.steps_per_update": 2, "agent.polyak": 0.5, "loop.lookahead": 3}),
     "images": (
         "dqn",
         {"env": "Catch-bsuite", "env.max_steps_in_episode": 7, "loop.exploration_hold": 3},
@@ -64,10 +64,9 @@ def advanced(loop, agents, env, seeds, carry, start, stop, pace):
 def test_blocks_train_as_single_iterations_do_wherever_they_are_cut(tiny, case):
     experiment = build(tiny, *CASES[case])
     agents = [experiment.agent] * 2
-    if case == "held target":
+    if case == "target network":
         agents[1] = agents[1].replace(target_period=30)
     pace = experiment.loop.pace(agents, cpu=False)
-    assert pace.holds_target == (case in ("held target", "images"))
 
     # Memory differs in the rows that the next step overwrites. What is learned from it must not.
     singly, whole, cut = (
@@ -77,25 +76,6 @@ def test_blocks_train_as_single_iterations_do_wherever_they_are_cut(tiny, case):
     assert singly.agent.updates.min() > 60
     jax.tree.map(np.testing.assert_array_equal, cut, whole)
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-4), cut, singly)
-
-
-@pytest.mark.parametrize(
-    ("periods", "steps_per_update", "expected"),
-    [
-        ([50], 2, Pace(True, 25, True)),
-        ([100, 250], 4, Pace(True, 25, True)),
-        ([70], 4, Pace(True, 24, True)),
-        ([25], 2, Pace(True, 32)),  # the move falls between the two updates of an iteration
-        ([2], 4, Pace(True, 32)),
-        ([300], 12, Pace(True, 32)),
-    ],
-)
-def test_blocks_fill_the_time_between_moves_of_the_target(
-    tiny, periods, steps_per_update, expected
-):
-    experiment = tiny().set({"loop.steps_per_update": steps_per_update})
-    agents = [experiment.agent.replace(target_period=period) for period in periods]
-    assert experiment.loop.pace(agents, cpu=False) == expected
 
 
 def waits(jaxpr, depth=0):

@@ -129,7 +129,7 @@ def test_a_loaded_run_has_the_same_settings_actions_and_statistics(tiny, tmp_pat
     assert loaded[0].experiment.settings == experiment.settings
 
     def moments(runs):
-        return runs[0].state.params["statistics"]["observations"]
+        return runs[0].state.params["statistics"].observations
 
     assert moments(loaded).count == 400
     assert (moments(loaded).variance == moments(trained).variance).all()
