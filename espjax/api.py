@@ -14,14 +14,24 @@ from espjax import envs, presets
 from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
 from espjax.runs import Runs
+from espjax.store.code import OF_A_POLICY
 from espjax.store.folder import Folder, Shard
-from espjax.store.identity import X64, differences, without_code
 from espjax.store.plan import Config, Plan
+from espjax.store.settings_data import X64, differences, without_code, without_modules
 from espjax.store.tuning import runs_in
+from espjax.training import identity, tracing
 from espjax.training.agreement import with_former_preset
 from espjax.training.execution import execute
 from espjax.training.machine import wait_for_hosts
-from espjax.training.request import Request, other_experiment, restore, seed_list, settings_data
+from espjax.training.request import (
+    TO_LOAD,
+    Request,
+    other_experiment,
+    renamed,
+    restore,
+    seed_list,
+    settings_data,
+)
 from espjax.training.trainer import Options
 
 Location = str | os.PathLike[str]
@@ -117,27 +127,38 @@ def load(
     whole = folder.plan()
     plan = whole if check_code else _without_code(whole)
     import_modules(imports)
+    tracing.begin_job()
     experiment = None if experiment is None else _matched(plan, experiment.checked())
 
     @functools.cache
     def rebuild(config: int) -> Experiment:
         algorithm, env = plan.bases[plan.configs[config].base][:2]
-        if experiment is not None and (algorithm, env) == (experiment.name, experiment.env.name):
-            return restore(experiment, plan.settings(config), imports)
-        for name, known in (
-            (algorithm, algorithm in presets.WITH_SELF_PLAY),
-            (env, envs.is_known(env)),
-        ):
-            if ":" not in name and not known:
-                raise StoreError(
-                    f"These runs used your own {name}. Pass the experiment that has it, as "
-                    "load(DIR, experiment=...), or --import a module that registers it."
-                )
-        return restore(
-            presets.blank(algorithm, env, imports=imports), plan.settings(config), imports
-        )
+        base = experiment
+        if base is None or plan.configs[_config_of(plan, base)].base != plan.configs[config].base:
+            base = _blank(algorithm, env, imports)
+        return restore(base, renamed(plan, config, settings_data(base)), imports)
 
-    return Runs(whole, folder.waves(), rebuild)
+    @functools.cache
+    def checked(config: int) -> Experiment:
+        # An environment computes other numbers in the other of JAX's two modes.
+        comparable = plan.settings(config)[X64] == jax.enable_x64.value
+        if check_code and comparable and (code := plan.code_of(config)):
+            identity.check(code, config, rebuild, OF_A_POLICY, TO_LOAD)
+        return rebuild(config)
+
+    if experiment is not None:
+        checked(_config_of(plan, experiment))
+    return Runs(whole, folder.waves(), checked)
+
+
+def _blank(algorithm: str, env: str, imports: Sequence[str]) -> Experiment:
+    for name, known in (algorithm, algorithm in presets.WITH_SELF_PLAY), (env, envs.is_known(env)):
+        if ":" not in name and not known:
+            raise StoreError(
+                f"These runs used your own {name}. Pass the experiment that has it, as "
+                "load(DIR, experiment=...), or --import a module that registers it."
+            )
+    return presets.blank(algorithm, env, imports=imports)
 
 
 def import_modules(names: Iterable[str]) -> None:
@@ -158,16 +179,26 @@ def _without_code(plan: Plan) -> Plan:
 
 
 def _matched(plan: Plan, experiment: Experiment) -> Experiment:
-    """Refuse an experiment of another algorithm, environment, network or code than the folder's."""
-    pair = experiment.name, experiment.env.name
-    stored = {base[:2]: base for base in plan.bases}
-    if pair not in stored:
-        held = ", ".join(map(" on ".join, stored))
-        raise StoreError(f"This folder holds {held}, not {' on '.join(pair)}.")
-    experiment = with_former_preset(experiment, stored[pair], plan.swept)
+    """Refuse an experiment of another algorithm, environment or network than the folder's."""
+    config = _config_of(plan, experiment)
+    experiment = with_former_preset(experiment, plan.bases[plan.configs[config].base], plan.swept)
     # Numbers come from the folder. What shapes the network has to agree.
     given = settings_data(experiment)
     free = [p for p, v in given.items() if p.startswith("loop.") or type(v) in (int, float)]
-    if lines := differences(stored[pair].settings, given, [*free, *plan.swept, X64]):
+    if lines := differences(renamed(plan, config, given), given, [*free, *plan.swept, X64]):
         raise other_experiment(lines)
     return experiment
+
+
+def _config_of(plan: Plan, experiment: Experiment) -> int:
+    """The first config of this experiment's algorithm and environment."""
+    pair, pairs = (experiment.name, experiment.env.name), [base[:2] for base in plan.bases]
+    for config, (base, _) in enumerate(plan.configs):
+        if pairs[base] == pair or (pair not in pairs and _short(*pairs[base]) == _short(*pair)):
+            return config
+    held = ", ".join(map(" on ".join, pairs))
+    raise StoreError(f"This folder holds {held}, not {' on '.join(pair)}.")
+
+
+def _short(*names: str) -> list[str]:
+    return list(map(without_modules, names))

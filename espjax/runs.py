@@ -16,11 +16,13 @@ from espjax.agents.base import over_batch
 from espjax.envs import Env
 from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
+from espjax.loops.base import init_agent
 from espjax.store import folder
 from espjax.store.checkpoints import Arrays
 from espjax.store.plan import Plan
 from espjax.store.trees import from_arrays
 from espjax.store.waves import WaveFolder, WaveRecord
+from espjax.training import tracing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,7 +217,10 @@ class Runs(Sequence[Run]):
         config, seed = self.plan.runs[run]
         experiment = self._experiment(config)
         arrays = {name: array[row, ...] for name, array in self._agents(wave, step).items()}
-        state = from_arrays(arrays, _init.eval_shape(experiment.agent, experiment.env.spec))
+        traces, key = tracing.of(experiment), jax.eval_shape(_any_key)
+        with traces.context():
+            like = init_agent.eval_shape(traces.inputs.agent, key, experiment.env.spec)
+        state = from_arrays(arrays, like)
         return Run(run, seed, step, experiment, jax.device_put(state))
 
     def _place(self, run: int) -> tuple[WaveRecord, int]:
@@ -242,10 +247,8 @@ class Runs(Sequence[Run]):
         return f"<{len(self)} runs of {pairs}>"
 
 
-@functools.partial(jax.jit, static_argnums=1)
-@in_32_bits
-def _init(agent: Any, spec: Any) -> Any:
-    return agent.init(jax.random.key(0, impl="threefry2x32"), spec)
+def _any_key() -> jax.Array:
+    return jax.random.key(0, impl="threefry2x32")
 
 
 def _agents(wave: WaveRecord, step: int) -> Arrays:

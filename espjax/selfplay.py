@@ -44,7 +44,7 @@ def against(experiment: Experiment, opponent: Opponent) -> Experiment:
     Args:
         experiment: The learner and its game.
         opponent: A built-in player's name, a frozen run, or a pool of runs of one kind. A run
-            folder keeps a fingerprint of the frozen runs, and refuses to go on against others.
+            folder keeps a digest of the frozen runs, and refuses to go on against others.
 
     Returns:
         The same experiment against that opponent.

@@ -11,7 +11,7 @@ import pytest
 
 import espjax
 from espjax import repeatable
-from espjax.training import programs
+from espjax.training import programs, tracing
 
 TUNING_OFF = {"xla_gpu_autotune_level": 0}
 ORDERED = TUNING_OFF | {"xla_gpu_exclude_nondeterministic_ops": True}
@@ -71,8 +71,8 @@ def test_only_a_program_that_sums_in_any_order_pays_for_an_order(fn, expected):
 def test_tables_need_an_order_and_dense_networks_do_not(tiny, algorithm, env, expected):
     experiment = tiny(algorithm, env)
     inputs, loop = programs.stack([experiment] * 2, [0, 1]), experiment.loop
-    carry = jax.eval_shape(programs.over_runs(programs.start, 1, 2), inputs, loop)
-    jaxpr = jax.make_jaxpr(programs.over_runs(programs.advance, 2, 2))(carry, inputs, loop, 0, 1)
+    carry = jax.eval_shape(programs.over_runs(tracing.start, 1, 2), inputs, loop)
+    jaxpr = jax.make_jaxpr(programs.over_runs(tracing.advance, 2, 2))(carry, inputs, loop, 0, 1)
     assert repeatable.options(jaxpr, "gpu") == expected
 
 

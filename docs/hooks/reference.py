@@ -72,7 +72,6 @@ PAGES = {
     "tools": (
         "Presets, files and trackers",
         "presets: tuned_settings",
-        "store.fingerprint:",
         "store.demonstrations: read write",
         "store.answers: read",
         "sweeps.tracking: TensorBoard WandB",

@@ -77,9 +77,11 @@ def philox(key: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.Arr
     # XLA's own operation fails to compile for several devices, and is tested only on a CPU.
     lone_cpu = [device.platform for device in jax.devices()] == ["cpu"]
     high = jax.lax.mulhi if lone_cpu else high_word
+    # JAX traces this again for each shape that it lowers, and `lax` traces faster than operators.
     for _ in range(10):
-        first, second = high(first, _PHILOX_FACTOR) ^ second ^ key, first * _PHILOX_FACTOR
-        key += _PHILOX_STEP
+        mixed = jax.lax.bitwise_xor(high(first, _PHILOX_FACTOR), second)
+        first, second = jax.lax.bitwise_xor(mixed, key), jax.lax.mul(first, _PHILOX_FACTOR)
+        key = jax.lax.add(key, _PHILOX_STEP)
     return first, second
 
 

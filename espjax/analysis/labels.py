@@ -5,7 +5,7 @@ import json
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 
-from espjax.store.identity import Data, Settings, essence
+from espjax.store.settings_data import Data, Settings, essence
 
 _MOST_PATHS = 3
 _LONGEST = 32

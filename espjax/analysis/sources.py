@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 
 from espjax.analysis.arms import Arm
+from espjax.analysis.code import corrections
 from espjax.analysis.labels import text
 from espjax.errors import InputError, unknown
 from espjax.store import folder
-from espjax.store.identity import unshaped
 from espjax.store.plan import Plan
+from espjax.store.settings_data import Settings, unshaped
 from espjax.store.tuning import runs_in
 
 if TYPE_CHECKING:
@@ -51,10 +52,12 @@ def read_all(sources: Any, labels: Labels) -> Reading:
             raise InputError(f"The label {own!r} is not a name; give some text.")
     known: dict[str, tuple[int, Arm]] = {}
     origins, listed, tables = [], [], []
-    for number, (source, label) in enumerate(given):
-        origin, runs, curves = _opened(source, number)
-        label = of_folder.get(Path(origin.name), label)
-        runs["arm"] = _arms(origin.plan, runs, label, names, known)
+    opened = [_opened(source, number) for number, (source, _) in enumerate(given)]
+    by_code = corrections([origin.plan for origin, *_ in opened])
+    for number, (origin, runs, curves) in enumerate(opened):
+        label = of_folder.get(Path(origin.name), given[number][1])
+        own_code = {config: by_code[number, config] for config in range(len(origin.plan.configs))}
+        runs["arm"] = _arms(origin.plan, own_code, runs, label, names, known)
         origins.append(origin)
         listed.append(runs.assign(origin=number, source=origin.name))
         tables.append(curves.assign(origin=number))
@@ -111,6 +114,7 @@ def _opened(source: Any, number: int) -> tuple[Origin, pd.DataFrame, pd.DataFram
 
 def _arms(
     plan: Plan,
+    by_code: Mapping[int, Settings],
     runs: pd.DataFrame,
     label: str | None,
     names: Mapping[str, str],
@@ -122,13 +126,13 @@ def _arms(
     kinds = [(run.config, _lengthened(plan, run)) for run in runs.itertuples()]
     for config, lengthened in dict.fromkeys(kinds):
         algorithm, env = plan.bases[plan.configs[config].base][:2]
-        method = names.get(algorithm, algorithm)
+        settings = {"algorithm": algorithm, "env": env, **plan.settings(config), **by_code[config]}
+        method = names.get(algorithm, names.get(settings["algorithm"], settings["algorithm"]))
         if label is not None:
             method = f"{label} {method}" if several else label
-        settings = {"algorithm": algorithm, "env": env, **plan.settings(config)}
-        identity = plan.identity(config)
+        identity = by_code[config] | plan.identity(config)
         if "env.shaping.class" in settings:  # which tells it from the unshaped runs, as a setting
-            settings["env"], identity["env"] = unshaped(env), unshaped(identity["env"])
+            settings["env"], identity["env"] = map(unshaped, (settings["env"], identity["env"]))
         shown = names.get(env, names.get(settings["env"], settings["env"]))
         new = Arm(text(method), text(shown), identity, settings)
         new = new.having(lengthened_from=lengthened) if lengthened else new
@@ -141,7 +145,7 @@ def _lengthened(plan: Plan, run: Any) -> str:
     """The budgets at which a run finished before, as text; empty for an unbroken one."""
     if earlier := plan.lengthened(run.run):
         return ",".join(map(str, earlier))
-    # Formats 1 and 2, which have no evaluation at step 0, show it only by their extra ones.
+    # A run with no evaluation at step 0 is from before that record. It shows by its extra ones.
     base, own = plan.configs[run.config]
     planned = own.get("loop.evaluations") or plan.bases[base].settings.get("loop.evaluations")
     return "unknown" if run.first and run.evaluations > (planned or np.inf) else ""
@@ -150,7 +154,7 @@ def _lengthened(plan: Plan, run: Any) -> str:
 def _kept_apart(arms: dict[int, Arm], runs: pd.DataFrame, curves: pd.DataFrame) -> dict[int, Arm]:
     """The arms, with each that the curves contradict split by source. Renumbers `runs`.
 
-    An old folder has no fingerprint of the code, and another device or version may compute
+    An old folder has no record of the code, and another device or version may compute
     otherwise. If one seed shows that, the other seeds of those sources are no safer to pool.
     """
     split = runs["source"].where(runs["arm"].isin(_contradicted(runs, curves)), "")

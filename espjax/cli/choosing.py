@@ -106,7 +106,7 @@ class Source:
         from espjax import presets, selfplay
         from espjax.envs.tug_of_war.opponents import PLAYERS
         from espjax.runs import Runs
-        from espjax.store.identity import without_code
+        from espjax.store.settings_data import without_code
         from espjax.training.request import restore
 
         plan, (first, *others) = runs.plan, self.opponents

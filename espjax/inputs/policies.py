@@ -18,15 +18,15 @@ from espjax.errors import InputError, StoreError
 from espjax.goals.start import Policies, misfit
 from espjax.settings import values
 from espjax.store.checkpoints import Arrays
-from espjax.store.identity import differences, same
 from espjax.store.plan import Base, Plan
+from espjax.store.settings_data import differences, same
 from espjax.store.trees import from_arrays, to_arrays
 from espjax.store.tuning import runs_in
+from espjax.store.upgrade.arrays import WEIGHTS
 from espjax.store.values import to_data
 from espjax.store.waves import WaveRecord
 from espjax.types import PyTree
 
-_WEIGHTS = ("params.", "moments.")  # format 1 kept the normaliser apart
 # What the weights mean. Some, such as the activation, change no shape.
 _NETWORK = (
     *("hidden", "activation", "channels", "strides", "layer_norm", "network", "action_input"),
@@ -171,4 +171,4 @@ def _of_runs(name: str, plan: Plan, waves: Sequence[WaveRecord], ids: Sequence[i
 def _final_weights(wave: WaveRecord) -> Arrays:
     if not (steps := wave.policy_steps()):
         raise StoreError(f"loop.start_from is damaged: run {wave.runs[0]} has lost its policy.")
-    return {k: array for k, array in wave.policy(steps[-1]).items() if k.startswith(_WEIGHTS)}
+    return {k: array for k, array in wave.policy(steps[-1]).items() if k.startswith(WEIGHTS)}

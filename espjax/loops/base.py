@@ -134,7 +134,7 @@ class Loop(Holder):
 
     @in_32_bits
     def _first_state(self, agent: Agent, spec: Spec, key: jax.Array, seed: jax.Array) -> Any:
-        state = agent.init(as_threefry(key), spec)
+        state = init_agent(agent, as_threefry(key), spec)
         return agent.plan(self.goals.start.state(agent, state, seed), self.planned_updates())
 
     @in_32_bits
@@ -142,7 +142,7 @@ class Loop(Holder):
         self, agent: Agent, env: Env, key: jax.Array, state: Any, like: Transition
     ) -> Carry:
         """All but its environments."""
-        info = _update.eval_shape(agent, state, self.batch_like(like))[1]
+        info = update_agent.eval_shape(agent, state, self.batch_like(like))[1]
         totals = {name: Sum.of(jnp.zeros(())) for name in _counted(info)}
         state, goals = self.goals.init(agent, env, key, state, like, self.iteration_length)
         tally = rollout.EpisodeStats.empty(self.num_envs)
@@ -187,7 +187,7 @@ class Loop(Holder):
 
     @in_32_bits
     def _learned(self, agent: Agent, key: jax.Array, carry: Carry, batch: Transition) -> tuple:
-        state, info = _update(agent, carry.agent, self.goals.batch(carry.goals, key, batch))
+        state, info = update_agent(agent, carry.agent, self.goals.batch(carry.goals, key, batch))
         totals = {name: carry.totals[name].plus(value) for name, value in _counted(info).items()}
         return state, totals, info
 
@@ -233,8 +233,15 @@ class Loop(Holder):
         return carry.replace(tally=tally, totals=totals, goals=goals), report
 
 
-@jax.jit  # so that finding the shapes of the info does not trace the update a second time
-def _update(agent: Agent, state: Any, batch: Transition) -> tuple[Any, Info]:
+# These two are jitted so that the loop, the shapes of its state and the probe share one trace.
+@functools.partial(jax.jit, static_argnums=2)
+@in_32_bits
+def init_agent(agent: Agent, key: jax.Array, spec: Spec) -> Any:
+    return agent.init(key, spec)
+
+
+@jax.jit
+def update_agent(agent: Agent, state: Any, batch: Transition) -> tuple[Any, Info]:
     return agent.update(state, batch)
 
 

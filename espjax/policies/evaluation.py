@@ -22,7 +22,7 @@ from espjax.goals.start import misfit
 from espjax.loops import Loop
 from espjax.runs import Run, Runs
 from espjax.settings import Rule
-from espjax.training import programs
+from espjax.training import programs, tracing
 
 _EPISODES = Rule(int, low=1, high=100_000)  # those of a run are played side by side
 _EPISODES_AT_ONCE = {"cpu": 512}  # over all runs; few, as a batch lasts as long as its longest
@@ -128,7 +128,7 @@ def _batches(
             trained = run.experiment
             loop = Loop(eval_steps=eval_steps or trained.loop.eval_steps)  # all that matters of it
             changed = trained.replace(env=_changed(trained, changes), loop=loop)
-            kind = programs.signature(changed), jax.tree.structure(run.state)
+            kind = tracing.signature(changed), jax.tree.structure(run.state)
         waiting[kind][row] = dataclasses.replace(run, experiment=changed)
         if len(waiting[kind]) == width:
             yield waiting.pop(kind)
@@ -167,10 +167,10 @@ def _scores(runs: list[Run], width: int, episodes: int) -> list[dict[str, Any]]:
 
 
 @functools.partial(repeatable.jit, static_argnums=3)
-def _play(inputs: programs.Inputs, states: Any, limits: Any, episodes: int) -> tuple:
+def _play(inputs: tracing.Inputs, states: Any, limits: Any, episodes: int) -> tuple:
     """Each run's episodes, and whether its agent has blown up."""
 
-    def one(inputs: programs.Inputs, state: Any, limit: jax.Array | None) -> tuple:
+    def one(inputs: tracing.Inputs, state: Any, limit: jax.Array | None) -> tuple:
         agent, env = narrowed(inputs.agent), inputs.env.replace(unshaped=True)
         key = jax.random.fold_in(stream_key(inputs.seed, Stream.EVALUATE), _AFTER_TRAINING)
         played = rollout.assess(env, rollout.greedy(agent, state), key, episodes, limit)

@@ -1,1 +1,1 @@
-"""Run folders. This layer knows data and files, and nothing of agents."""
+"""Run folders and the other files that espjax reads and writes."""

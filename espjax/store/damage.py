@@ -13,6 +13,7 @@ import pandas as pd
 
 from espjax.errors import StoreError
 from espjax.store.plan import Plan
+from espjax.store.upgrade.waves import wave_folder
 from espjax.store.waves import WaveFolder, damaged
 
 _MOST_NAMED = 3
@@ -30,7 +31,7 @@ def sound_waves(paths: Sequence[Path], plan: Plan, merged: Path, text: bytes) ->
     waves, faults, taken = [], [], set[int]()
     for path in paths:
         try:
-            if wave := WaveFolder.open(path):
+            if wave := WaveFolder.open(path, wave_folder):
                 wave.check(plan)
                 if not taken.isdisjoint(wave.runs):
                     raise damaged(path, f"{path} has runs that another wave has too")

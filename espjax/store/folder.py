@@ -178,7 +178,7 @@ def begun(plan: Plan, records: Iterable[WaveFolder]) -> list[Wave]:
     for record in records:
         if record.runs[0] not in plan.wave_from:
             raise damaged(record.path, f"{record.path} {OF_ANOTHER_PLAN}")
-        # The plan of format 1 had each vmap apart, so only the record knows all of the runs.
+        # The wave's own list of runs decides, since an upgraded plan may know only a part of it.
         waves.append(plan.wave_from[record.runs[0]]._replace(runs=record.runs))
     return waves
 

@@ -4,16 +4,18 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from espjax.errors import StoreError
-from espjax.store import files, format1, format2
-from espjax.store.identity import X64, Data, Settings, differences, essence
+from espjax.store import files
+from espjax.store.code import Code
+from espjax.store.settings_data import Data, Settings, differences, essence, without_modules
+from espjax.store.upgrade.plans import upgraded
 
-FORMAT = 3
+FORMAT = 4
 
 
 class Base(NamedTuple):
@@ -22,9 +24,8 @@ class Base(NamedTuple):
     algorithm: str
     env: str
     settings: Settings
-    # The `name` of the preset that it came from, and the paths that the user `changed`. It is
-    # empty where there was no preset, and None where formats 1 and 2 did not say.
-    preset: dict[str, Any] | None = None
+    # The `name` of the preset that it came from, and the paths that the user `changed`, if any.
+    preset: Mapping[str, Any] = {}
 
 
 class Config(NamedTuple):
@@ -57,6 +58,7 @@ class Plan:
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
     device: str = ""
     withdrawn: frozenset[int] = frozenset()  # unfinished runs that are no longer asked for
+    code: list[Code] = dataclasses.field(default_factory=list)  # of the configs that have begun
 
     @functools.cached_property
     def ids(self) -> list[int]:
@@ -72,6 +74,14 @@ class Plan:
         """The waves by their first runs, for which their folders are named."""
         return {wave.runs[0]: wave for wave in self.waves}
 
+    @functools.cached_property
+    def code_index(self) -> dict[int, int]:
+        """For each config whose code is known, its place in `code`."""
+        return {config: index for index, code in enumerate(self.code) for config in code.configs}
+
+    def code_of(self, config: int) -> Code | None:
+        return self.code[self.code_index[config]] if config in self.code_index else None
+
     def with_wave(self, changed: Wave) -> "Plan":
         waves = self.wave_from | {changed.runs[0]: changed}
         return dataclasses.replace(self, waves=list(waves.values()))
@@ -81,25 +91,18 @@ class Plan:
         return self.bases[base].settings | own
 
     def identity(self, config: int) -> Settings:
-        """All that decides the numbers of a config's runs, but for their seeds and `lengthened`.
+        """The settings that decide the numbers of a config's runs, as plain data by path.
 
-        Returns:
-            Plain data by path, with a digest in place of each object, class and input file. The
-            names are under `algorithm` and `env`. A built-in agent on a built-in environment has
-            the same identity in every format.
+        The names are under `algorithm` and `env`, without modules. `code_of` gives the rest.
         """
         base = self.bases[self.configs[config].base]
         settings = {path: essence(data) for path, data in self.settings(config).items()}
-        settings.pop("loop.snapshots", None)  # keeping policies changes no result
-        if not settings.get(X64):  # which formats 1 and 2 leave out
-            settings.pop(X64, None)
-        names = {"algorithm": (base.algorithm, "agent.class"), "env": (base.env, "env.class")}
-        for key, (name, path) in names.items():  # a factory with a fingerprint may have moved
-            settings[key] = name.rpartition(":")[2] if path in settings else name
-        return settings
+        settings.pop("loop.snapshots", None)  # Keeping policies changes no result.
+        names = {"algorithm": base.algorithm, "env": base.env}
+        return settings | {key: without_modules(name) for key, name in names.items()}
 
     def lengthened(self, run: int) -> tuple[int, ...]:
-        """The smaller budgets at which a run finished before. Formats 1 and 2 did not keep them.
+        """The smaller budgets at which a run finished before.
 
         Its schedules then ran to those ends, so it is not the run that its last budget gives.
         """
@@ -193,27 +196,23 @@ class Plan:
         waves = [wave._asdict() for wave in self.waves]
         lists: dict[str, Any] = {"configs": self.configs, "runs": self.runs, "waves": waves}
         lists["withdrawn"] = sorted(self.withdrawn)
+        lists["code"] = [code._asdict() for code in self.code]
         # The long lists take a line each, so that the settings above them stay readable.
         tail = "".join(f',\n  "{name}": {json.dumps(rows)}' for name, rows in lists.items())
         return f"{json.dumps(fields, indent=2).removesuffix(chr(10) + '}')}{tail}\n}}\n"
 
     @classmethod
     def from_json(cls, text: str) -> "Plan":
-        data = files.versioned(text, FORMAT, "folder")
-        if data["format"] == 1:
-            data = format1.upgraded_plan(data)
-        bases = [Base(**base) for base in data["experiments"]]
-        if data["format"] < 3:
-            bases = [b._replace(settings=format2.completed(b.env, b.settings)) for b in bases]
-            data["withdrawn"] = []
+        data = upgraded(files.versioned(text, FORMAT, "folder"))
         plan = cls(
-            bases,
+            [Base(**base) for base in data["experiments"]],
             [Config(*config) for config in data["configs"]],
             [(config, seed) for config, seed in data["runs"]],
             [Wave(**w | {"lengthened": tuple(w.get("lengthened", ()))}) for w in data["waves"]],
             data["versions"],
             data["device"],
             frozenset(data["withdrawn"]),
+            [Code(**code) for code in data["code"]],
         )
         if not plan._is_consistent():
             raise ValueError("its runs, waves and settings do not agree")
@@ -223,6 +222,7 @@ class Plan:
         placed, ids = [run for wave in self.waves for run in wave.runs], range(len(self.runs))
         return (
             len(placed) == len(set(placed).intersection(ids))
+            and self.code_index.keys() <= {*range(len(self.configs))}
             and all(wave.runs and wave.width > 0 for wave in self.waves)
             and all(self.budget(run) > 0 for run in ids)  # which follows every index
         )

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from espjax.errors import StoreError
-from espjax.store import migrations
 from espjax.store.checkpoints import Arrays
+from espjax.store.upgrade.arrays import retyped, upgraded
 from espjax.types import PyTree
 
 
@@ -28,11 +28,11 @@ def from_arrays(arrays: Arrays, like: PyTree) -> PyTree:
         for path, leaf in jax.tree.leaves_with_path(like)
     }
     if not wanted.keys() <= arrays.keys():
-        arrays = migrations.upgraded(arrays, wanted)
+        arrays = upgraded(arrays, wanted)
 
     def restore(path: Any, leaf: Any) -> Any:
         name, is_key = _name(path), _is_key(leaf)
-        shape, stored = wanted[name].shape, migrations.retyped(name, arrays.get(name), wanted[name])
+        shape, stored = wanted[name].shape, retyped(name, arrays.get(name), wanted[name])
         if stored is None or stored.shape != shape:
             found = "nothing" if stored is None else f"shape {stored.shape}"
             raise StoreError(

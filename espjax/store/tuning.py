@@ -12,6 +12,7 @@ from espjax.errors import StoreError
 from espjax.store import files
 from espjax.store.folder import TUNING, Folder
 from espjax.store.plan import Settings
+from espjax.store.upgrade import plans
 
 FORMAT = 2
 BEST = "best"  # the last stage: the winner on fresh seeds
@@ -25,7 +26,7 @@ class Record(NamedTuple):
     settings: Settings  # those that are not tuned, resolved
     rungs: list[int]  # the steps of each
     rounds: list[list[Draw]]  # the trials, as they were drawn
-    preset: dict[str, Any] | None  # see `Base`; format 1 had none, nor any fingerprint
+    preset: Mapping[str, Any]  # see `Base`
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **self._asdict()}, indent=2) + "\n"
@@ -33,7 +34,8 @@ class Record(NamedTuple):
     @classmethod
     def from_json(cls, text: str) -> "Record":
         data = files.versioned(text, FORMAT, "tuning folder")
-        data = data | {"preset": None} if data["format"] == 1 else data
+        search, stored = data["search"], {k: data.get(k) for k in ("settings", "preset")}
+        data |= plans.experiment(stored | {key: search[key] for key in ("algorithm", "env")})
         return cls(*(data[name] for name in cls._fields))
 
 

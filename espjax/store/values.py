@@ -1,18 +1,17 @@
-"""Settings as JSON data. A user's own object is stored by name and fingerprint, never as code."""
+"""Settings as JSON data. A user's own object is stored by name, never as code."""
 
-import dataclasses
-import functools
 import math
 import pkgutil
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
+from espjax._jax import digest
 from espjax.errors import InputError
-from espjax.store import closures
-from espjax.store.fingerprint import fingerprint
-from espjax.store.identity import MOST_NUMBERS, Data, numbers_digest
+from espjax.store import names
+from espjax.store.settings_data import MOST_NUMBERS, Data, numbers_digest, same
 
 
 def to_data(value: Any) -> Data:
@@ -21,16 +20,19 @@ def to_data(value: Any) -> Data:
     if isinstance(value, tuple | list) and all(isinstance(item, int | float) for item in value):
         return list(value)
     if not hasattr(value, "__array__"):
-        is_optax = closures.is_optax(value)
-        return named(closures.describe(value, _describe) if is_optax else _describe(value), value)
+        return named(names.of(value), value)
     if math.prod(shape := np.shape(value)) > MOST_NUMBERS:
         return {"object": f"an array of shape {shape}", "code": numbers_digest(value)}
     return np.asarray(value).tolist()
 
 
 def named(name: str, value: Any) -> Data:
-    """An object as it is stored; see `identity`."""
-    return {"object": name, **fingerprint(value)._asdict()}
+    """An object as it is stored. Its numbers are inputs of the programs, so they get a digest."""
+    leaves = [
+        x for x in jax.tree.leaves(value) if isinstance(x, int | float) or hasattr(x, "dtype")
+    ]
+    numbers = digest.of(*(digest.of_array(leaf) for leaf in leaves if not isinstance(leaf, type)))
+    return {"object": name} | ({"numbers": numbers} if leaves else {})
 
 
 def from_data(path: str, data: Data, at_hand: Any, imports: Collection[str]) -> Any:
@@ -38,7 +40,7 @@ def from_data(path: str, data: Data, at_hand: Any, imports: Collection[str]) -> 
     if not isinstance(data, Mapping):
         return data
     name, held = data["object"], to_data(at_hand)
-    if isinstance(held, Mapping) and held["object"] == name:
+    if isinstance(held, Mapping) and same({"object": held["object"]}, data):
         return at_hand
     if name.replace(":", ".", 1).replace(".", "_").isidentifier() and ":" in name:
         return resolve(path, name, imports)
@@ -63,33 +65,3 @@ def resolve(what: str, name: str, imports: Collection[str] | None = None) -> Any
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"{what}: cannot import {name}: {error}.") from error
-
-
-def _describe(value: Any) -> str:
-    """A name for people, and all that formats 1 and 2 know of an object: it must not change."""
-    if isinstance(value, tuple | list):
-        return f"[{', '.join(_describe(item) for item in value)}]"
-    if isinstance(value, functools.partial):
-        return _call(_describe(value.func), {**dict(enumerate(value.args)), **value.keywords})
-    if hasattr(value, "__qualname__"):
-        return f"{value.__module__}:{value.__qualname__}"
-    if hasattr(value, "spec"):  # a feature
-        return _describe(value.spec)
-    if dataclasses.is_dataclass(value):
-        return _call(_describe(type(value)), _fields(value))
-    if value is None or isinstance(value, bool | int | float | str):
-        return repr(value)
-    return _call(_describe(type(value)), {})
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    def is_left_out(field: dataclasses.Field) -> bool:
-        # Format 1 knew nothing of a feature's weight and sign.
-        newer = type(value).__name__ == "FeatureSpec" and field.name in ("weight", "sign")
-        return field.name == "parent" or (newer and getattr(value, field.name) == field.default)
-
-    return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if not is_left_out(f)}
-
-
-def _call(name: str, arguments: Mapping[Any, Any]) -> str:
-    return f"{name}({', '.join(f'{key}={_describe(item)}' for key, item in arguments.items())})"

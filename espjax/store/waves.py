@@ -8,7 +8,7 @@ import logging
 import re
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +16,10 @@ import numpy as np
 import pandas as pd
 
 from espjax.errors import StoreError
-from espjax.store import checkpoints, files, format1, ownership
+from espjax.store import checkpoints, files, ownership
 from espjax.store.checkpoints import Arrays, Rows
 from espjax.store.plan import Plan
+from espjax.store.settings_data import is_code
 
 _log = logging.getLogger("espjax")
 _EDITED = "If you have edited plan.json, undo that"
@@ -27,7 +28,7 @@ OF_ANOTHER_PLAN = f"holds other runs or settings than plan.json. {_EDITED}"
 
 class Checkpoint(NamedTuple):
     step: int
-    seconds: float  # that it took to get here; NaN in formats 1 and 2
+    seconds: float  # that it took to get here, or NaN if that is unknown
     carry: Arrays
     curves: pd.DataFrame  # up to this step
 
@@ -90,13 +91,18 @@ class WaveFolder(WaveRecord):
 
     Its files say whose they are. `runs.json` has a digest of the runs' settings and seeds, and
     the CRC-32 of that file is the wave's mark: the column `wave` of its curves, and the start of
-    the zip comment of its policies and checkpoints. Waves begun in formats 1 and 2 have no mark.
+    the zip comment of its policies and checkpoints.
     """
 
     def __init__(self, path: Path, listing: dict[str, Any]) -> None:
         self.path, self.runs, self._listing = path, listing["runs"], listing
-        self._mark = zlib.crc32(json.dumps(listing).encode()) if "digest" in listing else None
         self._parsed = "", pd.DataFrame()
+        if not (_are_counts(self.runs) and self.runs):
+            raise ValueError("it has no list of runs")
+
+    @property
+    def _mark(self) -> int | None:
+        return zlib.crc32(json.dumps(self._listing).encode())
 
     @staticmethod
     def place(folder: Path, first_run: int) -> Path:
@@ -104,22 +110,28 @@ class WaveFolder(WaveRecord):
 
     @classmethod
     def create(cls, folder: Path, runs: list[int], plan: Plan) -> "WaveFolder":
-        # The paths are listed, so that a setting that espjax gains later changes no digest.
-        paths = sorted(plan.identity(plan.runs[runs[0]][0]).keys() - {"loop.steps"})
+        # The paths are listed, so that a setting that espjax gains later changes no digest. The
+        # name of a function or a class is left out, as it may change while the code stays the same.
+        config = plan.runs[runs[0]][0]
+        names = {path for path, data in plan.settings(config).items() if is_code(data)}
+        paths = sorted(plan.identity(config).keys() - {"loop.steps", *names})
         origin = {"steps": plan.budget(runs[0]), "digest": _digest(plan, runs, paths)}
         wave = cls(cls.place(folder, runs[0]), {"runs": runs, **origin, "of": paths})
         files.write(wave.path / "runs.json", json.dumps(wave._listing))
         return wave
 
-    @classmethod
-    def open(cls, path: Path) -> "WaveFolder | None":
-        """None if the wave has not begun, though a kill may have left its folder."""
+    @staticmethod
+    def open(path: Path, make: Callable[[Path, Any], "WaveFolder"]) -> "WaveFolder | None":
+        """None if the wave has not begun, though a kill may have left its folder.
+
+        `make` is given the path and the contents of runs.json.
+        """
         if all(
             entry.name.startswith(".") or entry.suffix == files.PARTIAL for entry in path.glob("*")
         ):
             return None
         with _advising(path):
-            return cls(path, files.read(_present(path / "runs.json"), _listing))
+            return files.read(_present(path / "runs.json"), lambda s: make(path, json.loads(s)))
 
     def check(self, plan: Plan) -> None:
         """Refuse a wave of another plan, and one that has lost any of its curves or policies."""
@@ -173,7 +185,7 @@ class WaveFolder(WaveRecord):
         text = np.frombuffer(files.to_csv(curves).encode(), np.uint8)
         own = {"curves": Rows(len(text), [text]), "seconds": Rows(1, [np.array([seconds])])}
         self._save("checkpoint", step, {**carry, **own})
-        # The older of two is for when the newer fails, and that of an earlier end for going back.
+        # Two are kept, in case the newer is damaged. So is that of an earlier end, to go back to.
         had = self.had()
         self._drop([step for step in self.checkpoint_steps() if step > had][:-2])
 
@@ -189,7 +201,7 @@ class WaveFolder(WaveRecord):
                 continue
             text = carry.pop("curves").tobytes().decode()
             curves = files.from_csv(text) if text.strip() else pd.DataFrame()
-            return Checkpoint(step, float(carry.pop("seconds", [np.nan])[0]), carry, curves)
+            return Checkpoint(step, float(carry.pop("seconds")[0]), carry, curves)
         if had:  # a new start would be another run, in place of the one that finished
             raise StoreError(
                 f"{self.path} has lost the checkpoint with which it finished, so it cannot be made "
@@ -233,10 +245,9 @@ class WaveFolder(WaveRecord):
         path = _present(self.path / "curves.csv")
         steps = [step for step in curves["step"].tolist() if step <= end["steps"]]
         kept = [step for step in self.policy_steps() if step <= end["steps"]]
-        # Formats 1 and 2 listed nothing, but the last evaluation and policy came together.
-        if len(steps) != end.get("rows", len(steps)) or steps[-1:] < kept[-1:]:
+        if len(steps) != end.get("rows") or steps[-1:] < kept[-1:]:
             raise StoreError(f"{path} is damaged: it is cut short.")
-        for step in end.get("policies", steps[-1:]):
+        for step in end.get("policies", ()):
             _present(self._file("policy", step))
 
     def _new(self, name: str) -> Path:
@@ -247,9 +258,7 @@ class WaveFolder(WaveRecord):
         return self.path / name
 
     def _file(self, kind: str, step: int) -> Path:
-        """Format 1 had a folder where there is now a file, and one wave may hold both."""
-        old, new = self.path / f"{kind}-{step}", self.path / f"{kind}-{step}.npz"
-        return old if old.exists() and not new.exists() else new
+        return self.path / f"{kind}-{step}.npz"
 
     def _label(self, kind: str, step: int) -> str:
         return "" if self._mark is None else f"{self._mark} {kind}-{step}"
@@ -258,17 +267,11 @@ class WaveFolder(WaveRecord):
         checkpoints.save(self._new(f"{kind}-{step}.npz"), arrays, self._label(kind, step))
 
     def _load(self, kind: str, step: int) -> Arrays:
-        path = self._file(kind, step)
-        return (
-            format1.load(path) if path.is_dir() else checkpoints.load(path, self._label(kind, step))
-        )
+        return checkpoints.load(self._file(kind, step), self._label(kind, step))
 
     def _check_arrays(self, kind: str, step: int) -> None:
-        path = self._file(kind, step)
-        if path.is_dir():
-            return format1.check(path)
-        with checkpoints.opened(path, self._label(kind, step)):
-            return None
+        with checkpoints.opened(self._file(kind, step), self._label(kind, step)):
+            return
 
     def _drop(self, steps: list[int]) -> None:
         """Delete these checkpoints, and whatever is half written or half deleted."""
@@ -332,14 +335,6 @@ def _digest(plan: Plan, runs: Sequence[int], paths: Sequence[str]) -> str:
     configs = dict.fromkeys(plan.runs[run][0] for run in runs)
     values = [[each.get(path) for path in paths] for each in map(plan.identity, configs)]
     return hashlib.sha256(json.dumps([values, [plan.runs[r] for r in runs]]).encode()).hexdigest()
-
-
-def _listing(text: str) -> dict[str, Any]:
-    listing = json.loads(text)
-    listing = {"runs": listing} if isinstance(listing, list) else listing  # formats 1 and 2
-    if not (_are_counts(listing["runs"]) and listing["runs"]):
-        raise ValueError("it has no list of runs")
-    return listing
 
 
 def _end(text: str) -> dict[str, Any]:

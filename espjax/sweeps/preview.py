@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from espjax.store.folder import Folder, Shard
 from espjax.store.plan import Wave
-from espjax.training import memory, programs
+from espjax.training import memory, programs, tracing
 from espjax.training.limits import checked_schedule
 from espjax.training.machine import Machine
 from espjax.training.request import Request
@@ -45,7 +45,7 @@ def preview(request: Request, folder: Folder | None, shard: Shard) -> Preview:
 
 
 def _programs(schedule: Schedule, waves: Sequence[Wave]) -> set[tuple]:
-    signature = programs.signature(schedule.experiment_of(waves[0].runs[0]))
+    signature = tracing.signature(schedule.experiment_of(waves[0].runs[0]))
     each = ((wave.width, [*map(schedule.experiment_of, wave.runs)]) for wave in waves)
     platform = schedule.machine.platform
     return {(signature, width, programs.pace_of(own, platform)) for width, own in each}

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from espjax.errors import StoreError
 from espjax.store.folder import Folder, begun
-from espjax.store.identity import Data, differences, is_class, same
 from espjax.store.plan import Base, Config, Plan
+from espjax.store.settings_data import Data, differences, same, without_modules
 from espjax.store.waves import WaveFolder
 from espjax.training.agreement import completed, renewed, with_former_preset
-from espjax.training.request import Request
+from espjax.training.request import Request, renamed
 
 _NOT_KEPT = "Only runs that finished with --keep-buffer (keep_buffer=True) can be made longer."
 
@@ -32,6 +32,7 @@ def continued(folder: Folder | None, request: Request) -> Continuation:
     """It writes nothing, and refuses a request that would mix results."""
     records = folder.waves() if folder else []  # before the plan, which then holds all their runs
     stored = folder.plan_so_far() if folder else Plan()
+    stored = stored if records else dataclasses.replace(stored, code=[])
     try:
         return _continued(stored, records, request)
     except StoreError:
@@ -41,7 +42,7 @@ def continued(folder: Folder | None, request: Request) -> Continuation:
 
 
 def _continued(stored: Plan, records: list[WaveFolder], request: Request) -> Continuation:
-    swept, places = {*stored.swept, *request.swept}, _places(stored.bases, request.bases)
+    swept, places = {*stored.swept, *request.swept}, _places(stored, request.bases)
     experiments = list(request.experiments)
     for index, asked in places.items():
         experiments[asked] = with_former_preset(experiments[asked], stored.bases[index], swept)
@@ -54,8 +55,12 @@ def _continued(stored: Plan, records: list[WaveFolder], request: Request) -> Con
     waves = dict(zip((record.runs[0] for record in records), begun(stored, records), strict=True))
     for index, asked in places.items():
         new = request.bases[asked]
-        base = bases[index] = completed(bases[index], new, experiments[asked])
-        if stored.bases[index].preset is None and any(map(is_class, new.settings)):
+        first = next(c for c, config in enumerate(stored.configs) if config.base == index)
+        known = first in stored.code_index
+        names = {p: d for p, d in renamed(stored, first, new.settings).items() if p not in swept}
+        then = bases[index]._replace(settings=bases[index].settings | names)
+        base = bases[index] = completed(then, new, experiments[asked])
+        if not known and any(stored.runs[record.runs[0]][0] == first for record in records):
             notes.append(
                 f"This folder is too old to tell whether the code of {_pair(new)} changed."
             )
@@ -67,12 +72,13 @@ def _continued(stored: Plan, records: list[WaveFolder], request: Request) -> Con
             _check_budget(base, steps, own, stored.withdrawn)
             bases[index], rewound, replaces = _with_steps(base, steps), rewound + own, True
 
-    plan = dataclasses.replace(stored, bases=bases, configs=_adopted(stored, request, places))
+    configs, asked_configs = _matched(stored, request, places)
+    plan = dataclasses.replace(stored, bases=bases, configs=configs)
     for record in rewound:
         wave = waves[record.runs[0]]
         earlier = {*wave.lengthened, record.had()} - {0, plan.budget(record.runs[0])}
         plan = plan.with_wave(wave._replace(lengthened=tuple(sorted(earlier))))
-    plan, ids = plan.including(request.bases, request.configs, request.seeds)
+    plan, ids = plan.including(request.bases, asked_configs, request.seeds)
     if any(len({*map(plan.lengthened, runs)}) > 1 for runs in ids):
         notes.append(
             "Some seeds were made longer after they had finished, and others have one unbroken "
@@ -81,16 +87,15 @@ def _continued(stored: Plan, records: list[WaveFolder], request: Request) -> Con
     return Continuation(request, stored, plan, ids, records, rewound, notes, replaces)
 
 
-def _places(stored: Sequence[Base], asked: Sequence[Base]) -> dict[int, int]:
+def _places(plan: Plan, asked: Sequence[Base]) -> dict[int, int]:
     """For each stored base that is asked for, its index among the asked."""
-    names, held = [base[:2] for base in asked], {base[:2] for base in stored}
+    stored, names = plan.bases, [base[:2] for base in asked]
+    held = {base[:2] for base in stored}
 
     def has_moved(then: Base, now: Base) -> bool:
-        """Whether these are the same factories in other modules."""
-        short = [[name.rpartition(":")[2] for name in base[:2]] for base in (then, now)]
-        paths = [path for path in now.settings if is_class(path)]
-        alike = all(same(then.settings.get(path), now.settings[path]) for path in paths)
-        return short[0] == short[1] and bool(paths) and alike and now[:2] not in held
+        """Whether these factories differ only in their modules. Their code is compared later."""
+        short = [list(map(without_modules, base[:2])) for base in (then, now)]
+        return short[0] == short[1] and bool(plan.code) and now[:2] not in held
 
     places = {i: names.index(base[:2]) for i, base in enumerate(stored) if base[:2] in names}
     for index, then in enumerate(stored):
@@ -100,28 +105,36 @@ def _places(stored: Sequence[Base], asked: Sequence[Base]) -> dict[int, int]:
     return places
 
 
-def _adopted(stored: Plan, request: Request, places: Mapping[int, int]) -> list[Config]:
-    """The stored configs, with what formats 1 and 2 swept as it is written today."""
+def _matched(
+    stored: Plan, request: Request, places: Mapping[int, int]
+) -> tuple[list[Config], list[Config]]:
+    """The stored configs and the asked ones, with each swept value written alike in both."""
     asked: dict[tuple, dict[str, Data]] = collections.defaultdict(dict)
     for base, own in request.configs:
         for path in stored.swept:
             data = own.get(path, request.bases[base].settings.get(path))
             asked[base, path][repr(data)] = data
+    objects = {}
 
-    def adopted(base: int, path: str, data: Data) -> Data:
-        bare = isinstance(data, dict) and "code" not in data
-        if base not in places or not (bare or path == "env.map"):
+    def as_today(base: int, path: str, data: Data) -> Data:
+        if base not in places or not (isinstance(data, dict) or path == "env.map"):
             return data
         values, experiment = asked[places[base], path].values(), request.experiments[places[base]]
-        return renewed(path, data, values, experiment)
+        data = renewed(path, data, values, experiment)
+        objects.update({(path, repr(now)): data for now in values if same(data, now)})
+        return data
 
-    return [Config(b, {p: adopted(b, p, d) for p, d in own.items()}) for b, own in stored.configs]
+    then = [Config(b, {p: as_today(b, p, d) for p, d in own.items()}) for b, own in stored.configs]
+    return then, [
+        Config(base, {path: objects.get((path, repr(data)), data) for path, data in own.items()})
+        for base, own in request.configs
+    ]
 
 
 def _with_steps(base: Base, steps: int) -> Base:
     preset = base.preset
     if preset and "loop.steps" not in preset["changed"]:
-        preset = preset | {"changed": [*preset["changed"], "loop.steps"]}
+        preset = {**preset, "changed": [*preset["changed"], "loop.steps"]}
     return base._replace(settings=base.settings | {"loop.steps": steps}, preset=preset)
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from espjax.errors import InputError
 from espjax.experiment import Experiment
 from espjax.store.folder import Folder, Shard
-from espjax.store.identity import Data
-from espjax.training import memory, programs
+from espjax.store.settings_data import Data
+from espjax.training import memory, tracing
 from espjax.training.machine import Machine
 from espjax.training.progress import Progress
 from espjax.training.request import Request
@@ -34,6 +34,7 @@ def checked_schedule(
     `in_memory` says that the policies stay in the process. Of many programs, the likely largest
     are checked first. With `roughly`, these alone are, and stand for the others.
     """
+    tracing.begin_job()
     stand_ins = {}
     if _has_many_programs(request):
         then = "The memory is that of the likely largest." if roughly else "Each is checked first."
@@ -48,7 +49,7 @@ def checked_schedule(
     for wave in schedule.unfinished:
         experiment = schedule.experiment_of(wave.runs[0])
         loop = experiment.loop
-        policy = programs.size_in_bytes(programs.carry_shapes(experiment).agent) if in_memory else 0
+        policy = tracing.size_in_bytes(tracing.of(experiment).carry.agent) if in_memory else 0
         needed += len(wave.runs) * (
             min(loop.evaluations, loop.iterations) * _ROW_BYTES
             + min(loop.snapshots + 1, loop.iterations) * max(policy, _ROW_BYTES)
@@ -63,7 +64,10 @@ def checked_schedule(
 
 
 def _likely_largest(request: Request, machine: Machine) -> dict[tuple[str, str], Experiment]:
-    """By algorithm and environment, the largest of those at an end of any swept setting's range."""
+    """For each algorithm and environment, the experiment that probably needs the most memory.
+
+    Only those with the lowest or the highest value of some swept setting are traced.
+    """
     entries = collections.defaultdict(list)
     for (base, own), experiment in zip(request.configs, request.resolved, strict=True):
         sizes = {path: _size(data) for path, data in own.items()}
@@ -90,7 +94,7 @@ def _size(data: Data) -> float:
 
 
 def _has_many_programs(request: Request) -> bool:
-    """By a sample, as telling thousands of programs apart takes many seconds itself."""
+    """It looks at a sample, since telling thousands of programs apart takes many seconds."""
     each = request.resolved
     sample = random.Random(0).sample(each, min(len(each), 10 * _QUICK_PROGRAMS))
-    return len({programs.signature(experiment) for experiment in sample}) > _QUICK_PROGRAMS
+    return len({tracing.signature(experiment) for experiment in sample}) > _QUICK_PROGRAMS

@@ -93,6 +93,13 @@ def wait_for_hosts() -> None:
     passed.result()
 
 
+def separate_cpu() -> jax.Device | None:
+    """The CPU, where JAX has one beside its default device."""
+    platforms = jax.config.values["jax_platforms"] or "cpu"
+    is_separate = jax.default_backend() != "cpu" and "cpu" in platforms
+    return jax.local_devices(backend="cpu")[0] if is_separate else None
+
+
 def cores() -> int:
     """The cores that this process may use, which under a scheduler is not all of them."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -124,5 +131,8 @@ def versions(envs: Iterable[str] = ()) -> dict[str, str]:
     """Those of Python and the packages that training uses, with the suites of these `envs`."""
     named = {name.partition("/")[0] for name in envs}
     used = [suite for suite in suites.EXAMPLES if suite in named and suites.is_installed(suite)]
-    found = {name: importlib.metadata.version(name) for name in (*_PACKAGES, *used)}
+    found = {name: _version(name) for name in (*_PACKAGES, *used)}
     return {"python": platform.python_version(), **found}
+
+
+_version = functools.cache(importlib.metadata.version)

@@ -12,7 +12,7 @@ from espjax import repeatable
 from espjax.errors import InputError
 from espjax.experiment import Experiment
 from espjax.loops import Pace
-from espjax.training import programs
+from espjax.training import programs, tracing
 from espjax.training.machine import Machine
 
 # The most state in an accelerator's wave: what a disk of 100 MB/s writes in under three minutes.
@@ -31,7 +31,7 @@ _TASKS = {
 
 
 def state_bytes(experiment: Experiment) -> int:
-    return programs.size_in_bytes(programs.carry_shapes(experiment))
+    return tracing.size_in_bytes(tracing.of(experiment).carry)
 
 
 def run_bytes(experiment: Experiment, machine: Machine) -> int:
@@ -55,7 +55,7 @@ def capacity(experiment: Experiment, machine: Machine) -> int:
 def working_bytes(experiment: Experiment, platform: str) -> int:
     """The most that a run holds at once beside its state, if nothing were fused."""
     pace = programs.pace_of([experiment], platform)
-    return max(_working_bytes(programs.signature(experiment), platform, pace))
+    return max(_working_bytes(tracing.of(experiment), platform, pace))
 
 
 def gib(count: int) -> str:
@@ -65,7 +65,7 @@ def gib(count: int) -> str:
 def _check_work(experiment: Experiment, machine: Machine, limit: int) -> None:
     """The estimate ignores fusion, so XLA is asked before a run that might fit is refused."""
     pace = programs.pace_of([experiment], machine.platform)
-    needs = _working_bytes(programs.signature(experiment), machine.platform, pace)
+    needs = _working_bytes(tracing.of(experiment), machine.platform, pace)
     if max(needs) < _MOST_FUSED * limit:
         compiled = programs.compiled(experiment, 1, machine.devices[0], False, pace)
         futures = compiled.start, compiled.advance, compiled.evaluate
@@ -87,16 +87,16 @@ def _too_large(
 
 
 @functools.cache
-def _working_bytes(signature: tuple, platform: str, pace: Pace) -> list[int]:
+def _working_bytes(traces: tracing.Traces, platform: str, pace: Pace) -> list[int]:
     """For each of `_TASKS`."""
     if _working_bytes.cache_info().currsize % _MOST_TRACES == _MOST_TRACES - 1:
         jax.clear_caches()
-    jaxprs = programs.jaxprs(signature, pace)
+    jaxprs = traces.jaxprs(pace)
     state = {(leaf.shape, leaf.dtype) for leaf in jaxprs[0].out_avals}  # updated in place
 
     def size(variable: Any) -> int:
         kind = getattr(variable.aval, "shape", ()), getattr(variable.aval, "dtype", None)
-        return 0 if kind in state or kind[1] is None else programs.size_in_bytes(variable.aval)
+        return 0 if kind in state or kind[1] is None else tracing.size_in_bytes(variable.aval)
 
     @functools.cache
     def peak(jaxpr: Any) -> int:

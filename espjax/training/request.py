@@ -10,19 +10,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from espjax.envs import grid_map
+from espjax.envs import grid_map, shaping
 from espjax.envs.grid_world import GridParams
 from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
 from espjax.inputs import with_files_read
 from espjax.settings import Rule
-from espjax.store.identity import X64, Settings, differences, is_class, same
-from espjax.store.plan import Base, Config
-from espjax.store.values import from_data, to_data
-from espjax.training.classes import class_data
-from espjax.training.programs import static_values
+from espjax.store.plan import Base, Config, Plan
+from espjax.store.settings_data import X64, Settings, differences, is_class, is_code, same
+from espjax.store.values import from_data, named, to_data
+from espjax.training.tracing import static_values
 
 MOST_RUNS = 1_000_000
+TO_LOAD = (
+    "Restore what differs. Curves, `status` and `report` need no code. To run the stored weights "
+    "with today's code all the same, call load(DIR, check_code=False), or add --changed-code."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,9 +87,13 @@ def check_size(settings: int, seeds: int) -> None:
 
 
 def settings_data(experiment: Experiment) -> Settings:
-    """An experiment's settings and classes, and JAX's mode, as a folder stores them."""
-    data = {path: to_data(value) for path, value in experiment.settings.items()}
-    return data | class_data(experiment) | {X64: jax.enable_x64.value}
+    """An experiment's settings, and what else is not in its programs, as a folder stores them."""
+    data, env = {path: to_data(v) for path, v in experiment.settings.items()}, experiment.env
+    if not dataclasses.is_dataclass(env.params):  # Only the fields of a dataclass are settings.
+        data["env.params.class"] = named("parameters", env.params)
+    if isinstance(env.gymnax, shaping.ShapedReward | shaping.PotentialShaping):
+        data["env.shaping.class"] = {"object": type(env.gymnax).__name__}
+    return data | {X64: jax.enable_x64.value}
 
 
 def base_of(experiment: Experiment) -> Base:
@@ -99,7 +106,7 @@ def base_of(experiment: Experiment) -> Base:
 
 
 def default_settings(experiment: Experiment) -> dict[str, Any]:
-    """A setting's default is how espjax behaved before it had that setting."""
+    """The default of each setting, which a folder is taken to have had if it lacks that setting."""
     parts = {"agent": experiment.agent, "loop": experiment.loop, "env": experiment.env.params}
     return {"env.sticky_actions": 0.0, X64: False} | {  # these two are no fields
         f"{part}.{name}": default
@@ -116,11 +123,22 @@ def _defaults(holder: Any) -> Iterator[tuple[str, Any]]:
             yield field.name, field.default
 
 
+def renamed(plan: Plan, config: int, at_hand: Settings) -> Settings:
+    """A config's settings, with the names that its functions and classes have in `at_hand`.
+
+    Where a plan has a record of the code, that decides, and a name may change. A swept object keeps
+    its name, which tells it from the others.
+    """
+    stored = plan.settings(config)
+    named = [path for path in stored if is_code(stored[path]) and is_code(at_hand.get(path))]
+    free = [path for path in named if config in plan.code_index and path not in plan.swept]
+    return stored | {path: at_hand[path] for path in free}
+
+
 def restore(base: Experiment, stored: Mapping[str, Any], imports: Sequence[str] = ()) -> Experiment:
     """`base` with stored settings. The user's own objects come from it, or from `imports`.
 
-    They are refused if their code is not the one that was stored. JAX's mode may differ, as agents
-    work in 32 bits in both.
+    JAX's mode may differ from the stored one, as agents work in 32 bits in both.
     """
     at_hand, held = base.settings, settings_data(base)
     newer = {p: v for p, v in default_settings(base).items() if p in at_hand and p not in stored}
@@ -138,11 +156,7 @@ def restore(base: Experiment, stored: Mapping[str, Any], imports: Sequence[str] 
 
 
 def other_experiment(lines: str) -> StoreError:
-    return StoreError(
-        f"This folder's runs were trained with other settings or code:\n{lines}\n"
-        "Restore them. Curves, `status` and `report` need no code. To run the stored weights with "
-        "today's code all the same, call load(DIR, check_code=False), or add --changed-code."
-    )
+    return StoreError(f"This folder's runs were trained with other settings:\n{lines}\n{TO_LOAD}")
 
 
 def seed_list(seeds: int | Iterable[int]) -> list[int]:

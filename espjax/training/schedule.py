@@ -5,12 +5,12 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 
+from espjax.errors import InputError
 from espjax.experiment import Experiment
 from espjax.store import rewind
-from espjax.store.fingerprint import edits
 from espjax.store.folder import Busy, Folder, Shard, begun
 from espjax.store.plan import Plan, Wave
-from espjax.training import memory, packing, programs
+from espjax.training import identity, memory, packing
 from espjax.training.continuation import continued
 from espjax.training.machine import Machine, versions
 from espjax.training.request import Request, restore
@@ -33,8 +33,6 @@ class Schedule:
     ) -> None:
         self._stand_ins, self._capacities = stand_ins or {}, dict[int, int]()
         self._since = since = continued(folder, request)
-        if edits.noticed():  # by the fingerprints that were just taken
-            programs.forget()
         self.plan, self.ids, self.notes = since.plan, since.ids, list(since.notes)
         afresh = {record.runs[0] for record in since.rewound if not record.had()}
         self.records = {r.runs[0]: r for r in since.records if r.runs[0] not in afresh}
@@ -49,6 +47,7 @@ class Schedule:
         self._bases = {(e.name, e.env.name): e for e in request.experiments}
         configs = (self.plan.runs[runs[0]][0] for runs in self.ids)
         self._experiments = dict(zip(configs, request.resolved, strict=True))
+        self._check_code(thoroughly=shard.total == 1 and not stand_ins)
         pairs = zip(self.ids, request.groups, strict=True)
         self.group_of = {run: group for runs, group in pairs for run in runs}  # the wanted runs
         self._sizes = collections.Counter(self.group_of.values())
@@ -99,6 +98,34 @@ class Schedule:
         experiment = self.experiment_of(run)
         return self._stand_ins.get((experiment.name, experiment.env.name), experiment)
 
+    def with_code(self, plan: Plan, wave: Wave, stored: bool) -> Plan:
+        """A plan with a record of the code of this wave, and of all that share its programs."""
+        group = next(self.group_of[run] for run in wave.runs if run in self.group_of)
+        runs = [*wave.runs, *(own[0] for own in self.ids if self.group_of[own[0]] == group)]
+        configs = list(dict.fromkeys(self.plan.runs[run][0] for run in runs))
+        return identity.recorded(plan, configs, self.experiment, stored)
+
+    def _check_code(self, thoroughly: bool) -> None:
+        """Refuse changed code. Unless `thoroughly`, look at one program of each experiment.
+
+        Each wave's own programs are checked in any case before it trains.
+        """
+        asked, checked = {self.plan.configs[config].base for config in self._experiments}, set()
+        for code in sorted(
+            self.plan.code, key=lambda c: self._experiments.keys().isdisjoint(c.configs)
+        ):
+            wanted = [config for config in code.configs if config in self._experiments]
+            config = (wanted or code.configs)[0]
+            base = self.plan.configs[config].base
+            if base not in asked or (base in checked and not (thoroughly and wanted)):
+                continue
+            try:
+                self.experiment(config)
+            except InputError:  # It was made with a swept object that this request does not have.
+                continue
+            identity.check(code, config, self.experiment)
+            checked.add(base)
+
     def _is_a_peers(self, wave: Wave) -> bool:
         return wave.shard != self._shard and wave.shard.endswith(f"/{self._total}")
 
@@ -132,7 +159,7 @@ class Schedule:
         return dataclasses.replace(plan, runs=runs, waves=waves, withdrawn=left)
 
     def _waves(self) -> list[Wave]:
-        # In format 1 the shards took the entries of the plan in turn.
+        # Waves that have no shard are dealt out in turn.
         turns = zip(self.plan.waves, self._in_turn(), strict=False)
         waves = [wave._replace(shard=wave.shard or turn) for wave, turn in turns]
         started = begun(dataclasses.replace(self.plan, waves=waves), self.records.values())

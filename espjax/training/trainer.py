@@ -21,7 +21,7 @@ import pandas as pd
 from espjax.settings import Rule
 from espjax.store import ownership
 from espjax.store.folder import Folder
-from espjax.store.plan import Wave
+from espjax.store.plan import Plan, Wave
 from espjax.store.waves import WaveRecord
 from espjax.training import kernel, programs
 from espjax.training.progress import Progress
@@ -140,6 +140,8 @@ class Trainer:
     def _train(self, planned: Wave, devices: Sequence[jax.Device]) -> _Training:
         planned = self._with_network(planned, devices[0])
         wave = LiveWave(planned, self.schedule, devices, self.pool)
+        # The probe runs while the programs compile, and is then remembered for the stored plan.
+        self._change_plan(lambda plan: self.schedule.with_code(plan, planned, bool(self.folder)))
         yield _Dispensable(wave.compiling())
         if self.stop.is_set():
             return
@@ -160,7 +162,7 @@ class Trainer:
     def _to_the_end(self, wave: LiveWave, record: WaveRecord, log: _Log) -> _Training:
         loop, sharers = wave.loop, len(self.schedule.machine.devices)
         evaluations = _spaced(loop.iterations, loop.evaluations)
-        if not math.isnan(wave.seconds):  # a wave of format 1 or 2 keeps to the spaced ones
+        if not math.isnan(wave.seconds):  # An upgraded wave keeps to those that it began with.
             evaluations |= _early(loop.iterations, loop.evaluations)
         snapshots = _spaced(loop.iterations, loop.snapshots + 1)  # the last is the final policy
         saving = _Interval(self.options.checkpoint_seconds, sharers)
@@ -218,11 +220,14 @@ class Trainer:
                 f"{self.schedule.machine}. It goes on with plain networks, which round differently."
             )
         wave = wave._replace(network=network)
-        self.schedule.plan = self.schedule.plan.with_wave(wave)
-        if self.folder:
-            with self.folder.exclusive():  # other shards change the plan too
-                self.folder.save_plan(self.folder.plan().with_wave(wave))
+        self._change_plan(lambda plan: plan.with_wave(wave))
         return wave
+
+    def _change_plan(self, change: Callable[[Plan], Plan]) -> None:
+        before, self.schedule.plan = self.schedule.plan, change(self.schedule.plan)
+        if self.folder and self.schedule.plan is not before:
+            with self.folder.exclusive():  # Other shards change the plan too.
+                self.folder.save_plan(change(self.folder.plan()))
 
     def _merge(self) -> None:
         if self.folder:

@@ -18,7 +18,7 @@ from espjax.loops import Carry
 from espjax.store.checkpoints import Arrays, Rows
 from espjax.store.plan import Wave
 from espjax.store.trees import from_arrays, named_leaves, to_arrays
-from espjax.training import programs
+from espjax.training import programs, tracing
 from espjax.training.schedule import Schedule
 from espjax.types import PyTree
 
@@ -43,7 +43,7 @@ class LiveWave:
         self._began = time.monotonic()
         experiments = [schedule.experiment_of(run) for run in wave.runs]
         self.loop, self.iteration = experiments[0].loop, 0
-        loop, fused = jax.tree.map(programs.as_array, self.loop), wave.network == "fused"
+        loop, fused = jax.tree.map(tracing.as_array, self.loop), wave.network == "fused"
         pace = programs.pace_of(experiments, devices[0].platform)
         self._may_cut = any(each.loop.may_cut(each.env) for each in experiments)
         self._vmaps = []
@@ -65,7 +65,7 @@ class LiveWave:
 
     @property
     def seconds(self) -> float:
-        """Wall time since it began, over all its processes. NaN if an older format lost count."""
+        """Wall time since it began, over all its processes. NaN if it is unknown."""
         return round(time.monotonic() - self._began, 3)
 
     def compiling(self) -> list[Future]:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from espjax.analysis.statistics import FEWEST_SEEDS
 from espjax.errors import InputError, StoreError
-from espjax.store.identity import differences
 from espjax.store.plan import Base
+from espjax.store.settings_data import differences
 from espjax.store.tuning import Draw, Record, TuningFolder
 from espjax.sweeps.api import Subject, check_known, is_whole
 from espjax.sweeps.space import Point

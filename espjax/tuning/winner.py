@@ -6,7 +6,7 @@ from typing import Any
 from espjax import presets
 from espjax.errors import InputError
 from espjax.experiment import Experiment, classes
-from espjax.store.identity import essence
+from espjax.store.settings_data import essence
 from espjax.store.tuning import BEST
 from espjax.sweeps.space import Point
 from espjax.training.request import settings_data

@@ -46,7 +46,10 @@ def test_a_state_that_is_never_trained_on_cannot_feed_on_itself(agent, reward):
         value = (agent.value if on_policy else agent.q_values)(state, np.ones(1))
         return value.item(), agent.diverged(state).item()
 
-    assert outcome(agent.replace(bound_values=True)) == (pytest.approx(10 * reward, abs=1e-3), False)
+    assert outcome(agent.replace(bound_values=True)) == (
+        pytest.approx(10 * reward, abs=1e-3),
+        False,
+    )
     value, flagged = outcome(agent)
     assert flagged and 1e3 < abs(value) < 1e30
 

@@ -195,4 +195,6 @@ def test_a_copy_of_dqn_outside_the_package_can_be_edited():
     batch = batch_for(DQN())
     mine, ours = scope["DQN"](hidden=(8,)), DQN(hidden=(8,))
     expected = update(ours, init(ours), batch.replace(reward=batch.reward + 1))[0]
-    np.testing.assert_allclose(flat(update(mine, init(mine), batch)[0].params), flat(expected.params), atol=1e-6)
+    np.testing.assert_allclose(
+        flat(update(mine, init(mine), batch)[0].params), flat(expected.params), atol=1e-6
+    )

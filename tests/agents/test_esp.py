@@ -284,7 +284,7 @@ def test_a_feature_with_another_discount_gets_no_weight_from_single_steps():
     ids=["relu", "linear", "fitted"],
 )
 def test_declared_weights_and_signs_hold_against_what_the_rewards_say(agent):
-    agent = agent.replace(learning_rate=1e-3)
+    agent = agent.replace(learning_rate=1e-3, bound_values=True)
     spec = spec_of({"sign": -1}, {"weight": 2.5}, {"sign": 1})
     state = fit(agent, init(agent, spec), paid_by([3, -1, 4]))
     theta, _ = slopes(agent, state, FAR)

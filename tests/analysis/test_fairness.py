@@ -1,5 +1,6 @@
 """What reports, `status` and the end of a sweep pool, rank and suggest."""
 
+import dataclasses
 import itertools
 import re
 from pathlib import Path
@@ -14,6 +15,7 @@ import espjax
 from espjax import analysis
 from espjax.cli import output
 from espjax.runs import Runs
+from espjax.store.code import Code
 from espjax.store.folder import Folder
 from espjax.training import trainer
 
@@ -253,3 +255,21 @@ def test_every_suggested_step_works(cli, tmp_path):
     assert "no step at which" in notes(folders)
     refusal = cli("report", *folders[:2], "--step", 750)
     assert refusal.code == 1 and "--step 500." in refusal.text
+
+
+def test_code_is_compared_by_digest_or_else_by_probe_and_its_module_may_move(tmp_path):
+    def folder(seed, env, digest, versions="jax 1", reward=1.0):
+        stored = Folder(write(tmp_path / str(seed), env=env, seeds=[seed]))
+        code = Code([0], {versions: {"step": digest}}, {"step": [[reward, 0, 0, 0]]})
+        stored.save_plan(dataclasses.replace(stored.plan(), code=[code]))
+        return stored.path
+
+    same = [
+        folder(0, "old:Toy", "a"),
+        folder(1, "new:Toy", "a"),
+        folder(2, "new:Toy", "b", "jax 2"),
+    ]
+    assert analysis.summary(same)["seeds"].tolist() == [3]
+    for edited in folder(3, "new:Toy", "c"), folder(4, "new:Toy", "c", "jax 3", reward=2.0):
+        table = analysis.summary([*same[:2], edited])
+        assert sorted(table["seeds"]) == [1, 2] and analysis.improvement([same[1], edited]).empty

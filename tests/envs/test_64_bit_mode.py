@@ -10,7 +10,7 @@ from gymnax.environments import environment
 import espjax
 from espjax import agents
 from espjax.errors import InputError
-from espjax.training import programs
+from espjax.training import tracing
 
 TINY = 2.0**-40  # lost in a float32 sum with 1
 
@@ -62,10 +62,10 @@ def test_a_run_trains_resumes_and_is_explained(tiny, tmp_path):
 )
 def test_other_loops_keep_their_types(algorithm, env, changes):
     experiment = espjax.preset(algorithm, env).set(changes)
-    inputs, loop = programs.shapes(programs.signature(experiment))
-    carry, zero = programs.carry_shapes(experiment), jnp.int32(0)
-    after = jax.eval_shape(programs.advance, carry, inputs, loop, zero, zero)
-    assert programs.size_in_bytes(after) == programs.size_in_bytes(carry)
+    inputs, loop = tracing.of(experiment).inputs, tracing.of(experiment).loop
+    carry, zero = tracing.of(experiment).carry, jnp.int32(0)
+    after = jax.eval_shape(tracing.advance, carry, inputs, loop, zero, zero)
+    assert tracing.size_in_bytes(after) == tracing.size_in_bytes(carry)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(after.agent.params)} == {"float32"}
 
 
@@ -82,4 +82,4 @@ def test_an_own_loop_keeps_its_types(agent, shape):
     seen, flags = jnp.ones((*shape, 2)), jnp.zeros(shape, bool)
     batch = espjax.Transition(seen, jnp.zeros(shape, int), jnp.ones(shape), seen, flags, flags)
     after = jax.eval_shape(agent.update, state, batch)[0]
-    assert programs.size_in_bytes(after) == programs.size_in_bytes(state)
+    assert tracing.size_in_bytes(after) == tracing.size_in_bytes(state)

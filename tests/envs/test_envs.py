@@ -8,7 +8,7 @@ from gymnax import wrappers
 import espjax
 from espjax.envs import Env, features
 from espjax.errors import InputError
-from espjax.training import programs
+from espjax.training import programs, tracing
 
 NAMES = [name for name in espjax.envs.names() if name != "MNISTBandit-bsuite"]
 TIMES = [features.delta("time", lambda state: state.time), features.terminal("fell")]
@@ -73,11 +73,11 @@ def test_every_environment_traces_a_training_step(name):
     discrete = Env.create(name).spec.discrete
     experiment = espjax.preset("esp_dqn" if discrete else "ppo", name)
     carry, inputs = (
-        programs.carry_shapes(experiment),
+        tracing.of(experiment).carry,
         programs.Inputs(experiment.agent, experiment.env, 0),
     )
-    after = jax.eval_shape(programs.advance, carry, inputs, experiment.loop, 0, 1)
-    assert programs.size_in_bytes(after) == programs.size_in_bytes(carry)
+    after = jax.eval_shape(tracing.advance, carry, inputs, experiment.loop, 0, 1)
+    assert tracing.size_in_bytes(after) == tracing.size_in_bytes(carry)
     if not discrete:
         with pytest.raises(InputError, match="continuous; use ppo"):
             espjax.preset("dqn", name)

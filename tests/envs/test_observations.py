@@ -16,7 +16,7 @@ from espjax import rollout
 from espjax.envs import Env, features
 from espjax.errors import InputError
 from espjax.loops import Demonstrations
-from espjax.training import programs
+from espjax.training import programs, tracing
 
 LARGE = 2**24 + 1  # the first integer that float32 lacks
 
@@ -240,8 +240,8 @@ def test_a_mask_from_the_state_is_that_of_the_last_state_too(fatal):
 def test_every_kind_of_agent_takes_a_mask_from_the_state(algorithm):
     experiment = espjax.preset(algorithm, LOCKS)
     inputs = programs.Inputs(experiment.agent, experiment.env, 0)
-    carry = programs.carry_shapes(experiment)
-    after = jax.eval_shape(programs.advance, carry, inputs, experiment.loop, 0, 1)
+    carry = tracing.of(experiment).carry
+    after = jax.eval_shape(tracing.advance, carry, inputs, experiment.loop, 0, 1)
     assert after.position.mask.shape == (experiment.loop.num_envs, 3)
 
 

@@ -22,7 +22,7 @@ from espjax._jax.batches import unpack
 from espjax.envs import Env, features
 from espjax.errors import InputError
 from espjax.store.trees import from_arrays
-from espjax.training import programs
+from espjax.training import tracing
 
 
 class Halved(GymnaxWrapper):
@@ -474,7 +474,7 @@ def test_the_example_learns_on_gymnasium():
 def test_a_checkpoints_float_images_become_bits():
     images = np.random.default_rng(0).integers(2, size=(1, 2, 3, 10, 10, 3)).astype(np.float32)
     experiment = espjax.preset("dqn", "Snake-misc")
-    like = programs.carry_shapes(experiment).memory.buffer.images
+    like = tracing.of(experiment).carry.memory.buffer.images
     words = jax.ShapeDtypeStruct((1, 2, 3, *like.frames.shape[2:]), like.frames.dtype)
     old = {"memory.buffer.images.frames": images.reshape(1, 2, 3, -1), "seen": images}
     wanted = {"memory": {"buffer": {"images": {"frames": words}}}, "seen": images > 0}

@@ -16,7 +16,10 @@ from espjax.loops import Pace
 # Stops that fall before, at and after the end of the warm-up, of a block, and of the buffer.
 STOPS = [1, 4, 5, 6, 23, 24, 61, 100]
 CASES = {
-    "target network": ("dqn", {"loop.steps_per_update": 2, "agent.polyak": 0.5, "loop.lookahead": 3}),
+    "target network": (
+        "dqn",
+        {"loop.steps_per_update": 2, "agent.polyak": 0.5, "loop.lookahead": 3},
+    ),
     "images": (
         "dqn",
         {"env": "Catch-bsuite", "env.max_steps_in_episode": 7, "loop.exploration_hold": 3},

@@ -16,7 +16,7 @@ from espjax.envs import registry
 from espjax.loops import Pace
 from espjax.networks import MLP, Network, fused
 from espjax.networks.fused import Use, comparison
-from espjax.training import kernel, machine, programs
+from espjax.training import kernel, machine, memo, programs
 
 
 def preset_experiments():
@@ -122,7 +122,8 @@ def test_a_trace_of_one_path_never_serves_the_other():
 def on_hopper(monkeypatch):
     """The CPU, posing as a card that has the kernel. Lowering the kernel for it fails."""
     monkeypatch.setattr(fused, "runs_on", lambda device: True)
-    monkeypatch.setattr(kernel, "_errors", {})
+    monkeypatch.setattr(memo, "_known", {})
+    monkeypatch.setattr(memo, "_path", lambda name: None)
     with jax.default_matmul_precision(None):
         yield jax.devices("cpu")[0]
 
@@ -153,8 +154,8 @@ def test_a_card_is_checked_once_for_each_kernel_and_set_of_versions(
     on_hopper, tmp_path, monkeypatch
 ):
     def errors_in_a_new_process(*uses):
-        kernel._errors.clear()
-        return kernel.checked_errors(frozenset(uses), on_hopper)
+        memo._known.clear()
+        return {use: kernel.checked_error(use, on_hopper) for use in uses}
 
     def measure(uses, device):
         measured.extend(uses)
@@ -162,7 +163,7 @@ def test_a_card_is_checked_once_for_each_kernel_and_set_of_versions(
 
     measured, one, other = [], Use("relu", (4, 8, 2), 32), Use("relu", (4, 8, 2), 64)
     monkeypatch.setattr(comparison, "errors", measure)
-    monkeypatch.setattr(kernel, "_record", lambda name: tmp_path / "checks" / name)
+    monkeypatch.setattr(memo, "_path", lambda name: tmp_path / "checks" / name)
     assert errors_in_a_new_process(one) == {one: 32e-6}
     assert errors_in_a_new_process(one, other) == {one: 32e-6, other: 64e-6}
     assert measured == [one, other]

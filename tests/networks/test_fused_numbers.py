@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from espjax.loops import Pace
 from espjax.networks import MLP, fused
 from espjax.networks.fused import Use, comparison, kernels, memory
-from espjax.training import kernel, programs
+from espjax.training import kernel, memo, programs
 
 ON_HOPPER = fused.runs_on(jax.devices()[0])
 pytestmark = pytest.mark.skipif(
@@ -208,10 +208,10 @@ def test_a_run_gets_the_kernel_only_if_it_agrees_with_the_plain_network(tiny, mo
     use = Use("relu", (4, 16, 2), 32, backward=True, layer_norm=True)
     monkeypatch.setattr(fused, "runs_on", lambda device: True)
     monkeypatch.setattr(programs, "compiled", lambda *_: mock.Mock(kernels=frozenset([use])))
-    monkeypatch.setattr(kernel, "_record", lambda name: None)
+    monkeypatch.setattr(memo, "_path", lambda name: None)
 
     def choice():
-        monkeypatch.setattr(kernel, "_errors", {})
+        monkeypatch.setattr(memo, "_known", {})
         with jax.default_matmul_precision(None), caplog.at_level(logging.WARNING):
             return kernel.choose(tiny(), 1, device, Pace(), begun=True)
 

@@ -175,7 +175,7 @@ def test_loaded_runs_do_not_read_a_folder_that_took_their_place(originals, folde
             read()
 
 
-@pytest.mark.parametrize("version", ["format-1", "format-2"])
+@pytest.mark.parametrize("version", ["format-1", "format-3"])
 @pytest.mark.parametrize("pattern", ["curves.csv", "policy-*", None])
 def test_damage_to_an_earlier_format_is_named(tmp_path, version, pattern):
     folder = shutil.copytree(FIXTURES / version, tmp_path / version)

@@ -219,7 +219,7 @@ def test_a_setting_newer_than_the_folder_had_its_default(tiny, stopped, finished
 
 
 def test_a_folder_never_imports_the_code_that_it_names(cli, tmp_path, monkeypatch):
-    finished = shutil.copytree(FIXTURES / "format-2", tmp_path / "old")  # it has no digests
+    finished = shutil.copytree(FIXTURES / "format-1", tmp_path / "old")  # it has no digests
     (tmp_path / "named_by_folder.py").write_text("from espjax.envs import make\n")
     monkeypatch.syspath_prepend(tmp_path)
     edit_plan(finished, lambda plan: plan["experiments"][0].update(env="named_by_folder:make"))
@@ -285,7 +285,7 @@ def test_every_vmap_of_a_format_1_wave_counts_as_lengthened(tmp_path):
     edit_plan(folder, lambda plan: plan.update(packs=[[1, [0]], [1, [1]]]))
     longer = espjax.load(folder)[0].experiment.set({"loop.steps": 400})
     since = continued(Folder(folder), Request([longer], [(0, {})], [0, 1]))
-    assert [*map(since.plan.lengthened, (0, 1))] == [(200,), (200,)] and not since.notes
+    assert [*map(since.plan.lengthened, (0, 1))] == [(200,), (200,)]
 
 
 def test_steps_that_were_lowered_by_hand_are_named(tmp_path):

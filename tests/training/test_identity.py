@@ -1,8 +1,8 @@
 """A folder knows the code and data that made its runs. Most tests only plan, and train nothing."""
 
+import contextlib
 import importlib
 import json
-import linecache
 import os
 import shutil
 import subprocess
@@ -14,213 +14,28 @@ import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
+from edits import HARMLESS, REAL, write
 from gymnax import wrappers
 
 import espjax
 from espjax import presets
-from espjax.envs.shaping import PotentialShaping
+from espjax.analysis.code import corrections
+from espjax.envs.shaping import PotentialShaping, ShapedReward
 from espjax.errors import InputError, StoreError
-from espjax.store import format2
-from espjax.store.fingerprint import edits, fingerprint
 from espjax.store.folder import Folder, Shard
-from espjax.store.identity import same
+from espjax.store.settings_data import same
 from espjax.store.tuning import Record
 from espjax.store.values import to_data
 from espjax.sweeps.api import Subject
+from espjax.training import tracing
 from espjax.training.machine import Machine
-from espjax.training.request import Request, settings_data
+from espjax.training.request import Request
 from espjax.training.schedule import Schedule
 from espjax.tuning.search import Search
 from espjax.tuning.study import Study
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-FILES = {
-    "study.py": '''\
-        """A study."""
-        import functools
-        from pathlib import Path
-        from typing import NamedTuple
-
-        import flax.linen as nn
-        import flax.struct
-        import jax
-        import jax.numpy as jnp
-        import numpy as np
-        import optax
-        from gymnax.environments import environment, spaces
-
-        import espjax
-        import study_tools
-        from espjax.envs import features
-        from espjax.envs.shaping import PotentialShaping
-
-        CONFIG = {"gain": 2.0, "seeds": 8}
-        TABLE = np.arange(20_000.0)
-        SIDES = {"left", "right", "up", "down"}
-        HERE = Path(__file__).parent
-        TRACES = []
-
-        class Physics(NamedTuple):
-            drag: float = 0.25
-
-        @flax.struct.dataclass
-        class State(environment.EnvState):
-            x: jax.Array
-
-        @flax.struct.dataclass
-        class Params(environment.EnvParams):
-            physics: Physics = Physics()
-            wind: jax.Array = flax.struct.field(default_factory=lambda: jnp.zeros((3, 4000)))
-
-        @jax.jit
-        def moved(x, push, limit=4.0):
-            total = x + CONFIG["gain"] * push  # so far
-            return jnp.clip(total, -limit, limit)
-
-        def gap(high, low):
-            return high - low
-
-        class Base(environment.Environment):
-            COST = 0.125
-
-            def pay(self, state):
-                """What a step pays."""
-                from study_late import bonus
-                prices = np.loadtxt(HERE / "prices.txt")
-                return bonus(state.x) * self.wage - self.COST * len(SIDES) + prices[0] + TABLE[-1]
-
-        class Toy(Base):
-            def __init__(self, wage):
-                super().__init__()
-                self.wage = wage
-
-            @property
-            def default_params(self):
-                return Params()
-
-            def action_space(self, params=None):
-                return spaces.Discrete(2)
-
-            def reset_env(self, key, params):
-                TRACES.append(key)
-                return jnp.zeros(1), State(0, jnp.float32(0))
-
-            def step_env(self, key, state, action, params):
-                after = State(state.time + 1, moved(state.x, gap(high=action, low=0.5)))
-                return after.x[None], after, self.pay(after), False, {}
-
-            def render(self, state, params):
-                return "a picture"
-
-        class Block(nn.Module):
-            width: int = 8
-
-            @nn.compact
-            def __call__(self, x):
-                return nn.tanh(nn.Dense(self.width)(x))
-
-        class Torso(nn.Module):
-            def setup(self):
-                self.block = Block()
-
-            def __call__(self, x):
-                return self.block(x)
-
-        class Agent(espjax.agents.DQN):
-            def update(self, state, batch):
-                reward = study_tools.squash(batch.reward)
-                return super().update(state, batch._replace(reward=reward))
-
-        def scaled(weight):
-            return lambda observation: weight * observation[0]
-
-        def power(exponent, state):
-            return state.x**exponent
-
-        def plot(curves):
-            return curves.plot(title="Returns")
-
-        def make():
-            env = PotentialShaping(Toy(1.0), scaled(3.0), 0.99)
-            own = [features.delta("x", functools.partial(power, 2)), features.reward()]
-            optimizer = optax.chain(optax.clip(1.5), optax.adam(optax.linear_schedule(1, 0, 99)))
-            agent = Agent(network=Torso(), optimizer=optimizer)
-            return espjax.preset("dqn", env, features=own).replace(agent=agent)
-        ''',
-    "study_tools.py": """\
-        import jax.numpy as jnp
-        SLOPE, UNUSED = 0.5, 7
-        def squash(x):
-            return jnp.tanh(SLOPE * x)
-        """,
-    "study_late.py": "def bonus(x):\n    return x + 11\n",
-    "prices.txt": "1.25\n2.5\n",
-}
-# What is replaced, by what, and a name that the refusal must give.
-REAL = {
-    "agent": ("super().update(state, b", "super().update(self.follow(state), b", "Agent.update"),
-    "network": ("nn.tanh(", "nn.relu(", "Block.__call__"),
-    "a layer's default": ("width: int = 8", "width: int = 9", "Block.width"),
-    "optimiser": ("optax.clip(1.5)", "optax.clip(2.5)", "agent.optimizer"),
-    "schedule": ("(1, 0, 99)", "(1, 0, 98)", "agent.optimizer"),
-    "environment": ("state.time + 1", "state.time + 2", "Toy.step_env"),
-    "constructor argument": ("Toy(1.0)", "Toy(3.0)", "wage=3.0"),
-    "closure": ("scaled(3.0)", "scaled(4.0)", "weight"),
-    "shaping": ("weight * obs", "-weight * obs", "scaled.<locals>.<lambda>"),
-    "feature": ("state.x**exponent", "state.x*exponent", "power"),
-    "partial": ("partial(power, 2)", "partial(power, 3)", "env.features"),
-    "jitted helper": ("x + CONFIG", "x - CONFIG", "moved"),
-    "default": ("limit=4.0", "limit=5.0", "moved"),
-    "entry of a constant": ('"gain": 2.0', '"gain": 2.5', r"CONFIG\['gain'\]"),
-    "array": ("arange(20_000.0)", "arange(20_000.0).clip(0, 19_998)", "TABLE"),
-    "set": (', "down"}', "}", "SIDES"),
-    "base class": ("* self.wage -", "* self.wage +", "Base.pay"),
-    "class constant": ("COST = 0.125", "COST = 0.25", "Base.COST"),
-    "nested parameter": ("Physics = Physics()", "Physics = Physics(0.5)", "env.physics"),
-    "array parameter": ("(3, 4000))", "(3, 4000)).at[1, 2000].set(1)", "env.wind"),
-    "swapped keywords": ("high, low):\n    return high - low", "low, high):\n    return low - high",
-                         "env.class"),
-    "other module": ("jnp.tanh(SLOPE", "jnp.sin(SLOPE", "squash"),
-    "its constant": ("0.5, 7", "0.6, 7", "SLOPE"),
-    "late import": ("x + 11", "x + 12", "bonus"),
-    "input file": ("1.25\n", "1.75\n", "Base.pay"),
-}  # fmt: skip
-HARMLESS = {
-    "nothing": ("A study", "A study"),
-    "comment": ("# so far", "# before the limit"),
-    "docstring": ('"""What a step pays."""', ""),
-    "blank lines": ("\ndef ", "\n\n\n\ndef "),
-    "layout": ("jnp.clip(total, -limit, limit)", "jnp.clip(\n total,\n -(limit),\n limit,\n)"),
-    "spelling of a number": ("COST = 0.125", "COST = 1.25e-1"),
-    "annotations": ("def power(exponent, state):", "def power(exponent: int, state) -> float:"),
-    "annotated local": ("total = x", "total: jax.Array = x"),
-    "local's name": ("after", "following"),
-    "parameter's name": ("observation: weight * observation", "seen: weight * seen"),
-    "closure's name": ("weight", "scale"),
-    "helper's name": ("moved", "pushed"),
-    "import's name": ("jnp", "xp"),
-    "plotting": ('"Returns"', '"Scores"'),
-    "rendering": ("a picture", "a sketch"),
-    "new function": ("def make():", "def spare():\n    return 1\ndef make():"),
-    "unread entry": ('"seeds": 8', '"seeds": 16'),
-    "unread constant": ("0.5, 7", "0.5, 8"),
-    "printing": ("    total = x", "    jax.debug.print('{}', x)\n    total = x"),
-    "assertion": ("    total = x", "    np.testing.assert_equal(x.shape, ())\n    total = x"),
-    "module's name": ("study_tools", "study_helpers"),
-}
-
-
-def write(home, old="", new=""):
-    home.mkdir(exist_ok=True)
-    texts = {name: textwrap.dedent(text) for name, text in FILES.items()}
-    assert any(old in text for text in texts.values())
-    for name, text in texts.items():
-        (home / (name.replace(old, new) if old == "study_tools" else name)).write_text(
-            text.replace(old, new)
-        )
-    return home
 
 
 @pytest.fixture
@@ -231,6 +46,7 @@ def imported(monkeypatch):
 
     def load(home, name="study"):
         forget()
+        monkeypatch.setenv("STUDY_TIP", "0.5")
         monkeypatch.syspath_prepend(home)
         return importlib.import_module(name)
 
@@ -239,10 +55,13 @@ def imported(monkeypatch):
     forget()
 
 
-def begin(path, experiment, changes=({},)):
+def begin(path, experiment, changes=({},), probed=False):
     """Plan two seeds in a folder, as if their training had begun."""
+    tracing.begin_job()
     request = Request([experiment], [(0, each) for each in changes], [0, 1])
     schedule, folder = Schedule(request, Folder(path), Machine.local(), Shard()), Folder(path)
+    for wave in schedule.plan.waves:
+        schedule.plan = schedule.with_code(schedule.plan, wave, probed)
     folder.save_plan(schedule.plan)
     if not folder.waves():
         folder.new_wave(schedule.plan.waves[0].runs)
@@ -254,91 +73,102 @@ def without_tracing(monkeypatch):
     monkeypatch.setattr(Schedule, "_capacity", lambda *_: 128)
 
 
-@pytest.mark.parametrize("edit", REAL)
-def test_a_real_edit_is_refused_by_name(imported, tmp_path, edit):
-    *change, name = REAL[edit]
-    begin(tmp_path / "runs", imported(write(tmp_path / "code")).make())
-    edited = imported(write(tmp_path / "code", *change)).make()
+@pytest.fixture(scope="module")
+def begun(tmp_path_factory):
+    """The study's folder, begun by another process that ran it as a script."""
+    home = tmp_path_factory.mktemp("begun")
+    with (write(home / "code") / "study.py").open("a") as script:
+        script.write(f"espjax.train(make(), 2, 1000, out={str(home / 'runs')!r})\n")
+    env = os.environ | {"PYTHONHASHSEED": "17"}
+    subprocess.run([sys.executable, home / "code/study.py"], cwd="/", env=env, check=True)
+    return home / "runs"
 
-    with pytest.raises(StoreError, match=f"(?s){name}.*choose another folder"):
-        begin(tmp_path / "runs", edited)
-    with pytest.raises(StoreError, match=f"(?s){name}.*check_code=False"):
-        espjax.load(tmp_path / "runs", edited)
+
+def resume(begun, experiment):
+    tracing.begin_job()
+    request = Request([experiment.set({"loop.steps": 1000})], [(0, {})], [0, 1])
+    return Schedule(request, Folder(begun), Machine.local(), Shard())
+
+
+@pytest.mark.parametrize("edit", REAL)
+def test_a_real_edit_is_refused_by_name(begun, imported, tmp_path, edit):
+    *change, name = REAL[edit]
+    edited = imported(write(tmp_path / "code", *change)).make()
+    named = name if "." in name else f"`{name}`"
+    with pytest.raises(StoreError, match=f"(?s){named}.*choose another folder"):
+        resume(begun, edited)
 
 
 @pytest.mark.parametrize("edit", HARMLESS)
-def test_a_harmless_edit_in_another_place_resumes(imported, tmp_path, edit):
-    first = begin(tmp_path / "runs", imported(write(tmp_path / "code")).make())
-    shutil.rmtree(tmp_path / "code")
-    edited = imported(write(tmp_path / "elsewhere", *HARMLESS[edit])).make()
-
-    again = begin(tmp_path / "runs", edited)
-
-    assert again.ids == first.ids and again.plan.identity(0) == first.plan.identity(0)
+def test_a_harmless_edit_in_another_place_resumes(begun, imported, tmp_path, edit):
+    assert not resume(begun, imported(write(tmp_path / "code", *HARMLESS[edit])).make()).unfinished
 
 
-def test_a_script_in_another_process_has_the_same_identity(imported, tmp_path):
-    here = settings_data(imported(write(tmp_path)).make())
-    with (tmp_path / "study.py").open("a") as script:
-        script.write("import json\nfrom espjax.training.request import settings_data\n")
-        script.write("print(json.dumps(settings_data(make())))\n")
-    env = os.environ | {"PYTHONHASHSEED": "17"}
-    printed = subprocess.check_output([sys.executable, tmp_path / "study.py"], cwd="/", env=env)
+def test_weights_are_loaded_unless_they_would_act_otherwise(begun, imported, tmp_path):
+    def edited(name):
+        return imported(write(tmp_path / "code", *(REAL | HARMLESS)[name][:2])).make()
 
-    there = json.loads(printed)
-    assert there.keys() == here.keys() and all(same(here[path], there[path]) for path in here)
-    assert there["agent.network"]["object"] != here["agent.network"]["object"]
+    for name in "network", "input file":
+        with pytest.raises(StoreError, match="check_code=False"):
+            espjax.load(begun, edited(name))
+    for name, check in ("other module", True), ("network's name", True), ("input file", False):
+        assert espjax.load(begun, edited(name), check_code=check)[0].step == 1000
 
 
-def test_the_digest_is_the_same_under_every_version(imported, tmp_path):
-    """These were taken when format 3 began. If they change, no stored folder resumes."""
-    data = settings_data(imported(write(tmp_path)).make())
-    codes = {path: held["code"] for path, held in data.items() if isinstance(held, dict)}
-    assert codes == json.loads((FIXTURES / "fingerprints.json").read_text())
+@pytest.mark.parametrize(
+    ("edit", "named"), [("nothing", None), ("input file", "step"), ("its constant", "update")]
+)
+def test_after_an_upgrade_the_probes_decide(begun, imported, tmp_path, edit, named):
+    folder = shutil.copytree(begun, tmp_path / "runs")
+    plan = json.loads((folder / "plan.json").read_text())
+    (digests,) = plan["code"][0]["digests"].values()
+    plan["code"][0]["digests"] = {"jax 0.1": dict.fromkeys(digests, "traced otherwise")}
+    (folder / "plan.json").write_text(json.dumps(plan))
+    change = ("0.5, 7", "0.005, 7") if named == "update" else (REAL | HARMLESS)[edit][:2]
+    experiment = imported(write(tmp_path / "code", *change)).make()
+
+    with pytest.raises(StoreError, match=f"`{named}`") if named else contextlib.nullcontext():
+        assert not resume(folder, experiment).unfinished
 
 
-CELL = """
-import jax.numpy as jnp
-RATE = 0.5
-def reward(x):
-    kept = [each * RATE for each in x]  # a comment
-    return jnp.sum(jnp.array(kept)) if x else (lambda: RATE + 1)()
-"""
+def test_an_edit_of_a_built_in_agent_is_refused_and_not_pooled(tiny, tmp_path, monkeypatch):
+    experiment = tiny()
+    begin(tmp_path / "before", experiment)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # It would slow the other tests.
+    with monkeypatch.context() as edit:
+        edit.setattr(espjax.ops, "td_loss", lambda errors, *_: jnp.abs(errors).mean())
+        with pytest.raises(StoreError, match="`update`"):
+            begin(tmp_path / "before", experiment)
+        begin(tmp_path / "after", experiment)
+    begin(tmp_path / "before", experiment)
+    found = corrections([Folder(tmp_path / name).plan() for name in ("before", "after", "before")])
+    marks = [found[number, 0]["code"] for number in range(3)]
+    assert marks[0] == marks[2] != marks[1] and "env.code" not in found[0, 0]
 
 
-@pytest.mark.parametrize("has_source", [True, False], ids=["notebook", "prompt"])
-def test_code_in_no_file_is_known_too(monkeypatch, has_source):
-    def run(text, count):
-        name, scope = f"<cell-{has_source}-{count}>", {"__name__": "__main__"}
-        if has_source:
-            monkeypatch.setitem(linecache.cache, name, (0, None, text.splitlines(True), name))
-        # As IPython does, the import is compiled apart.
-        exec("import jax.numpy as jnp", scope)
-        exec(compile(text.replace("import jax.numpy as jnp", ""), name, "exec"), scope)
-        return fingerprint(scope["reward"]).code
+def test_a_value_that_is_new_to_a_sweep_does_not_hide_an_edit(imported, tmp_path):
+    def sweep(size, *change):
+        experiment = imported(write(tmp_path / "code", *change)).make()
+        begin(tmp_path / "runs", experiment, [{"loop.batch_size": size}])
 
-    cell = CELL.replace("+ 1", f"+ {int(has_source)} + 1")  # no function is met in both cases
-    harmless = [("a comment", "\n"), ("kept", "scaled"), ("each", "item")]
-    real = [
-        ("0.5", "0.6"),
-        ("sum", "max"),
-        ("* RATE", "/ RATE"),
-        ("+ 1", "+ 2"),
-        ("if x", "if not x"),
-    ]
-    codes = [run(cell.replace(*edit), n) for n, edit in enumerate([("", ""), *harmless, *real])]
-    assert len({*codes[:4]}) == 1 and len({*codes}) == 1 + len(real)
+    sweep(8)
+    with pytest.raises(StoreError, match="`update`"):
+        sweep(16, *REAL["other module"][:2])
 
 
-def test_the_running_code_counts_and_not_a_file_edited_since(imported, tmp_path):
-    def loaded(text):
-        (tmp_path / "study_pair.py").write_text(text)
-        return imported(tmp_path, "study_pair").PAIR
+def test_python_behind_a_callback_is_known_by_its_results(tmp_path):
+    def paid(wage):
+        def bonus(step):
+            return jax.pure_callback(
+                lambda _: np.float32(wage), step.reward, step.reward, vmap_method="sequential"
+            )
 
-    stale = loaded("PAIR = lambda x: x + 101, lambda x: x + 102\n")
-    fresh = loaded("# moved down\nPAIR = lambda x: x + 101, lambda x: x + 103\n")
-    codes = [fingerprint(function).code for function in (*stale, *fresh)]
-    assert codes[0] == codes[2] and len({*codes}) == 3
+        return espjax.preset("q_learning", ShapedReward(espjax.envs.make("GridWorld-v0")[0], bonus))
+
+    for _ in range(2):
+        begin(tmp_path, paid(1), probed=True)
+    with pytest.raises(StoreError, match="`shaping`"):
+        begin(tmp_path, paid(2), probed=True)
 
 
 def test_an_edit_in_a_live_session_is_compiled_anew():
@@ -366,69 +196,15 @@ def test_an_edit_in_a_live_session_is_compiled_anew():
     assert printed.split() == [b"1.0", b"1", b"3.0"]
 
 
-def test_edits_in_place_are_noticed_and_new_objects_are_none():
-    def session():
-        scope = {"__name__": "__main__"}
-        exec("def helper(): return 1\ndef outer(): return helper()\nclass Pay: pass", scope)
-        return scope, (scope["outer"], scope["Pay"]())
-
-    def is_edited(value):
-        fingerprint(value)
-        return edits.noticed()
-
-    scope, value = session()
-    is_edited(value)
-    assert not is_edited(value) and not is_edited(value[::-1]) and not is_edited(session()[1])
-    exec("def helper(): return 2", scope)
-    assert is_edited(value)
-    value[1].wage = 3
-    assert is_edited(value) and not is_edited(value)
-
-
-def test_deep_and_circular_data_has_a_fingerprint():
-    def ring(last):
-        nodes = [{"value": 0} for _ in range(3000)]
-        for node, following in zip(nodes, [*nodes[1:], nodes[0]], strict=True):
-            node["next"] = following
-        nodes[-1]["value"] = last
-        return fingerprint(nodes[0]).code
-
-    assert ring(1) == ring(1) != ring(2)
-
-
-def test_transforms_and_keys_count_by_their_arguments():
-    def values():
-        def with_rule(slope):
-            function = jax.custom_jvp(lambda x: x)
-            function.defjvp(lambda x, t: (x[0], slope * t[0]))
-            return function
-
-        def product(a, b):
-            return a * b
-
-        return [
-            *(product, jax.vmap(product), jax.vmap(product, (0, None)), jax.grad(product)),
-            *(jax.grad(product, 1), with_rule(1), with_rule(2), jax.nn.relu, jnp.tanh, jnp.add),
-            *(jax.random.key(0), jax.random.key(1), np.zeros(2), np.zeros((2, 1)), jnp.float32),
-            *(jax.nn.initializers.normal(0.1), jax.nn.initializers.normal(0.2), optax.adam(0.1)),
-            *(optax.adam(0.1, b1=0.5), optax.adam(0.1, b2=0.5), np.float32("nan")),
-        ]
-
-    codes = [fingerprint(value).code for value in values()]
-    assert len({*codes}) == len(codes) and codes == [fingerprint(v).code for v in values()]
-
-
 def test_a_librarys_environment_counts_by_its_arguments(tmp_path):
-    def sticky(chance, **options):
-        env = wrappers.StickyActionWrapper(gymnax.make("Catch-bsuite", **options)[0], chance)
+    def sticky(chance):
+        env = wrappers.StickyActionWrapper(gymnax.make("Catch-bsuite")[0], chance)
         return espjax.preset("dqn", env)
 
     begin(tmp_path, sticky(0.25))
     begin(tmp_path, sticky(0.25))
-    with pytest.raises(StoreError, match=r"stored .*0\.25.*asked .*0\.5"):
+    with pytest.raises(StoreError, match="`step`"):
         begin(tmp_path, sticky(0.5))
-    assert not same(*(settings_data(sticky(0.25, rows=n))["env.class"] for n in (5, 6)))
-    assert not [p for p in settings_data(espjax.preset("dqn", "Catch-bsuite")) if "class" in p]
 
 
 def test_an_edited_swept_object_does_not_join_its_old_self(imported, tmp_path):
@@ -438,7 +214,7 @@ def test_an_edited_swept_object_does_not_join_its_old_self(imported, tmp_path):
         return begin(tmp_path / "runs", espjax.preset("dqn", "CartPole-v1"), changes)
 
     assert sweep().ids == sweep("# so far", "").ids
-    with pytest.raises(StoreError, match=r"agent.network.*Block.__call__"):
+    with pytest.raises(StoreError, match="`act`"):
         sweep("nn.tanh(", "nn.relu(")
 
 
@@ -451,7 +227,7 @@ def test_a_factory_may_move_but_not_give_another_environment(imported, tmp_path)
 
     by_name("study_old", 1)
     assert [base.env for base in by_name("study_new", 1).bases] == ["study_new:make"]
-    with pytest.raises(StoreError, match=r"Toy\(wage=1\), asked Toy\(wage=2\)"):
+    with pytest.raises(StoreError, match="`step`"):
         by_name("study_new", 2)
 
 
@@ -471,12 +247,12 @@ def test_explain_refuses_edited_code_unless_told(cli, imported, tmp_path):
     edit(0.25)
 
     refused = cli("explain", out, "--import", "study_grid")
-    assert refused.code == 1 and "env.shaping.class" in refused.text
+    assert refused.code == 1 and "`shaping`" in refused.text
     assert "--changed-code" in refused.text and cli("status", out).code == 0
     assert cli("evaluate", out, "--import", "study_grid", "--changed-code").code == 0
 
 
-def test_a_tuning_knows_its_code_and_keeps_its_preset(imported, tmp_path, retune):
+def test_a_tuning_keeps_its_preset(imported, tmp_path, retune):
     def study(*change):
         experiment = imported(write(tmp_path, *change)).make()
         search = Search.read({"agent.epsilon_end": [0.1, 0.2]}, {})
@@ -487,8 +263,6 @@ def test_a_tuning_knows_its_code_and_keeps_its_preset(imported, tmp_path, retune
 
     (again := study("# so far", "")).continued(stored)
     assert again.experiment.loop.batch_size == stored.settings["loop.batch_size"] != 7
-    with pytest.raises(StoreError, match=r"(?s)another tuning.*squash"):
-        study("jnp.tanh(SLOPE", "jnp.sin(SLOPE").continued(stored)
 
 
 def test_a_frozen_opponent_counts_by_its_policy_and_weights(tmp_path):
@@ -499,7 +273,7 @@ def test_a_frozen_opponent_counts_by_its_policy_and_weights(tmp_path):
 
     begin(tmp_path, against(lambda member, key, seen: 0, 1.0))
     begin(tmp_path, against(lambda member, key, observation: 0, 1.0))
-    with pytest.raises(StoreError, match=r"env\.policy"):
+    with pytest.raises(StoreError, match="`step`"):
         begin(tmp_path, against(lambda member, key, seen: 1, 1.0))
     with pytest.raises(StoreError, match=r"env\.pool"):
         begin(tmp_path, against(lambda member, key, seen: 0, 2.0))
@@ -526,7 +300,7 @@ def test_changed_shaping_is_refused_but_its_old_runs_can_be_seen(tmp_path):
 
     trained = espjax.train(shaped(lambda o: -jnp.linalg.norm(o - 1)), out=tmp_path)
     assert not espjax.train(shaped(lambda x: -jnp.linalg.norm(x - 1)), out=tmp_path).unfinished
-    with pytest.raises(StoreError, match=r"env\.shaping\.class"):
+    with pytest.raises(StoreError, match="`shaping`"):
         espjax.train(shaped(away), 2, out=tmp_path)
 
     old = espjax.load(tmp_path, shaped(away), check_code=False)
@@ -538,11 +312,14 @@ def test_changed_shaping_is_refused_but_its_old_runs_can_be_seen(tmp_path):
     assert met[["task", "method"]].to_numpy().tolist() == [["GridWorld-v0", "q_learning"]]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 3])
 def test_an_old_folder_has_the_identity_of_a_new_one_with_its_settings(tmp_path, version):
     home = FIXTURES / f"format-{version}"
     (stored,) = json.loads((home / "plan.json").read_text())["experiments"]
-    again = presets.blank("esp_dqn", "CartPole-v1").checked(stored["settings"])
+    given = Folder(home).plan().settings(0)
+    assert given["agent.bound_values"] == stored["settings"].get("agent.bound_values", False)
+    del given["jax.enable_x64"]
+    again = presets.blank("esp_dqn", "CartPole-v1").checked(given)
     assert begin(tmp_path, again).plan.identity(0) == Folder(home).plan().identity(0)
 
 
@@ -553,7 +330,7 @@ def test_64_bit_mode_is_part_of_the_identity(tmp_path):
         wide = begin(tmp_path / "64", experiment).plan
         with pytest.raises(StoreError, match="enable_x64: stored false, asked true"):
             begin(tmp_path / "32", experiment)
-        as_format_2(tmp_path / "32")
+        as_format_1(tmp_path / "32")
         with pytest.raises(StoreError, match="enable_x64: stored false, asked true"):
             begin(tmp_path / "32", experiment)
     with pytest.raises(StoreError, match="enable_x64: stored true, asked false"):
@@ -562,8 +339,9 @@ def test_64_bit_mode_is_part_of_the_identity(tmp_path):
     assert espjax.load(tmp_path / "64", experiment)._experiment(0).settings == experiment.settings
 
 
-def as_format_2(path, change=lambda text: text):
-    plan = json.loads(change((path / "plan.json").read_text())) | {"format": 2}
+def as_format_1(path, change=lambda text: text):
+    plan = json.loads(change((path / "plan.json").read_text())) | {"format": 1}
+    plan["packs"] = [(wave["width"], wave["runs"]) for wave in plan.pop("waves")]
     for experiment in plan["experiments"]:
         del experiment["preset"], experiment["settings"]["jax.enable_x64"]
     (path / "plan.json").write_text(json.dumps(plan))
@@ -579,7 +357,7 @@ def test_a_stored_map_that_is_refused_today_opens_and_goes_on_once_mended(tmp_pa
         return begin(tmp_path, experiment, [{"env.map": text} if swept else {}])
 
     train("S.G")
-    as_format_2(tmp_path, lambda text: text.replace('"S.G"', json.dumps(lossy)))
+    as_format_1(tmp_path, lambda text: text.replace('"S.G"', json.dumps(lossy)))
     grid = espjax.load(tmp_path)._experiment(0).env.params.grid
     assert grid.rewards.tolist() == [[0, 0, 1]]
     with pytest.raises(InputError, match="Map line"):
@@ -591,7 +369,7 @@ def test_a_stored_map_that_is_refused_today_opens_and_goes_on_once_mended(tmp_pa
 
 
 def test_a_folder_records_the_version_of_a_suite_that_it_trains_on(tmp_path, monkeypatch):
-    monkeypatch.setattr("importlib.metadata.version", lambda name: f"{name} 1")
+    monkeypatch.setattr("espjax.training.machine._version", lambda name: f"{name} 1")
     monkeypatch.setattr("espjax.envs.suites.is_installed", lambda _: True)
     cartpole = espjax.preset("dqn", "CartPole-v1")
     assert "brax" not in begin(tmp_path / "ours", cartpole).plan.versions
@@ -627,31 +405,14 @@ def test_a_folder_keeps_the_preset_that_it_began_with(tmp_path, retune):
             begin(tmp_path, other)
 
 
-@pytest.mark.parametrize(
-    ("version", "then"),
-    [
-        (1, {"agent.discount": 0.99, "agent.fit_weights": False, "loop.num_envs": 4}),
-        (2, {"agent.discount": 0.97, "agent.fit_weights": True, "loop.num_envs": 16}),
-    ],
-)
-def test_an_old_folder_keeps_the_preset_of_its_time(tmp_path, retune, version, then):
-    table = [*format2.presets("esp_dqn", "Catch-bsuite", "default")][version - 1]
-    begin(tmp_path, presets.blank("esp_dqn", "Catch-bsuite").checked(table | {"agent.huber": 2}))
-    as_format_2(tmp_path)
-    retune({"agent.discount": 0.5, "agent.hidden": [3]})
-    today = espjax.preset("esp_dqn", "Catch-bsuite")
+def test_a_folder_of_format_1_keeps_whatever_a_command_leaves_to_the_preset(tmp_path):
+    then = {"env.features": "generic", "agent.hidden": (5,), "agent.discount": 0.75}
+    begin(tmp_path, presets.blank("esp_dqn", "Breakout-MinAtar").checked(then))
+    as_format_1(tmp_path)
+    today = espjax.preset("esp_dqn", "Breakout-MinAtar")
 
-    for other in today, today.set({"agent.huber": 2, "agent.discount": 0.5}):
-        with pytest.raises(StoreError, match=r"agent\.(huber|discount): stored"):
-            begin(tmp_path, other)
+    with pytest.raises(StoreError, match=r"agent\.discount: stored"):
+        begin(tmp_path, today.set({"agent.discount": 0.5}))
     for _ in "old format", "new format":
-        kept = begin(tmp_path, today.set({"agent.huber": 2})).experiment(0)
+        kept = begin(tmp_path, today).experiment(0)
         assert {path: kept.setting(path) for path in then} == then
-
-
-def test_an_old_folder_of_breakout_keeps_its_generic_features(tmp_path):
-    table = next(format2.presets("esp_dqn", "Breakout-MinAtar", "default"))
-    begin(tmp_path, presets.blank("esp_dqn", "Breakout-MinAtar").checked(table))
-    as_format_2(tmp_path)
-    kept = begin(tmp_path, espjax.preset("esp_dqn", "Breakout-MinAtar")).experiment(0)
-    assert kept.setting("env.features") == "generic"

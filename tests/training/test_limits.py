@@ -14,7 +14,7 @@ from sweeping import assert_same_bits, write_sweep
 import espjax
 from espjax.errors import InputError
 from espjax.sweeps.slurm import Resources, task_machine
-from espjax.training import memory, programs
+from espjax.training import memory, tracing
 from espjax.training.machine import Machine
 from espjax.training.wave import LiveWave
 
@@ -76,12 +76,12 @@ def test_a_task_has_the_memory_that_it_asks_slurm_for(resources, expected):
 
 
 def test_a_dry_run_of_many_programs_traces_the_ends_of_each_range(cli, tmp_path, monkeypatch):
-    def noting(signature, pace):
-        traced.append(programs.shapes(signature)[1].eval_episodes)
-        return jaxprs(signature, pace)
+    def noting(traces, pace):
+        traced.append(traces.loop.eval_episodes)
+        return jaxprs(traces, pace)
 
-    traced, jaxprs = [], programs.jaxprs
-    monkeypatch.setattr(programs, "jaxprs", noting)
+    traced, jaxprs = [], tracing.Traces.jaxprs
+    monkeypatch.setattr(tracing.Traces, "jaxprs", noting)
     monkeypatch.setattr(Machine, "host_memory", GIB)
     file = write_sweep(tmp_path / "s.toml")
     fixed = file.read_text().replace("loop.eval_episodes = 2\n", "")
@@ -97,7 +97,7 @@ def test_a_dry_run_of_many_programs_traces_the_ends_of_each_range(cli, tmp_path,
 def test_programs_that_differ_in_a_static_value_hash_apart(tiny):
     """Or telling thousands of them apart takes quadratic time."""
     each = [tiny().set({"agent.hidden": [width]}) for width in range(1, 9)]
-    assert len({hash(programs.signature(experiment)) for experiment in each}) == 8
+    assert len({hash(tracing.signature(experiment)) for experiment in each}) == 8
 
 
 def test_a_slow_page_says_how_far_it_is(cli, tmp_path, monkeypatch):

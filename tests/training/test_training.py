@@ -13,7 +13,7 @@ from envs_for_tests import Params, Treadmill
 
 import espjax
 from espjax.errors import InputError, StoreError
-from espjax.training import programs
+from espjax.training import programs, tracing
 
 TREADMILL = Treadmill()
 OBSERVATIONS = np.random.default_rng(0).normal(size=(50, 4))
@@ -54,7 +54,7 @@ def test_the_budget_is_never_exceeded(tiny, algorithm, iteration):
         programs.Inputs(experiment.agent, experiment.env, 0),
         experiment.loop.replace(steps=1003),
     )
-    whole = jax.jit(lambda i, n: programs.advance(programs.start(i, loop), i, loop, 0, n).position)
+    whole = jax.jit(lambda i, n: tracing.advance(tracing.start(i, loop), i, loop, 0, n).position)
     assert 1003 - iteration < whole(inputs, loop.iterations).state.time.sum() <= 1003
 
 
@@ -110,11 +110,11 @@ def test_the_training_step_compiles_once(tiny, caplog):
 def test_the_training_step_lowers_for_cuda_and_tpu(tiny, algorithm):
     experiment = tiny(algorithm)
     inputs, loop = programs.stack([experiment] * 2, [0, 1]), experiment.loop
-    carry = jax.eval_shape(programs.over_runs(programs.start, 1, 2), inputs, loop)
+    carry = jax.eval_shape(programs.over_runs(tracing.start, 1, 2), inputs, loop)
     leaves, structure = jax.tree.flatten((carry, inputs, loop, 0, 1))
 
     def step(*leaves):
-        advance = programs.over_runs(programs.advance, 2, 2)
+        advance = programs.over_runs(tracing.advance, 2, 2)
         return jax.tree.leaves(advance(*jax.tree.unflatten(structure, leaves)))
 
     exported = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(*leaves)

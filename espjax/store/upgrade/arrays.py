@@ -14,8 +14,10 @@ import numpy as np
 from espjax.ops import Bounds
 from espjax.store.checkpoints import Arrays
 
-# A name today, and that of format 1. An agent's state may lie under "agent." or in a pool.
+WEIGHTS = ("params.", "moments.")  # The names of what a policy needs start with one of these.
+# A part of a name today, and what it was. An agent's state may lie under "agent." or in a pool.
 _FORMERLY = (
+    (r"params\.statistics\.collections\.", "params.statistics."),  # The others are format 1's.
     (r"params\.statistics\.", "params.scales."),
     (r"\bparams\.statistics\.observations\.", "moments."),
     (r"\boptimizer_state\.", "optimizer_state.inner_states.predictor.inner_state."),
@@ -28,7 +30,7 @@ _FORMERLY = (
 # that its networks could not draw.
 _NEW = re.compile(
     r"(agent\.)?(key|(gvf_)?bounds\.(?P<side>\w+))|(totals\..*|tally\.finished)\.rest"
-    r"|memory\.buffer\.remainders\.\d+"  # nor did format 2 keep what its buffers had rounded off
+    r"|memory\.buffer\.remainders\.\d+"
 )
 
 
@@ -55,7 +57,7 @@ def upgraded(arrays: Arrays, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arra
 
 
 def retyped(name: str, stored: np.ndarray | None, like: jax.ShapeDtypeStruct) -> np.ndarray | None:
-    """An array in today's type. Format 2 kept Pong's and Snake's images as floats."""
+    """An array in today's type. Format 1 kept Pong's and Snake's images as floats."""
     if stored is None or stored.dtype == like.dtype:
         return stored
     if name.startswith("memory.buffer.images.") and like.dtype == np.uint32:

@@ -1,8 +1,8 @@
-"""Whether stored settings are the same ones. This needs neither JAX nor the user's code.
+"""Settings as a folder stores them, and whether two are the same. This needs no JAX.
 
-An object among the settings is `{"object": NAME, "code": DIGEST, "parts": {NAME: DIGEST}}`. Its
-`code` alone says what it is; the rest is for labels and messages. Formats 1 and 2 have only names.
-The classes of an experiment are such objects too, under paths that end in `.class`.
+An object of the user's is `{"object": NAME}`, since the traced programs tell what it does. One that
+holds data also has a digest of that, as `code` for one array and as `numbers` for a tree of them.
+A path that ends in `.class` describes the experiment, and is no setting.
 """
 
 import hashlib
@@ -17,16 +17,26 @@ Data = Any
 Settings = dict[str, Data]
 
 X64 = "jax.enable_x64"  # an environment draws and computes other numbers in this mode
-MOST_NUMBERS = 10_000  # a larger array is stored as a digest, but was not in formats 1 and 2
+MOST_NUMBERS = 10_000  # a larger array is stored as a digest
 _READ_FROM_A_FILE = re.compile(r".* \((sha256 [0-9a-f]{16})\)", re.DOTALL)
 _SHAPED = re.compile(r"(?:PotentialShaping|ShapedReward)\((.*)\)")
-_MOST_NAMED = 5
+_MODULE = re.compile(r"[\w.]+:(?=[\w<])")
+_DIGESTS = ("code", "numbers")
 _LONGEST = 200
 
 
 def is_class(path: str) -> bool:
-    """Whether this path holds a fingerprint of code, and so cannot be set."""
+    """Whether this path describes the experiment, and so cannot be set."""
     return path.endswith(".class")
+
+
+def is_code(data: Data) -> bool:
+    """Whether this is an object of which only the name is stored."""
+    return _is_object(data) and len(data) == 1
+
+
+def without_modules(name: str) -> str:
+    return _MODULE.sub("", name)
 
 
 def unshaped(env: str) -> str:
@@ -38,7 +48,7 @@ def unshaped(env: str) -> str:
 def essence(data: Data) -> Data:
     """A stored value without the names of its modules and files, which decide no number."""
     if _is_object(data):
-        return data.get("code") or data["object"]
+        return data.get("code") or data.get("numbers") or without_modules(data["object"])
     if isinstance(data, list) and np.size(data) > MOST_NUMBERS:
         return numbers_digest(data)
     found = isinstance(data, str) and _READ_FROM_A_FILE.fullmatch(data)
@@ -54,9 +64,10 @@ def numbers_digest(array: Any) -> str:
 
 
 def same(stored: Data, asked: Data) -> bool:
-    """An object that was stored without a fingerprint is known by its name."""
-    if _is_object(stored) and _is_object(asked) and "code" not in stored:
-        return stored["object"] == asked["object"]
+    """Objects are compared by a digest if both have it, and else by name."""
+    if _is_object(stored) and _is_object(asked):
+        key = next((key for key in _DIGESTS if key in stored and key in asked), "object")
+        return without_modules(stored[key]) == without_modules(asked[key])
     if all(isinstance(data, dict) and "choice" in data for data in (stored, asked)):  # of a tuning
         then, now = stored["choice"], asked["choice"]
         return len(then) == len(now) and all(map(same, then, now))
@@ -65,13 +76,15 @@ def same(stored: Data, asked: Data) -> bool:
 
 
 def without_code(settings: Settings) -> Settings:
-    """The settings with their objects' names alone, as format 2 had them."""
+    """The settings with their objects' names alone, so that any data will pass for theirs."""
     kept = {path: data for path, data in settings.items() if not is_class(path)}
     return {p: {"object": d["object"]} if isinstance(d, dict) else d for p, d in kept.items()}
 
 
 def differences(stored: Settings, asked: Settings, ignored: Collection[str] = ()) -> str:
     """A line for each stored setting that differs."""
+    only_named = (p for p in stored if is_class(p) and "numbers" not in asked.get(p, ()))
+    ignored = {*ignored, *only_named}
     pairs = ((path, stored[path], asked.get(path)) for path in stored if path not in ignored)
     return "\n".join(
         f"  {path}: {_difference(then, now)}" for path, then, now in pairs if not same(then, now)
@@ -81,11 +94,7 @@ def differences(stored: Settings, asked: Settings, ignored: Collection[str] = ()
 def _difference(stored: Data, asked: Data) -> str:
     if not (_is_object(stored) and _is_object(asked) and stored["object"] == asked["object"]):
         return f"stored {_shown(stored)}, asked {_shown(asked)}"
-    then, now = stored.get("parts", {}), asked.get("parts", {})
-    names = [name for name in then if then[name] != now.get(name, then[name])]
-    names = names or sorted(then.keys() ^ now.keys())
-    edited = ", ".join(names[:_MOST_NAMED] + ["and more"] * (len(names) > _MOST_NAMED))
-    return f"{_shown(stored)} has other code or data{f' in {edited}' * bool(edited)}"
+    return f"{_shown(stored)} has other numbers"
 
 
 def _is_object(data: Data) -> bool:

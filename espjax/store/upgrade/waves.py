@@ -1,4 +1,4 @@
-"""Reading what format 1 stored in another way. It is never written."""
+"""Waves that began in format 1, which kept each policy or checkpoint as a folder of files."""
 
 import hashlib
 import json
@@ -7,20 +7,48 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from espjax.errors import StoreError
 from espjax.store import files
 from espjax.store.checkpoints import Arrays
+from espjax.store.waves import WaveFolder
 
 
-def upgraded_plan(data: dict[str, Any]) -> dict[str, Any]:
-    """It listed the runs of each vmap. A wave that has begun starts with one of those lists."""
-    # No machine has this name, so the runs that have not begun are put in waves anew.
-    made = {"device": f"{data['device']}, in format 1", "shard": ""}
-    return data | {"waves": [{"runs": runs, "width": size, **made} for size, runs in data["packs"]]}
+class Format1Wave(WaveFolder):
+    """Its files have no mark. If it has trained since, it also holds files of today's kind."""
+
+    @property
+    def _mark(self) -> None:
+        return None
+
+    def _file(self, kind: str, step: int) -> Path:
+        old, new = self.path / f"{kind}-{step}", super()._file(kind, step)
+        return old if old.exists() and not new.exists() else new
+
+    def _load(self, kind: str, step: int) -> Arrays:
+        path = self._file(kind, step)
+        arrays = _load(path) if path.is_dir() else super()._load(kind, step)
+        return {"seconds": np.array([np.nan]), **arrays} if kind == "checkpoint" else arrays
+
+    def _check_arrays(self, kind: str, step: int) -> None:
+        path = self._file(kind, step)
+        return _check(path) if path.is_dir() else super()._check_arrays(kind, step)
+
+    def _check_end(self, end: dict[str, Any], curves: pd.DataFrame) -> None:
+        """It listed no rows or policies, but its last evaluation and policy came together."""
+        steps = [step for step in curves.get("step", ()) if step <= end["steps"]]
+        super()._check_end({"rows": len(steps), "policies": steps[-1:], **end}, curves)
 
 
-def check(path: Path) -> None:
+def wave_folder(path: Path, listing: Any) -> WaveFolder:
+    """The wave whose runs.json holds this. In format 1 that was only a list of runs."""
+    if isinstance(listing, list):
+        return Format1Wave(path, {"runs": listing})
+    return WaveFolder(path, listing)
+
+
+def _check(path: Path) -> None:
     """Refuse a folder of arrays with a file that is missing or fails its checksum."""
     sums = files.read(path / "manifest.json", lambda text: dict(json.loads(text)["sha256"]))
     for name, expected in sums.items():
@@ -28,9 +56,9 @@ def check(path: Path) -> None:
             raise StoreError(f"{path} is damaged: {name} fails its checksum.")
 
 
-def load(path: Path) -> Arrays:
+def _load(path: Path) -> Arrays:
     """A folder with a manifest, and the arrays in an Orbax checkpoint or in `arrays.npz`."""
-    check(path)
+    _check(path)
     manifest = files.read(path / "manifest.json", json.loads)
     try:
         stored = _arrays(path / "arrays")
