@@ -18,8 +18,8 @@ from jax.extend import core
 _CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 _COMMUTATIVE = {"add", "add_any", "mul", "max", "min", "and", "or", "xor", "eq", "ne"}
 _COPIES = {"copy", "stop_gradient", "name", "convert_element_type"}  # if they keep the type
-# These parameters hold a Python function, or change only the rounding.
-_IGNORED = {"callback", "weak_type", "precision"}
+# These parameters hold a Python function, or change no result.
+_IGNORED = {"callback", "weak_type"}
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 

@@ -51,7 +51,7 @@ def run() -> None:
     if sys.argv[1:2] not in (["train"], ["sweep"], ["tune"], ["slurm"]):
         # Take only what is needed of a GPU, as a training job may hold three quarters of it.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    gc.set_threshold(100_000)  # importing and tracing make millions of objects, and few cycles
+    gc.set_threshold(1_000_000)  # Importing and tracing make millions of objects, and few cycles.
     atexit.register(gc.freeze)  # or the exit would search them all once more
     try:
         app()

@@ -9,6 +9,7 @@ import jax
 from espjax._jax import digest
 from espjax.errors import StoreError
 from espjax.experiment import Experiment
+from espjax.loops import Pace
 from espjax.store.code import PROGRAMS, Code
 from espjax.store.plan import Plan
 from espjax.training import machine, memo, programs, tracing
@@ -66,8 +67,9 @@ def _digested(experiment: Experiment, names: Collection[str]) -> Code:
     if _checked.setdefault(traces.signature, digests) != digests:
         _checked[traces.signature] = digests
         jax.clear_caches()  # or `act` and `explain` would go on with what they compiled before
-    digests = digests | {"loop": traces.digest} if "loop" in names else digests
-    versions = machine.versions([experiment.env.name]) | {"on": jax.default_backend()}
+    digests = digests | {"loop": traces.digest(Pace())} if "loop" in names else digests
+    precision = jax.default_matmul_precision.value or "default"
+    versions = machine.versions([experiment.env.name]) | {jax.default_backend(): precision}
     del versions["python"]
     return Code([], {", ".join(map(" ".join, versions.items())): digests}, {})
 

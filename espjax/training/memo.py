@@ -17,7 +17,7 @@ def remembered(kind: str, facts: object, find: Callable[[], Any]) -> Any:
     """The answer that these facts decide, which must be JSON data. `find` is called only once."""
     name = f"{kind}-{digest.of(facts)}.json"
     if name not in _known:
-        path = _path(name)
+        path = (home := folder()) and home / name
         with contextlib.suppress(OSError, ValueError):  # A missing or damaged file is made anew.
             if path:
                 return _known.setdefault(name, json.loads(path.read_text())["answer"])
@@ -29,6 +29,8 @@ def remembered(kind: str, facts: object, find: Callable[[], Any]) -> Any:
     return _known[name]
 
 
-def _path(name: str) -> Path | None:
+def folder() -> Path | None:
+    """Our own folder inside JAX's compilation cache, if that is on and on this machine."""
     cache = jax.config.values["jax_compilation_cache_dir"]
-    return Path(cache, "answers", name) if cache and "://" not in cache else None
+    is_on = cache and "://" not in cache and jax.config.values["jax_enable_compilation_cache"]
+    return Path(cache, "answers") if is_on else None

@@ -80,8 +80,8 @@ def compiled(
     experiment: Experiment, width: int, device: jax.Device, fused: bool, pace: Pace
 ) -> Programs:
     traces = tracing.of(experiment)
-    prints = any(jaxpr.effects for jaxpr in traces.jaxprs(Pace()))
-    source = _Source(traces.signature, traces.digest, prints, traces)
+    prints = any(jaxpr.effects for jaxpr in traces.jaxprs(pace))
+    source = _Source(traces.signature, traces.digest(pace), prints, traces)
     return _compiled(source, width, device, fused, pace)
 
 

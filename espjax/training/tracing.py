@@ -74,7 +74,7 @@ class Traces:
         _, structure, kinds = self.signature = signature
         shapes = [jax.ShapeDtypeStruct(*kind) for kind in kinds]
         self.inputs, self.loop = jax.tree.unflatten(structure, shapes)
-        self._job = job
+        self._job, self._digests = job, dict[Pace, str]()
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -98,13 +98,14 @@ class Traces:
                 evaluate.trace(*shared).jaxpr,
             ]
 
-    @functools.cached_property
-    def digest(self) -> str:
+    def digest(self, pace: Pace) -> str:
         """A digest of all that a run computes, from its start to its evaluations."""
-        settings, carry = paths((self.inputs, self.loop)), range(len(jax.tree.leaves(self.carry)))
-        later = [*map(str, carry), *settings, "first"]
-        inputs = settings, [*later, "stop"], later
-        return digest.of(*map(digest.of_outputs, self.jaxprs(Pace()), inputs))
+        if pace not in self._digests:
+            settings, carry = paths((self.inputs, self.loop)), jax.tree.leaves(self.carry)
+            later = [*map(str, range(len(carry))), *settings, "first"]
+            inputs = settings, [*later, "stop"], later
+            self._digests[pace] = digest.of(*map(digest.of_outputs, self.jaxprs(pace), inputs))
+        return self._digests[pace]
 
 
 def of(experiment: Experiment) -> Traces:

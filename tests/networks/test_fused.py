@@ -123,7 +123,7 @@ def on_hopper(monkeypatch):
     """The CPU, posing as a card that has the kernel. Lowering the kernel for it fails."""
     monkeypatch.setattr(fused, "runs_on", lambda device: True)
     monkeypatch.setattr(memo, "_known", {})
-    monkeypatch.setattr(memo, "_path", lambda name: None)
+    monkeypatch.setattr(memo, "folder", lambda: None)
     with jax.default_matmul_precision(None):
         yield jax.devices("cpu")[0]
 
@@ -163,7 +163,7 @@ def test_a_card_is_checked_once_for_each_kernel_and_set_of_versions(
 
     measured, one, other = [], Use("relu", (4, 8, 2), 32), Use("relu", (4, 8, 2), 64)
     monkeypatch.setattr(comparison, "errors", measure)
-    monkeypatch.setattr(memo, "_path", lambda name: tmp_path / "checks" / name)
+    monkeypatch.setattr(memo, "folder", lambda: tmp_path / "checks")
     assert errors_in_a_new_process(one) == {one: 32e-6}
     assert errors_in_a_new_process(one, other) == {one: 32e-6, other: 64e-6}
     assert measured == [one, other]

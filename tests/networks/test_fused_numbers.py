@@ -208,7 +208,7 @@ def test_a_run_gets_the_kernel_only_if_it_agrees_with_the_plain_network(tiny, mo
     use = Use("relu", (4, 16, 2), 32, backward=True, layer_norm=True)
     monkeypatch.setattr(fused, "runs_on", lambda device: True)
     monkeypatch.setattr(programs, "compiled", lambda *_: mock.Mock(kernels=frozenset([use])))
-    monkeypatch.setattr(memo, "_path", lambda name: None)
+    monkeypatch.setattr(memo, "folder", lambda: None)
 
     def choice():
         monkeypatch.setattr(memo, "_known", {})
