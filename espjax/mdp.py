@@ -39,13 +39,12 @@ class FiniteMDP:
         terminated: ArrayLike = False,
         initial: ArrayLike | None = None,
     ) -> "FiniteMDP":
-        """A checked MDP, made outside `jit`.
+        """Check the arrays, and make an MDP of them. Call it outside `jit`.
 
         Args:
             successors: [states, actions, outcomes], integers.
-            probabilities: a scalar, or all three axes, of which any may have length one.
-            rewards: likewise.
-            terminated: likewise.
+            probabilities: a scalar, or an array with all three axes, of which any may have length
+                one. `rewards` and `terminated` take the same forms.
             initial: [states], probabilities. By default, episodes start in state 0.
         """
         successors = np.asarray(successors)
@@ -59,21 +58,21 @@ class FiniteMDP:
         initial = np.asarray(np.arange(states) == 0 if initial is None else initial, np.float32)
         if initial.shape != (states,):
             raise InputError(f"initial has shape {initial.shape}; give one value per state.")
-        probabilities = _spread("probabilities", probabilities, shape).astype(np.float32)
-        rewards = _spread("rewards", rewards, shape).astype(np.float32)
-        terminated = _spread("terminated", terminated, shape).astype(bool)
+        probabilities = _broadcast("probabilities", probabilities, shape).astype(np.float32)
+        rewards = _broadcast("rewards", rewards, shape).astype(np.float32)
+        terminated = _broadcast("terminated", terminated, shape).astype(bool)
 
         known = (successors >= 0) & (successors < states)
         _require("successors", successors, known, f"states run from 0 to {states - 1}")
         _require("rewards", rewards, np.isfinite(rewards), "give a finite number")
-        for name, chances in [("probabilities", probabilities), ("initial", initial)]:
-            _require(name, chances, chances >= 0, "give a probability")
-            total = chances.sum(-1)
+        for name, values in [("probabilities", probabilities), ("initial", initial)]:
+            _require(name, values, values >= 0, "give a probability")
+            total = values.sum(-1)
             _require(f"The sum of {name}", total, abs(total - 1) < 1e-5, "make it 1")
         return cls(*map(jnp.asarray, (successors, probabilities, rewards, terminated, initial)))
 
 
-def _spread(name: str, values: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+def _broadcast(name: str, values: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     given = np.shape(values)
     # Broadcasting would line [states, actions] up with [actions, outcomes], so ask for all axes.
     fits = len(given) == 3 and all(n in (1, full) for n, full in zip(given, shape, strict=True))

@@ -25,13 +25,9 @@ _GAMES_AT_ONCE = 50
 
 
 def against_itself(experiment: Experiment) -> Experiment:
-    """Turn an experiment on Tug-of-War into self-play.
+    """Turn an experiment on Tug-of-War into self-play, against the learner's earlier policies.
 
-    Args:
-        experiment: The learner and its game.
-
-    Returns:
-        The same against its earlier selves, with `loop.pool_size` and `loop.promote_at`.
+    This adds the settings `loop.pool_size` and `loop.promote_at`.
     """
     loop = experiment.loop.with_self_play()
     name, made_of = experiment.name + SUFFIX, classes(experiment.agent, loop)
@@ -42,12 +38,8 @@ def against(experiment: Experiment, opponent: Opponent) -> Experiment:
     """Give an experiment on Tug-of-War another opponent.
 
     Args:
-        experiment: The learner and its game.
         opponent: A built-in player's name, a frozen run, or a pool of runs of one kind. A run
             folder keeps a fingerprint of the frozen runs, and refuses to go on against others.
-
-    Returns:
-        The same experiment against that opponent.
     """
     env = experiment.env
     check_game(env)
@@ -68,7 +60,6 @@ def match(run: Run, opponent: Opponent, games: int = 500) -> pd.DataFrame:
     """Play a trained run greedily against opponents.
 
     Args:
-        run: A run of Tug-of-War.
         opponent: As for `against`.
         games: How many to play against each opponent.
 

@@ -1,6 +1,13 @@
-"""Statistics and tables over runs. They take runs or a folder's path, or a list of these."""
+"""Statistics and tables over runs.
+
+Args:
+    runs: runs or a folder's path, a list of these, a dict from labels to either, or the result of
+        `collect`.
+    metric: any column of the curves.
+"""
 
 from espjax.analysis.cautions import notes
+from espjax.analysis.formatting import to_csv, to_latex, to_markdown
 from espjax.analysis.learning import area, speed
 from espjax.analysis.results import Results, collect
 from espjax.analysis.statistics import (
@@ -11,7 +18,6 @@ from espjax.analysis.statistics import (
     performance_profile,
     probability_of_improvement,
 )
-from espjax.analysis.table_files import to_csv, to_latex, to_markdown
 from espjax.analysis.tables import (
     aggregate,
     best,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from espjax.analysis import labels, selection, table_files, tables
+from espjax.analysis import formatting, labels, selection, tables
 from espjax.analysis.arms import grouped
 from espjax.analysis.results import RUN, Results, Sources, collect, shared_steps
 from espjax.analysis.statistics import FEWEST_EQUAL, FEWEST_SEEDS
@@ -11,14 +11,7 @@ _MOST_NAMES = 4
 
 
 def notes(runs: Sources) -> list[str]:
-    """What was left out, ranked last or not compared, and why.
-
-    Args:
-        runs: as for `collect`.
-
-    Returns:
-        A sentence or two for each such thing.
-    """
+    """A sentence or two on each thing that was left out, ranked last or not compared."""
     results = collect(runs)
     return [*_on_runs(results), *_on_choices(results), *_on_tasks(results), *_on_steps(results)]
 
@@ -56,32 +49,32 @@ def _on_runs(results: Results) -> Iterator[str]:
             f"{few:,} of {len(results.arms):,} settings have too few seeds for an interval, which "
             f"needs {FEWEST_SEEDS}."
         )
-    if table_files.few_and_equal(tables.summary(results)):
+    if formatting.few_and_equal(tables.summary(results)):
         yield (
             "Seeds that all score the same do not show how far off another might be. It takes "
             f"{FEWEST_EQUAL} of them to pin down the IQM."
         )
     plans = [origin.plan.versions | {"device": origin.plan.device} for origin in results.origins]
-    having = {name: {own[name] for own in plans if name in own} for name in labels.differing(plans)}
-    if changed := sorted(labels.text(name) for name, found in having.items() if len(found) > 1):
+    values = {name: {own[name] for own in plans if name in own} for name in labels.differing(plans)}
+    if changed := sorted(labels.text(name) for name in values if len(values[name]) > 1):
         yield f"The sources were trained with a different {', '.join(changed)}."
 
 
 def _on_choices(results: Results) -> Iterator[str]:
-    tuned = [group for group in selection.rivals(results) if len(group) > 1]
-    winners = [entry for entry in selection.entries(results) if entry.among]
+    tuned = [group for group in selection.candidates(results) if len(group) > 1]
+    winners = [entry for entry in selection.entries(results) if entry.best_of]
     arms = [[results.arms[number] for number in group] for group in tuned]
-    if by_hand := {own[0].method for own in arms if len({arm.sweep for arm in own}) > 1}:
+    if by_hand := {own[0].method for own in arms if len({arm.sweep_key for arm in own}) > 1}:
         yield (
             f"The settings of {_some(by_hand)} count as tuning: the best is chosen on some seeds "
             "and compared on the others. If they are different methods, give each folder a label."
         )
-    if sum(entry.among > 1 for entry in winners) < len(tuned):
+    if sum(entry.best_of > 1 for entry in winners) < len(tuned):
         yield (
             "A method has no best setting yet: that needs finished seeds to choose on, and others "
             "to report on."
         )
-    if equal := {f"{e.method} on {e.task}" for e in winners if 1 < e.among == len(e.tied)}:
+    if equal := {f"{e.method} on {e.task}" for e in winners if 1 < e.best_of == len(e.tied)}:
         yield f"No setting is best, as all tie on the seeds that choose: {_some(equal)}."
     if any(len(entry.scores) < FEWEST_SEEDS for entry in winners):
         yield (
@@ -106,9 +99,9 @@ def _on_tasks(results: Results) -> Iterator[str]:
 
 
 def _on_steps(results: Results) -> Iterator[str]:
-    """A step that lets more runs be compared. It is one that `collect` accepts."""
-    worlds = grouped(results.arms, lambda arm: arm.world)
-    unequal = any(len({results.arms[n].task for n in group}) > 1 for group in worlds)
+    """Suggest a step at which runs with unequal budgets, or unfinished ones, can be compared."""
+    by_env = grouped(results.arms, lambda arm: arm.env_key)
+    unequal = any(len({results.arms[n].task for n in group}) > 1 for group in by_env)
     behind = (results.runs["score"].isna() & (results.runs["reached"] > 0)).any()
     if not (unequal or behind):
         return

@@ -1,4 +1,4 @@
-"""Short names that tell settings apart."""
+"""Short labels that distinguish one set of settings from the others."""
 
 import collections
 import json
@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from espjax.store.identity import Data, Settings, essence
 
-_MOST_PATHS = 3
+_MOST_PATHS = 3  # if more settings differ, a label shows only as many as make it unique
 _LONGEST = 32
 
 
@@ -27,7 +27,7 @@ def exact(value: Data) -> str:
 
 
 def brief(value: Data) -> str:
-    """A stored value for a label, in which two values may read the same."""
+    """A stored value, shortened for a label. Two different values may give the same text."""
     if isinstance(value, float):
         return f"{value:g}"
     full = text(value)
@@ -35,17 +35,24 @@ def brief(value: Data) -> str:
 
 
 def differing(settings: Sequence[Settings]) -> list[str]:
-    """The paths that do not have one value throughout."""
-    paths = dict.fromkeys(path for own in settings for path in own)
-    values = ((path, [own.get(path) for own in settings]) for path in paths)
-    unequal = ((path, own) for path, own in values if own.count(own[0]) < len(own))  # quickly
-    return [path for path, own in unequal if len({repr(essence(value)) for value in own}) > 1]
+    """The paths whose values are not all the same."""
+
+    def differs(path: str) -> bool:
+        values = [own.get(path) for own in settings]
+        if values.count(values[0]) == len(values):  # the usual case, and much quicker to see
+            return False
+        return len({repr(essence(value)) for value in values}) > 1
+
+    return list(filter(differs, dict.fromkeys(path for own in settings for path in own)))
 
 
-def distinct(settings: Sequence[Settings], first: Collection[str] = ()) -> list[dict[str, str]]:
-    """For each of `settings`, what tells it from the others. Paths in `first` are always shown."""
-    every = {path: _told_apart(settings, path) for path in sorted(differing(settings))}
-    shown = list(every) if len(every) <= _MOST_PATHS else _enough(every, first)
+def distinct(settings: Sequence[Settings], always: Collection[str] = ()) -> list[dict[str, str]]:
+    """For each item, the names and values that distinguish it from the others.
+
+    The paths in `always` are shown whenever they differ, even if the label is unique without them.
+    """
+    every = {path: _short_values(settings, path) for path in sorted(differing(settings))}
+    shown = list(every) if len(every) <= _MOST_PATHS else _sufficient_paths(every, always)
     names = [(path.partition(".")[2] or path).removesuffix(".class") for path in shown]
     if len(set(names)) < len(names):
         names = shown
@@ -57,13 +64,13 @@ def distinct(settings: Sequence[Settings], first: Collection[str] = ()) -> list[
 
 
 def joined(name: str, parts: Mapping[str, str]) -> str:
-    """A label from a name and what `distinct` gave."""
+    """A label such as `dqn rate=0.1`, from a name and one item of `distinct`."""
     words = (key if key == "…" else f"{key}={value}" for key, value in parts.items())
     return " ".join([name, *words])
 
 
-def _told_apart(settings: Sequence[Settings], path: str) -> list[str]:
-    """Each value in brief. Different ones that read the same, such as edited code, get a digest."""
+def _short_values(settings: Sequence[Settings], path: str) -> list[str]:
+    """Each value in brief. A hash is added where two would read the same, as edited code does."""
     values = [(brief(own.get(path)), repr(essence(own.get(path)))) for own in settings]
     counts = collections.Counter(short for short, _ in set(values))
     return [
@@ -74,12 +81,14 @@ def _told_apart(settings: Sequence[Settings], path: str) -> list[str]:
     ]
 
 
-def _enough(values: Mapping[str, list[str]], first: Collection[str]) -> list[str]:
-    def kinds(chosen: list[str]) -> int:
-        return len(set(zip(*(values[path] for path in chosen), strict=True))) or 1
+def _sufficient_paths(values: Mapping[str, list[str]], always: Collection[str]) -> list[str]:
+    """A few paths whose values distinguish all rows, chosen greedily."""
 
-    shown = [path for path in values if path in first]
+    def distinct_rows(paths: list[str]) -> int:
+        return len(set(zip(*(values[path] for path in paths), strict=True))) or 1
+
+    shown = [path for path in values if path in always]
     for path in values:
-        if kinds([*shown, path]) > kinds(shown):
+        if distinct_rows([*shown, path]) > distinct_rows(shown):
             shown.append(path)
     return shown

@@ -1,8 +1,9 @@
-"""Runs from several folders, pooled by their identity and scored once each.
+"""Runs from several sources, pooled into arms and scored.
 
 Args:
     arm: a key of `arms`.
-    chooses: True for the seeds that choose a method's best, False for the others, None for all.
+    chooses: True for the seeds that choose a method's best setting, False for the others, and None
+        for all.
 """
 
 import dataclasses
@@ -27,21 +28,21 @@ RUN = ["arm", "seed"]  # the columns that identify a run
 
 @dataclasses.dataclass(frozen=True)
 class Results:
-    """What `collect` gives. Every table and figure accepts it in place of the runs.
+    """The result of `collect`. Every table and figure accepts it in place of the runs.
 
-    Its methods serve those tables and figures, and may change.
+    Its methods exist for those tables and figures, and may change.
 
     Attributes:
-        arms: by number, each setting of a method on an environment.
+        arms: the settings by number. An arm is the runs that differ only in their seeds.
         runs: a row per run, with its `arm`, `seed`, `origin`, `run`, `reached`, `ended`,
-            `diverged_at`, `step`, `score` and `chooses`. The score is -inf after divergence, and
-            NaN for a run that has not got to its end.
+            `diverged_at`, `step`, `score` and `chooses`. The score is -inf for a run that
+            diverged, and NaN for an unfinished one.
         curves: a row per evaluation, with `arm`, `seed`, `step` and the metrics. The return is
-            -inf after divergence.
+            -inf once a run has diverged.
         origins: the sources, in the order given.
-        step: at which the runs are scored, if not at their ends.
+        step: the step at which the runs are scored, or None for their ends.
         repeats: the number of runs that were given twice, and count once.
-        metric: what the scores and estimates are of.
+        metric: the column of the curves that `scores` and `estimates` use.
     """
 
     arms: dict[int, Arm]
@@ -64,58 +65,47 @@ class Results:
         return [name for name in names if self.curves[name].notna().any()]
 
     def only(self, env: str) -> "Results":
-        """The runs on one environment.
-
-        Args:
-            env: its label.
-        """
+        """The runs on the environment with this label."""
         if env not in self.envs:
             raise unknown("environment", env, self.envs)
         return self.among([number for number, arm in self.arms.items() if arm.env == env])
 
     def among(self, numbers: Sequence[int]) -> "Results":
-        """The runs of some arms.
-
-        Args:
-            numbers: keys of `arms`, in the order in which tables will list them.
-        """
+        """The runs of the arms with these numbers, which tables will list in this order."""
         if list(numbers) == list(self.arms):
             return self
         runs, curves = (table[table["arm"].isin(numbers)] for table in (self.runs, self.curves))
-        own = {number: self.arms[number] for number in numbers}
-        return dataclasses.replace(self, arms=own, runs=runs, curves=curves)
+        arms = {number: self.arms[number] for number in numbers}
+        return dataclasses.replace(self, arms=arms, runs=runs, curves=curves)
 
     def measuring(self, metric: str) -> "Results":
         """The arms that have recorded a metric, scored by its last value.
 
-        Divergence still ranks last, and the return still chooses the best of a method.
-
-        Args:
-            metric: a column of the curves.
+        Diverged runs still rank last, and a method's best setting is still chosen by the return.
         """
         if metric == self.metric:
             return self
         if metric not in self.metrics:
             raise unknown("metric", metric, self.metrics)
-        having = set(self.curves.loc[self.curves[metric].notna(), "arm"])
-        own = self.among([number for number in self.arms if number in having])
-        curves = own.curves.assign(
-            **{metric: own.curves[metric].mask(np.isneginf(own.curves[RETURN]), -np.inf)}
+        recorded = set(self.curves.loc[self.curves[metric].notna(), "arm"])
+        kept = self.among([number for number in self.arms if number in recorded])
+        values = kept.curves[metric].mask(np.isneginf(kept.curves[RETURN]), -np.inf)
+        return dataclasses.replace(
+            kept, curves=kept.curves.assign(**{metric: values}), metric=metric
         )
-        return dataclasses.replace(own, curves=curves, metric=metric)
 
     def scores(self, arm: int, chooses: bool | None = None) -> np.ndarray:
         """The scores of an arm's finished runs: [seeds]."""
-        return self._of(self._values, arm, chooses)
+        return self._select(self._metric_scores, arm, chooses)
 
     def returns(self, arm: int, chooses: bool | None = None) -> np.ndarray:
-        """As `scores`, but of the return whatever the metric."""
-        return self._of(self._columns["score"], arm, chooses)
+        """Like `scores`, but always the return, whatever the metric is."""
+        return self._select(self._columns["score"], arm, chooses)
 
     @functools.cached_property
     def estimates(self) -> pd.DataFrame:
         """By arm, the IQM of all finished seeds: `value`, `low` and `high`."""
-        return self.estimated(self._values, iqm_interval)
+        return self.estimated(self._metric_scores, iqm_interval)
 
     @functools.cached_property
     def progress(self) -> dict[int, float]:
@@ -125,34 +115,32 @@ class Results:
         return rows[RETURN].groupby(rows["arm"]).mean().fillna(-np.inf).to_dict()
 
     def estimated(self, values: Any, estimator: Callable[[np.ndarray], Estimate]) -> pd.DataFrame:
-        """An estimate for each arm.
+        """Apply an estimator, such as `iqm_interval`, to the values of each arm.
 
-        Args:
-            values: [runs], one for each row of `runs`. NaN is no value.
-            estimator: from an arm's values to an `Estimate`.
+        `values` has a number for each row of `runs`. Those that are NaN are left out.
         """
         rows = pd.DataFrame({"arm": self.runs["arm"], "value": np.asarray(values, float)}).dropna()
         table = pd.DataFrame(np.nan, list(self.arms), list(Estimate._fields))
-        # All arms with one number of seeds at once, as there may be thousands.
+        # There may be thousands of arms, so those with equally many seeds share one call.
         for seeds, part in rows.groupby(rows.groupby("arm")["arm"].transform("size")):
             estimate = estimator(part["value"].to_numpy().reshape(-1, seeds))
             table.loc[part["arm"].unique()] = np.transpose(estimate)
         return table
 
     @functools.cached_property
-    def _values(self) -> np.ndarray:
+    def _metric_scores(self) -> np.ndarray:
         if self.metric == RETURN:
             return self._columns["score"]
         last = self.runs.join(self.curves.groupby(RUN)[self.metric].last().rename("last"), on=RUN)
         return last["last"].where(last["score"].notna()).to_numpy()
 
-    def _of(self, values: np.ndarray, arm: int, chooses: bool | None) -> np.ndarray:
+    def _select(self, values: np.ndarray, arm: int, chooses: bool | None) -> np.ndarray:
         rows = self._rows[arm]
         wanted = chooses is None or self._columns["chooses"][rows] == chooses
         return values[rows][~np.isnan(values[rows]) & wanted]
 
     @functools.cached_property
-    def _columns(self) -> dict[str, np.ndarray]:
+    def _columns(self) -> dict[str, np.ndarray]:  # as arrays, which are far quicker to index
         return {name: self.runs[name].to_numpy() for name in ("score", "chooses")}
 
     @functools.cached_property
@@ -168,21 +156,21 @@ def collect(
 ) -> Results:
     """Read and score runs once, for several tables and figures.
 
-    Runs are pooled if they agree in their settings, their code and any raising of their budget.
-    A seed that is given twice counts once. If its two curves differ, so do the experiments, and
-    each source keeps its own row. The order of the sources decides only the order of the rows.
+    Runs are pooled if they have the same settings and code, and were lengthened in the same way.
+    A seed that is given twice counts once. If its two curves differ, the sources are different
+    experiments, and each keeps its own row. The order of the sources only sets the order of rows.
 
     Args:
         sources: runs or a folder's path, or a list of these, or a dict from labels to either.
-        step: where to score the runs, if not at their ends. Each counts with its last evaluation
-            up to there. It is refused if a run that got so far has none within 5% of it.
+        step: score each run by its last evaluation up to this step, and not at its end. That
+            evaluation must be within 5% of the step.
         choose_on: the seeds on which the best setting of a method is chosen. By default they are
             the lower half of each setting's finished seeds.
-        labels: names of your own for folders, algorithms and environments. Folders with one label
-            are one method. Arguments that name an environment then take its label.
+        labels: your own names for folders, algorithms and environments. Folders with the same
+            label are one method. Arguments that name an environment then take its label.
 
     Returns:
-        The results, which go wherever runs go.
+        The results, which every table and figure accepts in place of runs.
     """
     if isinstance(sources, Results):
         if step is not None or choose_on is not None or labels:
@@ -195,8 +183,8 @@ def shared_steps(curves: pd.DataFrame) -> np.ndarray:
     """The steps that `collect` accepts, and at which every run that has begun has a score."""
     trained = curves[curves["step"] > 0]
     steps, column = np.unique(trained["step"]), trained["step"].to_numpy()
-    for own in {tuple(column[rows]) for rows in trained.groupby(RUN).indices.values()}:
-        latest = np.array([0, *own])[np.searchsorted(own, steps, side="right")]
+    for schedule in {tuple(column[rows]) for rows in trained.groupby(RUN).indices.values()}:
+        latest = np.array([0, *schedule])[np.searchsorted(schedule, steps, side="right")]
         steps = steps[latest >= NEAR * steps]
     return steps
 
@@ -209,7 +197,7 @@ def _scored(read: Reading, step: int | None, choose_on: Iterable[int] | None) ->
     if step is None:
         counting = read.runs.loc[read.runs["ended"], RUN].merge(curves)
     else:
-        counting = _near(step, read, curves)
+        counting = _evaluations_near(step, read, curves)
         curves = curves[curves["step"] <= step]
     last = counting.drop_duplicates(RUN, keep="last")[[*RUN, "step", RETURN]]
     lost = curves[np.isneginf(curves[RETURN])].groupby(RUN).agg(diverged_at=("step", "min"))
@@ -222,8 +210,8 @@ def _scored(read: Reading, step: int | None, choose_on: Iterable[int] | None) ->
     return Results(read.arms, runs, curves, read.origins, step, read.repeats)
 
 
-def _near(step: int, read: Reading, curves: pd.DataFrame) -> pd.DataFrame:
-    """The evaluations that may stand for this step. Every run that got so far must have one."""
+def _evaluations_near(step: int, read: Reading, curves: pd.DataFrame) -> pd.DataFrame:
+    """The evaluations that count for this step. Every run that got this far must have one."""
     longest = max(arm.settings["loop.steps"] for arm in read.arms.values())
     if 0 < step <= longest / NEAR:
         rows = curves[curves["step"].between(NEAR * step, step)]

@@ -1,6 +1,7 @@
-"""Who is compared with whom: a method enters with its best setting, on seeds that did not choose.
+"""Choosing the setting with which each method enters a comparison.
 
-That holds whether its settings come from a sweep or from folders made by hand.
+A method with several settings, from a sweep or from several folders, counts as tuned. Some seeds
+choose its best setting and the others score it, so that the choice does not inflate the score.
 """
 
 import collections
@@ -17,85 +18,85 @@ from espjax.errors import InputError
 
 
 class Entry(NamedTuple):
-    """A method on a task, with scores that are free of selection."""
+    """A method's result on a task, from seeds that took no part in choosing its setting."""
 
     method: str
     task: str
-    arm: int  # whose scores these are: the first of `tied`
+    arm: int  # the one that is scored, which is the first of `tied`
     scores: np.ndarray  # [seeds]
-    tied: list[int]  # the arms that share the first place
-    among: int  # arms that it was chosen from, or 0 if the method has no other
-
-    @property
-    def stands_out(self) -> bool:
-        return len(self.tied) < self.among
+    tied: list[int]  # the arms that share first place
+    best_of: int  # how many arms it was chosen from, or 0 if there was no choice
 
 
-def rivals(results: Results) -> list[list[int]]:
-    """The arms of each method on each task, which compete to be its best."""
+def candidates(results: Results) -> list[list[int]]:
+    """For each method and task, the arms that compete to be its best."""
     return grouped(results.arms, lambda arm: (arm.task, arm.method))
 
 
-def places(results: Results, arms: list[int], chooses: bool | None = True) -> list[list[int]]:
-    """Equals together and the best first, by default on the choosing seeds.
+def ranking(results: Results, arms: list[int], chooses: bool | None = True) -> list[list[int]]:
+    """Groups of tied arms, from the best to the worst. Within a group, faster learners come first.
 
-    Among equals, the quicker learners come first. Arms with none of the seeds are left out.
+    `chooses` picks the seeds, as in `Results.scores`. An arm with none of them is left out.
     """
-    equals = collections.defaultdict(list)
+    tied = collections.defaultdict(list)
     for arm in sorted(arms, key=lambda n: (-results.progress.get(n, 0), results.arms[n].key)):
-        if len(own := np.sort(results.returns(arm, chooses))):
-            # At a ceiling many settings have the same IQM. Their worst seeds then tell them apart.
-            equals[statistics.iqm(own), np.isfinite(own).mean(), own.mean()].append(arm)
-    return [equals[merit] for merit in sorted(equals, reverse=True)]
+        if len(scores := np.sort(results.returns(arm, chooses))):
+            # At a ceiling many settings have the same IQM, and differ only in their worst seeds.
+            tied[statistics.iqm(scores), np.isfinite(scores).mean(), scores.mean()].append(arm)
+    return [tied[score] for score in sorted(tied, reverse=True)]
 
 
 def entries(results: Results) -> list[Entry]:
-    """Each method on each task, if it has finished seeds to report on."""
+    """An entry for each method and task that has finished seeds to report on."""
     found = []
-    for group in rivals(results):
-        tuned = len(group) > 1
-        if order := places(results, group) if tuned else [group]:
-            first, among = order[0][0], sum(map(len, order)) * tuned
-            arm, scores = results.arms[first], results.scores(first, False if tuned else None)
-            found.append(Entry(arm.method, arm.task, first, scores, order[0], among))
+    for group in candidates(results):
+        if len(group) == 1:
+            tied, best_of, scores = group, 0, results.scores(group[0])
+        elif order := ranking(results, group):
+            tied, best_of = order[0], sum(map(len, order))
+            scores = results.scores(tied[0], chooses=False)
+        else:
+            continue
+        arm = results.arms[tied[0]]
+        found.append(Entry(arm.method, arm.task, tied[0], scores, tied, best_of))
     return [entry for entry in found if len(entry.scores)]
 
 
-def duels(results: Results) -> list[list[Entry]]:
-    """Both arms of each method that has just two, from separate experiments, on all seeds.
+def head_to_head(results: Results) -> list[list[Entry]]:
+    """Both arms of each method that has exactly two, from separate experiments.
 
-    Comparing these with each other selects nothing.
+    Comparing these with each other involves no choice, so it uses all seeds.
     """
     pairs = []
-    for group in rivals(results):
+    for group in candidates(results):
         arms = {number: results.arms[number] for number in group}
-        if len(arms) == len({arm.sweep for arm in arms.values()}) == 2:
+        if len(arms) == len({arm.sweep_key for arm in arms.values()}) == 2:
             both = [Entry(a.label, a.task, n, results.scores(n), [n], 0) for n, a in arms.items()]
             pairs.append([entry for entry in both if len(entry.scores)])
     return pairs
 
 
-def in_turn(results: Results) -> list[int]:
-    """All arms, for a reader who will not see them all: each method's best, then its runners-up."""
+def best_first(results: Results) -> list[int]:
+    """All arms: the best of every method and task, then every second best, and so on."""
 
     def order(arms: list[int]) -> Iterable[int]:
-        chosen, on_all = places(results, arms)[:1], places(results, arms, chooses=None)
-        rest = sorted(arms, key=lambda arm: results.arms[arm].key)
-        return dict.fromkeys(itertools.chain(*(place[:1] for place in chosen), *on_all, rest))
+        chosen = [tied[0] for tied in ranking(results, arms)[:1]]
+        unscored = sorted(arms, key=lambda arm: results.arms[arm].key)
+        return dict.fromkeys(itertools.chain(chosen, *ranking(results, arms, None), unscored))
 
-    groups = sorted(rivals(results), key=lambda arms: min(results.arms[n].key for n in arms))
+    groups = sorted(candidates(results), key=lambda arms: min(results.arms[n].key for n in arms))
     turns = itertools.chain.from_iterable(itertools.zip_longest(*map(order, groups)))
     return [arm for arm in turns if arm is not None]
 
 
 def leading(results: Results, most: int) -> list[int]:
-    """The arms worth drawing: all of a few, or else the best of each method and runners-up."""
+    """The arms to draw: all if there are at most `most`, and otherwise the best ones."""
     if len(results.arms) <= most:
         return list(results.arms)
-    return in_turn(results)[: np.clip(len(rivals(results)), most // 2, most)]
+    return best_first(results)[: np.clip(len(candidates(results)), most // 2, most)]
 
 
-def shared(results: Results) -> dict[str, dict[str, np.ndarray]]:
+def common_scores(results: Results) -> dict[str, dict[str, np.ndarray]]:
     """Scores by method and environment, on the tasks that every method has."""
     found = entries(results)
     if not found:
@@ -108,7 +109,7 @@ def shared(results: Results) -> dict[str, dict[str, np.ndarray]]:
             "The methods share no environment at the same budget and with the same parameters. "
             "To compare different budgets, give a step that all have reached."
         )
-    for entry in sorted(common, key=lambda entry: entry.task):  # a bootstrap draws in this order
+    for entry in sorted(common, key=lambda entry: entry.task):  # the bootstrap depends on the order
         env = results.arms[entry.arm].env
         if env in scores[entry.method]:
             raise InputError(
@@ -119,14 +120,14 @@ def shared(results: Results) -> dict[str, dict[str, np.ndarray]]:
     return scores
 
 
-def normalized(
+def normalized_scores(
     results: Results, ranges: Mapping[str, tuple[float, float]] | None = None
 ) -> dict[str, dict[str, np.ndarray]]:
-    """`shared`, with each environment's range of scores mapped to 0 and 1.
+    """`common_scores`, scaled so that each environment's range goes from 0 to 1.
 
-    A range is by default from the lowest to the highest value at any evaluation of any run.
+    By default a range is from the lowest to the highest value at any evaluation of any run.
     """
-    scores = shared(results)
+    scores = common_scores(results)
     for env in next(iter(scores.values())):
         if ranges is None:
             seen = results.only(env).curves[results.metric].replace(-np.inf, np.nan)
@@ -135,6 +136,6 @@ def normalized(
             low, high = ranges[env]
         else:
             raise InputError(f"ranges[{env!r}] is {ranges.get(env)}; give a rising (low, high).")
-        for own in scores.values():
-            own[env] = (own[env] - low) / (high - low or 1.0)
+        for by_env in scores.values():
+            by_env[env] = (by_env[env] - low) / (high - low or 1.0)
     return scores

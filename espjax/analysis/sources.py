@@ -1,4 +1,4 @@
-"""Reading runs and folders into arms, so that none is pooled with another experiment or lost."""
+"""Reading runs and folders, and sorting their runs into arms."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,21 +27,25 @@ _ROUNDING = 1e-4  # relative; curves that agree to this are the same
 
 
 class Origin(NamedTuple):
+    """One source of runs."""
+
     name: str
     plan: Plan
     runs: "Runs | None"  # None for a folder, of which only plans and curves were read
 
 
 class Reading(NamedTuple):
+    """The runs of all sources, before they are scored."""
+
     arms: dict[int, Arm]
-    runs: pd.DataFrame  # arm, seed, origin, run, reached, ended; in the order of the first two
+    runs: pd.DataFrame  # arm, seed, origin, run, reached, ended; sorted by arm and seed
     curves: pd.DataFrame  # arm, seed, step and the metrics
     origins: list[Origin]
     repeats: int
 
 
 def read_all(sources: Any, labels: Labels) -> Reading:
-    """Every run once. `sources` and `labels` are as for `collect`."""
+    """Read the sources, and keep one copy of each run. The arguments are those of `collect`."""
     given = list(_labelled(sources))
     folders = {Path(source) for source, _ in given if isinstance(source, str | os.PathLike)}
     of_folder = {Path(name): label for name, label in labels.items() if Path(name) in folders}
@@ -84,7 +88,7 @@ def _labelled(sources: Any, label: str | None = None) -> Iterator[tuple[Any, str
 
 
 def _opened(source: Any, number: int) -> tuple[Origin, pd.DataFrame, pd.DataFrame]:
-    """A source's runs and curves."""
+    """A source, a table with a row for each of its runs, and their curves."""
     if isinstance(source, str | os.PathLike):
         stored = runs_in(source)
         origin = Origin(os.fspath(source), stored.plan(), None)
@@ -98,7 +102,7 @@ def _opened(source: Any, number: int) -> tuple[Origin, pd.DataFrame, pd.DataFram
             "returned, or a folder's path, or a list of these."
         )
     plan = origin.plan
-    # Before the curves are read: a wave that ends in between would be scored too early.
+    # This comes first. If a wave ended after its curves were read, it would be scored too early.
     ended = [wave.runs for wave in waves if max(wave.runs) < len(plan.runs) and wave.finished(plan)]
     curves = folder.curves(plan, waves, seconds=True)
     rows = [(run, *plan.runs[run]) for run in ids]

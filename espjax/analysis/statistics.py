@@ -1,7 +1,7 @@
 """The statistics of Agarwal et al. (2021) on plain arrays, with 95% intervals.
 
-Each environment is a stratum: an array whose last axis is its seeds. A diverged run scores -inf,
-which ranks it below all others and invents no return for it.
+Each environment is a stratum of the bootstrap, and is given as an array whose last axis is its
+seeds. A diverged run scores -inf, so it ranks last without a return being made up for it.
 """
 
 import warnings
@@ -14,11 +14,11 @@ from scipy import optimize, special, stats
 
 from espjax.errors import InputError
 
-FEWEST_SEEDS = 5  # with four, even the whole range misses the centre one time in eight
-FEWEST_EQUAL = 13  # so many equal scores show that three quarters of all runs have that score
+FEWEST_SEEDS = 5  # with four, even the whole range misses the median one time in eight
+FEWEST_EQUAL = 13  # this many equal scores show that three quarters of all runs would have it
 _QUANTILE = 0.975
 _RESAMPLES = 2000
-_MOST_VALUES = 2**20  # resampled at a time
+_MOST_VALUES = 2**20  # that are resampled at a time, to bound the memory
 
 
 class Estimate(NamedTuple):
@@ -53,15 +53,16 @@ def iqm(*strata: ArrayLike) -> Any:
 def iqm_interval(*strata: ArrayLike) -> Estimate:
     """The interquartile mean with its 95% interval.
 
-    The interval is from a bootstrap of 2,000 draws, which takes each stratum's seeds apart. Plain
-    percentiles are too narrow for few seeds, so they are moved outwards by as much as a t-interval
-    is wider than a normal one: the expanded percentile interval.
+    The interval is from a bootstrap of 2,000 draws, which resamples the seeds within each stratum.
+    Plain percentiles are too narrow for few seeds, so this is the expanded percentile interval,
+    which is wider by as much as a t-interval is wider than a normal one.
 
-    Scores with only two values are successes and failures. Their IQM follows from the rate of
-    success, so they get Clopper and Pearson's exact interval for that rate. Scores that are all 0
-    or all 1 are taken to be of this kind. Any other score that every seed shares does not show how
-    far off a failure would be, so both bounds are that score. This point is a 95% interval only
-    from 13 seeds on, and with fewer a printed table says "all 8 equal" in its place.
+    Scores with only two values count as successes and failures, as do scores that are all 0 or
+    all 1. Their IQM follows from the success rate, which has an exact Clopper-Pearson interval.
+
+    If every seed has some other score, nothing shows how bad a failure would be, so both bounds
+    are that score. This is a 95% interval only from 13 seeds on. With fewer, a printed table says
+    "all 8 equal" in its place.
 
     Args:
         *strata: as for `iqm`.
@@ -69,7 +70,7 @@ def iqm_interval(*strata: ArrayLike) -> Estimate:
     Returns:
         An estimate whose fields are `[...]`.
     """
-    samples = [np.sort(_scores(stratum)) for stratum in strata]  # so their order cannot matter
+    samples = [np.sort(_scores(stratum)) for stratum in strata]  # the seeds' order must not matter
     value, seeds = _iqm(*samples), np.array([sample.shape[-1] for sample in samples])
     if seeds.min() < FEWEST_SEEDS:
         return Estimate(value, value * np.nan, value * np.nan)
@@ -85,7 +86,7 @@ def iqm_interval(*strata: ArrayLike) -> Estimate:
             method="percentile",
             rng=0,
         ).bootstrap_distribution
-        two_valued, exact = _of_two_values(samples)
+        two_valued, exact = _two_valued_interval(samples)
     freedom = (seeds - 1).sum()
     tail = stats.norm.sf(stats.t.ppf(_QUANTILE, freedom) * np.sqrt(seeds.sum() / freedom))
     drawn = np.quantile(draws, [tail, 1 - tail], axis=-1, method="inverted_cdf")
@@ -117,9 +118,9 @@ def probability_of_improvement(pairs: Sequence[tuple[ArrayLike, ArrayLike]]) -> 
     """The chance that a run of the first beats a run of the second; a tie counts as a half.
 
     The interval is Newcombe's score interval, corrected for ties. A bootstrap would give [1, 1]
-    whenever a few seeds happen not to overlap. For scores with only two values it is put together
-    from the exact intervals of the rates of success. Both are cautious over environments that
-    differ much.
+    whenever a few seeds happen not to overlap. For scores with only two values, the interval
+    combines the exact intervals of the success rates. Both kinds are conservative if the
+    environments differ much.
 
     Args:
         pairs: for each environment, the scores of both methods, `[seeds]` each.
@@ -135,12 +136,13 @@ def probability_of_improvement(pairs: Sequence[tuple[ArrayLike, ArrayLike]]) -> 
         return Estimate(value, np.nan, np.nan)
     levels = [np.unique(np.concatenate(pair)) for pair in samples]
     if max(map(len, levels)) <= 2:
-        # The value is then the mean of the first's rates of success and the second's of failure.
+        # The value is then the mean of the first's success rates and the second's failure rates.
         both = zip(samples, levels, strict=True)
         rates = np.array([[np.mean(a == own[-1]), np.mean(b < own[-1])] for (a, b), own in both])
-        down, up = (np.linalg.norm(end - rates) / rates.size for end in _exact(rates, sizes))
+        bounds = _clopper_pearson(rates, sizes)
+        down, up = (np.linalg.norm(bound - rates) / rates.size for bound in bounds)
         return Estimate(value, value - down, value + up)
-    # One untied score is added, or many ties would leave too little doubt.
+    # Without one extra untied score, many ties would make the interval too narrow.
     untied = [stats.tiecorrect(np.concatenate([*pair, [np.inf]])) for pair in samples]
     scale = stats.norm.ppf(_QUANTILE) ** 2 * np.array(untied) / sizes.prod(axis=1) / len(sizes) ** 2
 
@@ -167,30 +169,31 @@ def performance_profile(strata: Sequence[ArrayLike], thresholds: ArrayLike) -> E
     value = 1 - np.mean(below, axis=0)
     if min(map(len, samples)) < FEWEST_SEEDS:
         return Estimate(value, value * np.nan, value * np.nan)
-    return Estimate(value, *_exact(value, _trials(samples)))
+    return Estimate(value, *_clopper_pearson(value, _effective_trials(samples)))
 
 
-def _exact(rate: Any, trials: Any) -> np.ndarray:
-    """Clopper and Pearson's bounds on a rate of success, [2, ...]."""
+def _clopper_pearson(rate: Any, trials: Any) -> np.ndarray:
+    """The exact bounds on a success rate: [2, ...]."""
     wins, losses = rate * trials, (1 - rate) * trials
     low = np.where(wins > 0, special.betaincinv(wins, losses + 1, 1 - _QUANTILE), 0)
     return np.stack([low, np.where(losses > 0, special.betaincinv(wins + 1, losses, _QUANTILE), 1)])
 
 
-def _trials(samples: Sequence[np.ndarray]) -> float:
-    """The runs that a mean of the strata's rates is worth."""
+def _effective_trials(samples: Sequence[np.ndarray]) -> float:
+    """The number of trials in one sample that is as precise as the mean of the strata's rates."""
     return len(samples) ** 2 / sum(1 / sample.shape[-1] for sample in samples)
 
 
-def _of_two_values(samples: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Where the scores have at most two values, [...], and the IQM's bounds there, [2, ...]."""
+def _two_valued_interval(samples: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Whether the scores have at most two values [...], and if so the IQM's bounds [2, ...]."""
     pooled = np.concatenate(samples, axis=-1)
     worst, best = pooled.min(axis=-1), pooled.max(axis=-1)
     two_valued = ((pooled == worst[..., None]) | (pooled == best[..., None])).all(axis=-1)
     binary = np.isin(pooled, (0, 1)).all(axis=-1)
     worst, best = np.where(binary, 0, worst), np.where(binary, 1, best)
     rate = np.mean([(sample == best[..., None]).mean(axis=-1) for sample in samples], axis=0)
-    share = np.clip(2 * _exact(rate, _trials(samples)) - 0.5, 0, 1)  # of the middle half
+    # The share of successes in the middle half, at each bound of the success rate.
+    share = np.clip(2 * _clopper_pearson(rate, _effective_trials(samples)) - 0.5, 0, 1)
     between = np.where(share == 0, worst, (1 - share) * worst + share * best)
     return two_valued, np.where((share == 1) | (worst == best), best, between)
 
@@ -202,6 +205,7 @@ def _iqm(*strata: np.ndarray, axis: int = -1) -> Any:
     if sizes.min() == sizes.max():
         scores.sort()  # vectorised, and several times quicker than the partition in `trim_mean`
         return scores[..., cut : total - cut].mean(axis=-1)
+    # Scores are weighted so that all strata count the same, and those at the cuts count in part.
     order = scores.argsort()
     ranks = np.repeat(sizes.mean() / sizes, sizes)[order].cumsum(axis=-1)
     shares = np.diff(ranks.clip(cut, total - cut), prepend=cut)
@@ -210,7 +214,7 @@ def _iqm(*strata: np.ndarray, axis: int = -1) -> Any:
 
 
 def _scores(values: ArrayLike) -> np.ndarray:
-    """NaN, which is what a diverged run returns, becomes -inf."""
+    """The values as an array, with -inf in place of a diverged run's NaN."""
     scores = np.asarray(values, dtype=float)
     if scores.ndim == 0 or scores.size == 0:
         raise InputError(f"The scores {values!r} have no seeds; give an array for each stratum.")

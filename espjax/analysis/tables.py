@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from espjax.analysis import labels, selection, statistics, table_files
+from espjax.analysis import formatting, labels, selection, statistics
 from espjax.analysis.arms import grouped, shared_label
 from espjax.analysis.results import RETURN, Results, Sources, collect
 from espjax.errors import EspjaxError
@@ -25,10 +25,6 @@ def summary(runs: Sources, metric: str = RETURN) -> pd.DataFrame:
     """The interquartile mean of each setting's final return, over all of its finished seeds.
 
     To quote the best of several settings, use `best`: the highest row here is partly luck.
-
-    Args:
-        runs: as for `collect`.
-        metric: any column of the curves.
 
     Returns:
         A row per setting, with its `steps`, `seeds`, `iqm`, `low` and `high`, and the numbers of
@@ -48,25 +44,24 @@ def summary(runs: Sources, metric: str = RETURN) -> pd.DataFrame:
 
 
 def for_reading(results: Results) -> Results:
-    """With the best of each method and task first, if a reader will not see every row."""
-    return results if len(results.arms) <= MOST_ROWS else results.among(selection.in_turn(results))
+    """The results in the order for a reader. If there are many arms, the best ones come first."""
+    return (
+        results if len(results.arms) <= MOST_ROWS else results.among(selection.best_first(results))
+    )
 
 
 def best(runs: Sources) -> pd.DataFrame:
     """The best setting of each method on each task, chosen on some seeds and scored on the others.
 
-    The settings may come from a sweep or from several folders. The highest IQM wins; then the
-    fewest diverged runs, then the highest mean. If all settings tie, none is best.
-
-    Args:
-        runs: as for `collect`.
+    The settings may come from a sweep or from several folders. The highest IQM wins. Ties go to
+    the fewest diverged runs, and then to the highest mean. If all settings tie, none is best.
 
     Returns:
         A row per method and task that has a best, with the `iqm`, `low` and `high` of the `seeds`
-        that did not choose. If `tied` is above 1, the `setting` lists the values that share the
-        first place, and the rest is of the first, which learned quickest. `experiment` is ready to
-        train, and exports leave it out. It is None for a folder that needs your own code or went
-        through `collect`; give `espjax.load(DIR)` in its place.
+        that did not choose. If `tied` is above 1, `setting` lists the values that share first
+        place, and the other columns describe the one that learned fastest. `experiment` is ready
+        to train. It is None if the folder needs your own code or was passed through `collect`; in
+        that case pass `espjax.load(DIR)`.
     """
     results = collect(runs)
     table = winners(results)
@@ -75,18 +70,15 @@ def best(runs: Sources) -> pd.DataFrame:
 
 
 def winners(results: Results) -> pd.DataFrame:
-    """`best` by arm, without the experiments, which take JAX to make."""
-    chosen = [entry for entry in selection.entries(results) if entry.stands_out]
-    rows = [
-        [
-            *(entry.among, len(entry.tied), len(results.scores(entry.arm, chooses=True))),
-            *(len(entry.scores), *statistics.iqm_interval(entry.scores)),
-            np.isinf(entry.scores).sum(),
-        ]
-        for entry in chosen
-    ]
+    """The table of `best`, indexed by arm. It lacks the experiments, and so needs no JAX."""
+    chosen = [entry for entry in selection.entries(results) if len(entry.tied) < entry.best_of]
+    rows = {}
+    for entry in chosen:
+        counts = entry.best_of, len(entry.tied), len(results.scores(entry.arm, chooses=True))
+        estimate = statistics.iqm_interval(entry.scores)
+        rows[entry.arm] = [*counts, len(entry.scores), *estimate, np.isinf(entry.scores).sum()]
     columns = ["best_of", "tied", "choosing_seeds", "seeds", *_IQM, "diverged"]
-    table = pd.DataFrame(rows, [entry.arm for entry in chosen], columns)
+    table = pd.DataFrame(rows.values(), list(rows), columns)
     names = [shared_label(results.arms[arm] for arm in entry.tied) for entry in chosen]
     return named(results, table).assign(setting=pd.Series(names, dtype=str)).set_axis(table.index)
 
@@ -95,10 +87,8 @@ def comparison(runs: Sources) -> pd.DataFrame:
     """Methods by environments, for a paper.
 
     `to_latex` and `to_markdown` give it a row per method and a column per task, with the best in
-    bold. Another budget or other parameters make another task, and so another column.
-
-    Args:
-        runs: as for `collect`. A method with several settings enters as in `best`.
+    bold. Another budget or other parameters make another task, and so another column. A method with
+    several settings enters as in `best`.
 
     Returns:
         A row per `method` and `task`, with its `seeds`, `iqm`, `low` and `high`. `best` marks the
@@ -110,7 +100,7 @@ def comparison(runs: Sources) -> pd.DataFrame:
     ]
     table = pd.DataFrame(rows, columns=["method", "task", "seeds", *_IQM]).assign(best=False)
     for _, own in table.groupby("task")["iqm"]:
-        if len(set(map(table_files.number, own.nlargest(2)))) == 2:
+        if len(set(map(formatting.number, own.nlargest(2)))) == 2:
             table.loc[own.idxmax(), "best"] = True
     return table
 
@@ -119,21 +109,18 @@ def improvement(runs: Sources) -> pd.DataFrame:
     """The probability that a run of one method beats a run of another on the same task.
 
     A task is an environment with its parameters and a budget. A method with several settings
-    enters as in `best`. If it has just two, from separate experiments, they also meet each other.
-
-    Args:
-        runs: as for `collect`.
+    enters as in `best`. If it has just two, from separate experiments, those are compared too.
 
     Returns:
         A row per `task`, `method` and the method that it is `over`, with the `probability`, `low`
-        and `high`. Methods that meet on several environments, once on each, also get their mean.
+        and `high`. Two methods with one task on each of several environments also get a mean.
     """
     results = collect(runs)
     tasks = collections.defaultdict(list)
     for entry in selection.entries(results):
         tasks[entry.task].append(entry)
     meetings = collections.defaultdict(list)
-    for group in [*tasks.values(), *selection.duels(results)]:
+    for group in [*tasks.values(), *selection.head_to_head(results)]:
         for first, second in itertools.combinations(sorted(group, key=lambda e: e.method), 2):
             meetings[first.method, second.method].append((first, second))
     rows = []
@@ -151,8 +138,9 @@ def aggregate(
 ) -> pd.DataFrame:
     """The IQM of normalised scores over the environments that all methods have.
 
+    A method with several settings enters as in `best`.
+
     Args:
-        runs: as for `collect`. A method with several settings enters as in `best`.
         ranges: by environment, the returns that count as 0 and 1. By default they are the lowest
             and highest at any evaluation, and so depend on the runs given.
 
@@ -160,20 +148,20 @@ def aggregate(
         A row per `method`, with its `envs`, `runs`, `iqm`, `low` and `high`.
     """
     rows = []
-    for method, scores in selection.normalized(collect(runs), ranges).items():
+    for method, scores in selection.normalized_scores(collect(runs), ranges).items():
         seeds, estimate = sum(map(len, scores.values())), statistics.iqm_interval(*scores.values())
         rows.append([method, ", ".join(scores), seeds, *estimate])
     return pd.DataFrame(rows, columns=["method", "envs", "runs", *_IQM])
 
 
 def seed_curves(results: Results, arm: int) -> pd.DataFrame:
-    """An arm's metric by step and seed."""
+    """An arm's metric, with a row per step and a column per seed."""
     rows = results.curves[results.curves["arm"] == arm]
     return rows.pivot(index="step", columns="seed", values=results.metric).dropna(how="all")
 
 
 def curve(results: Results, arm: int) -> pd.DataFrame:
-    """An arm's IQM at about 50 of its evaluations at most, over the seeds that have each."""
+    """An arm's IQM at up to 50 of its evaluations, each over the seeds that have got that far."""
     values = seed_curves(results, arm)
     if len(values) > _MOST_POINTS:  # spread over evaluations, so early ones stay denser
         values = values.iloc[np.linspace(0, len(values) - 1, _MOST_POINTS).round().astype(int)]
@@ -185,43 +173,34 @@ def curve(results: Results, arm: int) -> pd.DataFrame:
 
 
 def diverged(runs: Sources) -> pd.DataFrame:
-    """The runs that blew up.
-
-    Args:
-        runs: as for `collect`.
+    """The runs that diverged.
 
     Returns:
         A row per run, with its `seed`, `source`, `run` and the first `step` that showed it.
     """
     results = collect(runs)
-    return _listed(results, results.runs.dropna(subset="diverged_at"), "diverged_at")
+    return _run_table(results, results.runs.dropna(subset="diverged_at"), "diverged_at")
 
 
 def unfinished(runs: Sources) -> pd.DataFrame:
     """The runs that have no score yet.
 
-    Args:
-        runs: as for `collect`.
-
     Returns:
         A row per run, with its `seed`, `source`, `run` and the `step` of its latest evaluation.
     """
     results = collect(runs)
-    return _listed(results, results.runs[results.runs["score"].isna()], "reached")
+    return _run_table(results, results.runs[results.runs["score"].isna()], "reached")
 
 
 def settings(runs: Sources) -> pd.DataFrame:
     """Every setting of each experiment, exactly.
-
-    Args:
-        runs: as for `collect`.
 
     Returns:
         A row per `path` and a column per experiment or sweep. A swept setting lists its values.
     """
     every = collect(runs).arms
     columns: dict[str, dict[str, str]] = {}
-    for group in grouped(every, lambda arm: arm.sweep):
+    for group in grouped(every, lambda arm: arm.sweep_key):
         arms = [every[number] for number in group]
         name = arms[0].label if len(arms) == 1 else f"{arms[0].method} sweep"
         name = f"{name} on {arms[0].env}"
@@ -234,10 +213,7 @@ def settings(runs: Sources) -> pd.DataFrame:
 
 
 def versions(runs: Sources) -> pd.DataFrame:
-    """What trained the runs.
-
-    Args:
-        runs: as for `collect`.
+    """The devices and packages that trained the runs.
 
     Returns:
         A row per `source`, with its `runs`, its `device` and the versions of packages.
@@ -250,13 +226,13 @@ def versions(runs: Sources) -> pd.DataFrame:
 
 
 def named(results: Results, table: pd.DataFrame) -> pd.DataFrame:
-    """A table by arms, with each arm's environment and label in place of its number."""
+    """Replace a table's index of arms by the columns `env` and `setting`."""
     arms = [results.arms[arm] for arm in table.index]
     names = {"env": [arm.env for arm in arms], "setting": [arm.label for arm in arms]}
     return pd.DataFrame(names, dtype=str).join(table.reset_index(drop=True))
 
 
-def _listed(results: Results, rows: pd.DataFrame, step: str) -> pd.DataFrame:
+def _run_table(results: Results, rows: pd.DataFrame, step: str) -> pd.DataFrame:
     sources = [results.origins[origin].name for origin in rows["origin"]]
     table = rows[["arm", "seed"]].assign(source=sources, run=rows["run"])
     return named(results, table.assign(step=rows[step].astype(int)).set_index("arm"))
@@ -268,7 +244,7 @@ def _experiment(results: Results, arm: int, load: bool) -> "Experiment | None":
     name, _, runs = results.origins[origin]
     if runs is None and not load:
         return None
-    from espjax import api  # only now, as it starts JAX's backend, and a report needs none
+    from espjax import api  # not at the top, as it starts JAX's backend
 
     try:
         runs = api.load(name) if runs is None else runs

@@ -1,4 +1,4 @@
-"""Choosing one trained run of a folder, for the commands that look at one."""
+"""The options that load a folder's runs and pick one of them."""
 
 import dataclasses
 import functools
@@ -54,7 +54,7 @@ _OF_OPPONENT = "env.opponent", "env.policy", "env.pool"
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A folder, and the options that say how to look at its runs."""
+    """A run folder, with the options that say how to load its runs."""
 
     folder: Path
     imports: Sequence[str] = ()
@@ -65,14 +65,15 @@ class Source:
 
     @property
     def options(self) -> list[str]:
-        """Those that change what is measured, as typed."""
+        """The options that change what is measured, as words of a command line."""
         given = [("--step", self.step), ("--features", self.feature_set)]
         given += [("--opponent", opponent) for opponent in self.opponents]
         words = [str(word) for pair in given if pair[1] is not None for word in pair]
         return words + ["--changed-code"] * self.changed_code
 
     def command(self, name: str, *more: object) -> str:
-        imports = (word for module in self.imports for word in ("--import", module))
+        """Another espjax command on the same runs, to suggest to the user."""
+        imports = output.import_options(self.imports)
         words = name, os.fspath(self.folder), *map(str, more), *self.options, *imports
         return shlex.join(["espjax", *words])
 
@@ -133,7 +134,7 @@ class Source:
 
 class Choice(NamedTuple):
     run: "Run"
-    label: str  # tells it from the other runs of its folder
+    label: str  # distinguishes it from the other runs of its folder
 
 
 def choose(
@@ -144,10 +145,8 @@ def choose(
     Where there is a choice, algorithms whose names start with `favoured` come first.
     """
     asked = matching(runs, seed, run_id)
-    algorithms = runs.plan.describe(asked)["algorithm"]
-    asked = [
-        i for i, name in zip(asked, algorithms, strict=True) if name.startswith(favoured)
-    ] or asked
+    algorithms = zip(asked, runs.plan.describe(asked)["algorithm"], strict=True)
+    asked = [each for each, name in algorithms if name.startswith(favoured)] or asked
     if seed is not None and len(asked) > 1:
         lines = [f"  --run {each}: {_label(runs, each)}" for each in asked[:_MOST_LISTED]]
         lines += ["  and more, in curves.csv"] * (len(asked) > _MOST_LISTED)
@@ -157,15 +156,11 @@ def choose(
     diverged = curves[curves["diverged"].astype(bool)].groupby("run")["step"].min()
     sound = [each for each in asked if each not in diverged.index]
     if not sound:
-        who = (
-            f"Run {asked[0]}"
-            if len(asked) == 1
-            else f"All {len(asked)} runs diverged. Run {asked[0]}"
-        )
+        others = f"All {len(asked)} runs diverged. " if len(asked) > 1 else ""
         raise StoreError(
-            f"{who} ({_label(runs, asked[0])}) diverged by step {diverged[asked[0]]:,}: its "
-            "values have blown up. Pick another with --seed, an earlier snapshot with --step, "
-            "or train with a lower agent.learning_rate."
+            f"{others}Run {asked[0]} ({_label(runs, asked[0])}) diverged by step "
+            f"{diverged[asked[0]]:,}: its values have blown up. Pick another with --seed, an "
+            "earlier snapshot with --step, or train with a lower agent.learning_rate."
         )
     started = {each for wave in runs.waves for each in wave.runs}
     chosen = next((each for each in sound if each in started), sound[0])
@@ -197,6 +192,7 @@ def read_observation(text: str) -> Any:
 
 
 def matching(runs: "Runs", seed: int | None, run_id: int | None) -> list[int]:
+    """The ids of the runs that fit `--seed` and `--run`. There is at least one."""
     if run_id is not None and run_id not in runs.ids:
         has_gaps = runs.ids[-1] >= len(runs)
         listed = output.some(runs.ids) if has_gaps else f"0 to {runs.ids[-1]}"
@@ -210,10 +206,7 @@ def matching(runs: "Runs", seed: int | None, run_id: int | None) -> list[int]:
 
 
 def _label(runs: "Runs", run: int) -> str:
-    config, seed = runs.plan.runs[run]
-    base, swept = (
-        runs.plan.bases[runs.plan.configs[config].base],
-        runs.plan.configs[config].settings,
-    )
-    changes = (f"{path}={value}" for path, value in swept.items())
+    config, seed = runs.plan.config_of(run), runs.plan.runs[run][1]
+    base = runs.plan.bases[config.base]
+    changes = (f"{path}={value}" for path, value in config.settings.items())
     return ", ".join([f"{base.algorithm} on {base.env}", *changes, f"seed {seed}"])

@@ -11,15 +11,16 @@ import typer
 
 from espjax.errors import InputError
 from espjax.store.text import expand
-from espjax.store.text import read_text as read_text
 
 if TYPE_CHECKING:
     from espjax.experiment import Experiment
 
 RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
-SweepPath = Annotated[Path, typer.Argument(metavar="SWEEP.toml", help="A sweep file.")]
 OUT = typer.Option(metavar="DIR", help="Run folder. Repeat the command to resume.")
 Out = Annotated[Path, OUT]
+Shard = Annotated[
+    str | None, typer.Option(metavar="I/N", help="Train one share of N; I counts from 0.")
+]
 Imports = Annotated[
     list[str] | None,
     typer.Option("--import", metavar="MODULE", help="A module of yours that the runs need."),
@@ -38,7 +39,7 @@ Assignments = Annotated[
 
 
 def parse_settings(assignments: Iterable[str] | None) -> dict[str, Any]:
-    """`PATH=VALUE` pairs. Each setting reads its own text; `@FILE` stands for a file's."""
+    """The text of each `PATH=VALUE`, by its path. A value `@FILE` stands for that file's text."""
     changes: dict[str, Any] = {}
     for assignment in assignments or ():
         path, equals, value = assignment.partition("=")
@@ -60,13 +61,17 @@ class Training:
     wandb: str | None
 
     def __post_init__(self) -> None:
-        given = {"--keep-buffer": self.keep_buffer, "--tensorboard": self.tensorboard}
-        for flag in (flag for flag, on in (given | {"--wandb": self.wandb}).items() if on):
-            if self.out is None:
+        given = {
+            "--keep-buffer": self.keep_buffer,
+            "--tensorboard": self.tensorboard,
+            "--wandb": self.wandb,
+        }
+        for flag, value in given.items():
+            if value and self.out is None:
                 raise InputError(f"{flag} writes to the run folder; give one with --out DIR.")
 
     def trackers(self) -> list[Any]:
-        """They refuse what is missing, such as their library, and have written nothing yet."""
+        """Create the trackers. That checks for their libraries and logins, and writes nothing."""
         from espjax.sweeps.tracking import TensorBoard, WandB
 
         if self.out is None:
@@ -76,7 +81,7 @@ class Training:
 
     @contextlib.contextmanager
     def options(self) -> Iterator[dict[str, Any]]:
-        """The keywords for `api.train` and the like. Train inside the block."""
+        """The keyword arguments for `api.train` and its like, which must run within this block."""
         trackers = self.trackers()
         with trackers[-1] if self.wandb else contextlib.nullcontext():
             yield {

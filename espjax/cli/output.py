@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_COUNTS = 2
 
 
 class Counter:
-    """Says on standard error how far slow work has come. Quick work stays silent."""
+    """Shows the progress of slow work on standard error. Quick work prints nothing."""
 
     def __init__(self) -> None:
         self._what, self._last = "", 0.0
@@ -33,10 +33,8 @@ class Counter:
             self._what, self._last = what, time.monotonic()
         elif done and time.monotonic() > self._last + _SECONDS_BETWEEN_COUNTS:
             self._last, line = time.monotonic(), f"{done / total:4.0%} of {total:,} {what}"
-            # In a terminal, whatever comes next writes over it.
-            print(
-                f"{line}\x1b[K\r" if sys.stderr.isatty() else f"{line}\n", end="", file=sys.stderr
-            )
+            end = "\x1b[K\r" if sys.stderr.isatty() else "\n"  # a terminal overwrites the line
+            print(line, end=end, file=sys.stderr)
 
     def clear(self) -> None:
         print("\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
@@ -47,6 +45,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def some(items: Sequence[Any]) -> str:
+    """A list with commas, cut off if it is long."""
     rest = f" and {len(items) - MOST_ROWS:,} more" if len(items) > MOST_ROWS else ""
     return ", ".join(map(str, items[:MOST_ROWS])) + rest
 
@@ -66,6 +65,10 @@ def cells(row: Iterable[Any]) -> list[str]:
         return "-" if value is None else brief(value)
 
     return [cell(value) for value in row]
+
+
+def import_options(modules: Iterable[str]) -> list[str]:
+    return [word for module in modules for word in ("--import", module)]
 
 
 def name_runs(rows: "pd.DataFrame") -> str:
@@ -92,11 +95,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 def print_frame(
     title: str, table: "pd.DataFrame", most: int = MOST_ROWS, once: Sequence[str] = ()
 ) -> None:
-    """A table of `espjax.analysis`, unless it is empty.
+    """Print a table from `espjax.analysis`, unless it is empty.
 
-    The columns in `once` move to the title if they have one value, to spare the terminal's width.
+    A column in `once` that has only one value moves into the title, to save width.
     """
-    from espjax.analysis.table_files import readable
+    from espjax.analysis.formatting import readable
 
     if len(table):
         cut = f", {most} of {len(table):,} rows (a report's page has all)" * (len(table) > most)
@@ -108,16 +111,13 @@ def print_frame(
 
 
 def by_setting(plan: "Plan", rows: "pd.DataFrame", diverged: "pd.Series") -> "DataFrameGroupBy":
-    """Rows about runs, grouped into those that differ by seed alone.
-
-    As in a report, a diverged run ranks last, and a lengthened one is apart from unbroken ones.
-    """
+    """Group a table with a row per run by setting. As in a report, a diverged run scores -inf."""
     rows = rows.assign(eval_return=rows["eval_return"].mask(diverged, -math.inf))
     return rows.groupby(["algorithm", "env", *plan.varied], dropna=False, sort=False)
 
 
 def print_summary(runs: "Runs", out: Path | None, imports: Sequence[str] = ()) -> None:
-    """The final returns of each setting, and what to try next."""
+    """Print the final returns of each setting, and the command to try next."""
     unfinished = runs.unfinished
     final = runs.final[~runs.final["run"].isin(unfinished)]
     broken = final["diverged"].astype(bool)
@@ -138,7 +138,7 @@ def print_summary(runs: "Runs", out: Path | None, imports: Sequence[str] = ()) -
     elif any(base.algorithm.startswith("esp") for base in runs.plan.bases):
         named = [name for base in runs.plan.bases for name in base[:2] if ":" in name]
         modules = dict.fromkeys([*imports, *(name.partition(":")[0] for name in named)])
-        command = ["explain", command[1], *(word for m in modules for word in ("--import", m))]
+        command = ["explain", command[1], *import_options(modules)]
     print(f"\nStored in {out}. Next: espjax {shlex.join(command)}")
 
 

@@ -10,7 +10,7 @@ from espjax.cli import output
 from espjax.errors import InputError
 
 T = TypeVar("T")
-_FEW_ROWS = 8  # of the lesser tables of a large sweep
+_FEW_ROWS = 8  # for the speed and area tables of a large sweep
 
 
 def report(
@@ -53,8 +53,8 @@ def report(
         )
     if export is not None and export.is_file():
         raise InputError(f"--export {export} is a file; give a folder.")
-    labels = _once("--label", (_label(text, folders) for text in label or ()))
-    levels = _once("--threshold", map(_threshold, threshold or ()))
+    labels = _without_repeats("--label", (_label(text, folders) for text in label or ()))
+    levels = _without_repeats("--threshold", map(_threshold, threshold or ()))
     from espjax import analysis, figures
     from espjax.analysis.tables import MOST_ROWS, for_reading
     from espjax.store import files
@@ -86,7 +86,7 @@ def report(
 
 
 def _label(given: str, folders: Sequence[Path]) -> tuple[str, str]:
-    """Both a folder's name and its label may hold `=`, so the folders decide where it splits."""
+    """Split NAME=TEXT. Either part may contain `=`, so a split that names a folder comes first."""
     splits = [(given[:at], given[at + 1 :]) for at, sign in enumerate(given) if sign == "="]
     if not (splits and splits[0][0]):
         raise InputError(f"--label {given} is not NAME=TEXT, such as {folders[0]}=Baseline.")
@@ -107,7 +107,7 @@ def _threshold(given: str) -> tuple[str, float]:
         ) from None
 
 
-def _once(option: str, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+def _without_repeats(option: str, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
     found: dict[str, T] = {}
     for name, value in pairs:
         if name in found:

@@ -12,9 +12,8 @@ from espjax.cli import cache, common, output, tune
 from espjax.errors import StoreError
 
 if TYPE_CHECKING:
-    from espjax.sweeps.file import SweepFile
-    from espjax.training.machine import Machine
-    from espjax.tuning.file import TuningFile
+    from espjax.sweeps.api import SweepFile
+    from espjax.tuning.api import TuningFile
 
 
 def slurm(
@@ -29,7 +28,7 @@ def slurm(
     cpus: Annotated[int, typer.Option(min=1, help="Per task.")] = 4,
     memory: Annotated[
         int | None,
-        typer.Option(min=0, metavar="GB", help="Per task: 32 with --gpus, else 0, for Slurm's."),
+        typer.Option(min=0, metavar="GB", help="Per task; 32 with --gpus. 0 is Slurm's default."),
     ] = None,
     requeue: Annotated[
         int, typer.Option(min=0, help="Times that a task may go on after its time limit.")
@@ -50,22 +49,28 @@ def slurm(
     """Submit a sweep or a tuning as a Slurm array that survives time limits and pre-emption."""
     import jax
 
-    jax.config.update("jax_platforms", "cpu")  # this process would hold memory that its tasks need
+    jax.config.update("jax_platforms", "cpu")  # or it would hold its tasks' GPU memory
     from espjax import api
     from espjax.store.folder import LOGS, Folder
     from espjax.store.tuning import TuningFolder
+    from espjax.sweeps.api import SweepFile, read_table
     from espjax.sweeps.slurm import Resources, minutes, submit, task_machine, wait
+    from espjax.tuning.api import TuningFile
 
     pairs = (option.removeprefix("--").partition("=") for option in sbatch or ())
     others = {name: value if equals else True for name, equals, value in pairs}
     resources = Resources(minutes(time), cpus, gpus, memory, partition, requeue, others)
     api.import_modules(imports or ())
-    folder = Folder(Folder(out).path.absolute())
-    parsed = _checked(file, folder.path, task_machine(resources, local))
-    how = common.Training(folder.path, checkpoint_seconds, keep_buffer, tensorboard, wandb)
-    how.trackers()  # a missing library or login is refused before the queue
-    train = functools.partial(_train_shard, parsed, folder.path, imports or (), bool(gpus), how)
-    jobs = submit(train, shards, folder.path / LOGS, resources, local)
+    folder = Folder(out).path.absolute()
+    parsed = TuningFile.read(file) if "tune" in read_table(file) else SweepFile.read(file)
+    # Refuse now what would fail in the queue. The plan is left to the tasks, on their devices.
+    parsed.check(folder, task_machine(resources, local))
+    if isinstance(parsed, SweepFile):
+        common.note_untuned([each.example for each in parsed.subjects()], parsed.variant)
+    training = common.Training(folder, checkpoint_seconds, keep_buffer, tensorboard, wandb)
+    training.trackers()  # this refuses a missing library or login
+    train = functools.partial(_train_shard, parsed, folder, imports or (), bool(gpus), training)
+    jobs = submit(train, shards, folder / LOGS, resources, local)
     if not local:
         print(
             f"Submitted job {jobs[0].job_id.partition('_')[0]} with "
@@ -83,46 +88,19 @@ def slurm(
         output.print_summary(api.load(out), out, imports or ())
 
 
-def _checked(file: Path, out: Path, machine: "Machine") -> "SweepFile | TuningFile":
-    """Refuse now what would fail in the queue.
-
-    The plan is left to the first task to start, as it depends on the devices.
-    """
-    from espjax.store.folder import Folder, Shard
-    from espjax.store.tuning import TuningFolder
-    from espjax.sweeps.file import SweepFile, read_table
-    from espjax.training.limits import checked_schedule
-    from espjax.tuning.file import TuningFile
-
-    if "tune" in read_table(file):
-        tuning = TuningFile.read(file)
-        (study := tuning.study()).continued(TuningFolder(out).record())
-        checked_schedule(study.largest_request(), None, machine, Shard())
-        return tuning
-    sweep = SweepFile.read(file)
-    checked_schedule(request := sweep.request(), Folder(out), machine, Shard())
-    common.note_untuned(request.experiments, sweep.variant)
-    return sweep
-
-
 def _train_shard(
     parsed: "SweepFile | TuningFile",
     out: Path,
     imports: Sequence[str],
     on_gpu: bool,
-    how: common.Training,
+    training: common.Training,
     shard: str,
 ) -> None:
     from espjax import api
     from espjax.training.machine import Machine
-    from espjax.tuning.api import run_study
-    from espjax.tuning.file import TuningFile
 
     Machine.local().check_allocation(gpus_asked=on_gpu)
     cache.use_compilation_cache()
     api.import_modules(imports)
-    with how.options() as options:
-        if isinstance(parsed, TuningFile):
-            run_study(parsed.study(), out, shard=shard, **options)
-        else:
-            api.run_request(parsed.request(), out, shard=shard, **options)
+    with training.options() as options:
+        parsed.run(out, shard=shard, **options)

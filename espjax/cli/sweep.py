@@ -10,15 +10,13 @@ from espjax.cli import cache, common, output
 from espjax.errors import InputError
 
 if TYPE_CHECKING:
-    from espjax.sweeps.preview import Preview
+    from espjax.sweeps.dry_run import Preview
 
 
 def sweep(
-    file: common.SweepPath,
+    file: Annotated[Path, typer.Argument(metavar="SWEEP.toml", help="A sweep file.")],
     out: Annotated[Path | None, common.OUT] = None,
-    shard: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Train one share of N; I counts from 0.")
-    ] = None,
+    shard: common.Shard = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the runs, groups and memory, and stop.")
     ] = False,
@@ -45,9 +43,9 @@ def sweep(
     with contextlib.ExitStack() as stack:
         if coordinator is not None:
             stack.enter_context(hosts.joined(coordinator, share))
-        from espjax import api  # only now, as it starts JAX's backend
-        from espjax.sweeps.file import SweepFile
-        from espjax.sweeps.preview import preview
+        from espjax import api  # this starts JAX's backend, so it comes after joining
+        from espjax.sweeps.api import SweepFile
+        from espjax.sweeps.dry_run import preview
 
         api.import_modules(imports or ())
         parsed = SweepFile.read(file)

@@ -20,9 +20,7 @@ def tune(
     out: Annotated[
         Path, typer.Option(metavar="DIR", help="Tuning folder. Repeat the command to resume.")
     ],
-    shard: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Be one of N processes; I counts from 0.")
-    ] = None,
+    shard: common.Shard = None,
     imports: common.Imports = None,
     checkpoint_seconds: common.CheckpointSeconds = 60.0,
     keep_buffer: common.KeepBuffer = False,
@@ -32,8 +30,7 @@ def tune(
     """Find the best settings by successive halving, and write them to DIR/best.toml."""
     from espjax import api
     from espjax.store.tuning import TuningFolder
-    from espjax.tuning.api import run_study
-    from espjax.tuning.file import TuningFile
+    from espjax.tuning.api import TuningFile, run_study
 
     api.import_modules(imports or ())
     study = TuningFile.read(file).study()
@@ -46,7 +43,7 @@ def tune(
 
 
 def print_trials(folder: "TuningFolder") -> None:
-    """The last rung that has ended, and every trial that diverged."""
+    """Print the latest finished rung, and list the trials that diverged."""
     if (trials := folder.trials()).empty:
         return
     last = trials[trials["rung"] == trials["rung"].max()]
@@ -65,9 +62,9 @@ def print_trials(folder: "TuningFolder") -> None:
 
 
 def print_winner(folder: "TuningFolder", imports: Sequence[str] = ()) -> None:
-    """The score of a finished tuning."""
+    """Print the winner's score on fresh seeds, and what to do next."""
     from espjax import analysis
-    from espjax.analysis.table_files import readable
+    from espjax.analysis.formatting import readable
 
     trials, results = folder.trials(), analysis.collect(folder.path)
     cells = readable(analysis.summary(results).drop(columns=["env", "setting", "unfinished"]))
@@ -76,6 +73,5 @@ def print_winner(folder: "TuningFolder", imports: Sequence[str] = ()) -> None:
     output.print_table(list(cells), cells.to_numpy())
     command = ["report", str(folder.path)]
     if folder.sweep_file.exists():
-        modules = (word for module in imports for word in ("--import", module))
-        command = ["sweep", str(folder.sweep_file), "--out", "DIR", *modules]
+        command = ["sweep", str(folder.sweep_file), "--out", "DIR", *output.import_options(imports)]
     print(f"\nStored in {folder.path}. Next: espjax {shlex.join(command)}")

@@ -1,4 +1,10 @@
-"""Plots, drawings and self-contained pages. Names are imported on first use."""
+"""Plots, drawings and self-contained pages. Names are imported on first use.
+
+Args:
+    runs: runs or a folder's path, a list of these, a dict from labels to either, or the result of
+        `analysis.collect`.
+    metric: any column of the curves.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from espjax.figures.curves import learning_curves as learning_curves
     from espjax.figures.curves import losses as losses
-    from espjax.figures.grids import sensitivity as sensitivity
     from espjax.figures.reports import Report as Report
     from espjax.figures.scores import profiles as profiles
     from espjax.figures.scores import spread as spread
+    from espjax.figures.sweeps import sensitivity as sensitivity
 
 _HOMES = {
     "learning_curves": "curves",
     "losses": "curves",
-    "sensitivity": "grids",
+    "sensitivity": "sweeps",
     "Report": "reports",
     "profiles": "scores",
     "spread": "scores",

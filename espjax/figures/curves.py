@@ -14,7 +14,6 @@ from espjax.errors import InputError, unknown
 from espjax.figures import paper
 
 _NOT_LOSSES = (RETURN, "eval_length", "seconds")
-_LEGEND_ROW = 0.17  # inches
 _MOST_POINTS = 200
 
 
@@ -22,32 +21,30 @@ _MOST_POINTS = 200
 def learning_curves(runs: Sources, metric: str = RETURN, *, ax: paper.Panels = None) -> Figure:
     """The IQM of the greedy return over training, with a pointwise 95% band.
 
-    A setting with too few seeds for a band shows each seed as a thin line. Of more than eight
-    settings on an environment, four to eight are shown: each method's best, then runners-up.
+    A setting with too few seeds for a band shows each seed as a thin line. If an environment has
+    more than eight settings, only the best four to eight are drawn.
 
     Args:
-        runs: as for `analysis.collect`.
-        metric: any column of the curves, in place of the return.
         ax: your own axes to draw on, one for each environment.
 
     Returns:
         The figure. A new one is 6.5 inches wide, and has TrueType fonts in PDF.
     """
     results = collect(runs).measuring(metric)
-    drawn = paper.drawn(results)
+    drawn = paper.colors_by_env(results)
     names = {env: [results.arms[arm].label for arm in arms] for env, arms in drawn.items()}
     if ax is None:
-        heights = [2.8 + _LEGEND_ROW * paper.legend_rows(own) for own in names.values()]
-        figure: Figure = paper.sheet(sum(heights))
+        heights = [2.8 + paper.legend_height(own) for own in names.values()]
+        figure: Figure = paper.new_figure(sum(heights))
         parts = figure.subfigures(len(drawn), 1, squeeze=False, height_ratios=heights).flat
         axes = [part.add_subplot() for part in parts]
     else:
-        figure, axes = paper.given(ax, len(drawn), "environment")
+        figure, axes = paper.user_axes(ax, len(drawn), "environment")
     for own, (env, colors) in zip(axes, drawn.items(), strict=True):
         _draw_iqms(own, results, colors)
         own.set(
             xlabel="Environment steps",
-            ylabel=f"{paper.quantity(results)} (IQM)",
+            ylabel=f"{paper.metric_name(results)} (IQM)",
             title=_title(results, env, len(colors)),
         )
         paper.step_axis(own)
@@ -58,7 +55,7 @@ def learning_curves(runs: Sources, metric: str = RETURN, *, ax: paper.Panels = N
 def _title(results: Results, env: str, shown: int) -> str:
     count = sum(arm.env == env for arm in results.arms.values())
     some = f": {shown} of {count:,} settings" if count > shown else ""
-    return paper.literal(env + some)
+    return paper.escaped(env + some)
 
 
 def _draw_iqms(ax: Axes, results: Results, colors: dict[int, str]) -> None:
@@ -89,49 +86,47 @@ def losses(
     *,
     ax: paper.Panels = None,
 ) -> Figure:
-    """Losses and other metrics over training: the median and quartiles over seeds.
+    """A panel for each loss or other metric, with its median and quartiles over the seeds.
 
     A run counts until it diverges.
 
     Args:
-        runs: as for `analysis.collect`.
         env: which environment, if the runs have several.
         metric: a column of the curves, or several. By default all that the agent and the
             environment's `info` report.
         ax: your own axes to draw on, one for each metric.
-
-    Returns:
-        The figure, with a panel for each metric.
     """
     results = collect(runs)
     if env is None and len(results.envs) > 1:
         raise InputError(f"These runs have several environments; give env from {results.envs}.")
     env = env or results.envs[0]
     results = results.only(env)
-    colors = paper.drawn(results)[env]
+    colors = paper.colors_by_env(results)[env]
     curves = results.curves
     rows = curves[curves["arm"].isin(colors) & np.isfinite(curves[RETURN])]
     rows = rows.replace([np.inf, -np.inf], np.nan)
-    metrics = _chosen(metric, [name for name in results.metrics if rows[name].notna().any()])
+    metrics = _metrics_to_draw(
+        metric, [name for name in results.metrics if rows[name].notna().any()]
+    )
     if not metrics:
         raise InputError(f"The runs on {env} have recorded no finite losses.")
     names = [results.arms[arm].label for arm in colors]
     if ax is None:
         figure: Figure
         figure, axes = paper.panels(len(metrics), 2 if len(metrics) == 4 else 3, height=1.7)
-        figure.set_figheight(figure.get_figheight() + 0.2 + _LEGEND_ROW * paper.legend_rows(names))
+        figure.set_figheight(figure.get_figheight() + 0.2 + paper.legend_height(names))
         figure.suptitle(_title(results, env, len(colors)), fontsize=9)
     else:
-        figure, axes = paper.given(ax, len(metrics), "metric")
+        figure, axes = paper.user_axes(ax, len(metrics), "metric")
     quartiles = rows.groupby(["arm", "step"])[metrics].quantile(np.array([0.25, 0.5, 0.75]))
     for own, name in zip(axes, metrics, strict=True):
         _draw_metric(own, quartiles[name].unstack().dropna(), colors)
-        own.set(title=paper.literal(name, 30), xlabel="Environment steps")
+        own.set(title=paper.escaped(name, 30), xlabel="Environment steps")
     paper.legend(figure if ax is None else axes[0], names, list(colors.values()))
     return figure
 
 
-def _chosen(asked: str | Sequence[str] | None, recorded: list[str]) -> list[str]:
+def _metrics_to_draw(asked: str | Sequence[str] | None, recorded: list[str]) -> list[str]:
     if asked is None:
         others = set(recorded).difference(_NOT_LOSSES)
         return sorted(others, key=lambda name: ("loss" not in name, name))

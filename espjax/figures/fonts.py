@@ -20,7 +20,7 @@ _FILLER = "\0"
 
 
 def add_fonts(figure: Figure) -> frozenset[str]:
-    """Let each text fall back on installed fonts. Gives the characters that none of them has."""
+    """Add installed fonts to each text that needs them. Returns the characters that none has."""
     lacking = {text: some for text in figure.findobj(Text) if (some := _lacking(text))}
     families, absent = _fallbacks(frozenset().union(*lacking.values()))
     for text in lacking:
@@ -30,10 +30,10 @@ def add_fonts(figure: Figure) -> frozenset[str]:
 
 @contextlib.contextmanager
 def legible(figure: Figure, kind: str) -> Iterator[None]:
-    """Save a figure within this context, as a file of this kind, and its names can be read.
+    """A context in which to save a figure as a file of this `kind`, with every character drawn.
 
-    Where no installed font has a character, an SVG leaves the text to its viewer's fonts, and
-    other kinds say once what to install.
+    If no installed font has a character, an SVG leaves the text to the viewer's fonts. Other kinds
+    of file cause one warning that says what to install.
     """
     if not (absent := add_fonts(figure)):
         yield
@@ -52,7 +52,7 @@ def wrap(text: str, width: int, **options: Any) -> list[str]:
 
 
 def _lacking(text: Text) -> frozenset[str]:
-    """The characters that its first font does not have."""
+    """The characters of a text that its own font does not have."""
     letters = frozenset(c for c in text.get_text() if c.isprintable() and not c.isascii())
     if not letters:
         return letters
@@ -66,9 +66,9 @@ def _drawn(font: FT2Font, letters: frozenset[str]) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=256)
 def _fallbacks(letters: frozenset[str]) -> tuple[list[str], frozenset[str]]:
-    """Few families that together draw these letters, and the letters that are left."""
+    """A short list of font families that cover these letters, and the letters that none covers."""
     held: dict[str, frozenset[str]] = {}
-    # Not Matplotlib's own list, which it keeps for good, and so lacks a font installed since.
+    # Matplotlib's own list of fonts is cached on disk, and would miss one that was just installed.
     for path in sorted(font_manager.findSystemFonts()) if letters else ():
         with contextlib.suppress(OSError, RuntimeError):
             font = FT2Font(path)
@@ -77,8 +77,9 @@ def _fallbacks(letters: frozenset[str]) -> tuple[list[str], frozenset[str]]:
                 held[font.family_name] = some
     families = []
     for family in sorted(held, key=lambda name: (-len(held[name]), "Sans" not in name)):
-        families += [family] * bool(letters & held[family])
-        letters -= held[family]
+        if letters & held[family]:
+            families.append(family)
+            letters -= held[family]
     return families, letters
 
 

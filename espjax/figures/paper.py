@@ -1,8 +1,9 @@
-"""The look of the report's figures: sized for a paper, and apart from pyplot's global state."""
+"""The style and layout of figures that are sized for a paper. Nothing here uses pyplot."""
 
 import contextlib
 import functools
 import io
+import math
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeAlias
@@ -23,11 +24,12 @@ from espjax.figures import fonts
 Panels: TypeAlias = Axes | Sequence[Axes] | np.ndarray | None
 P = ParamSpec("P")
 
-WIDTH = 6.5  # inches, the text of a one-column paper
-# Okabe and Ito's colours, which stay apart for colour-blind readers. Grey stands in for yellow.
+WIDTH = 6.5  # inches: the text width of a one-column paper
+# Okabe and Ito's colours, which colour-blind readers can tell apart, with grey for yellow.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c8c8c")
 BAND: dict[str, Any] = {"alpha": 0.16, "linewidth": 0}
 _LETTERS_PER_INCH = 16
+_LEGEND_ROW = 0.17  # inches
 _STYLE: Any = {
     "font.size": 8,
     "axes.titlesize": 9,
@@ -57,7 +59,7 @@ class PaperFigure(Figure):
             super().savefig(*arguments, **options)
 
     def to_bytes(self, kind: str) -> bytes:
-        """The file of this format. The same figure gives the same bytes."""
+        """The figure as a file of this format. It holds no date, so the bytes are repeatable."""
         file = io.BytesIO()
         self.savefig(file, format=kind, metadata=_UNDATED.get(kind))
         return file.getvalue()
@@ -68,13 +70,13 @@ class PaperFigure(Figure):
 
 @contextlib.contextmanager
 def styled() -> Iterator[None]:
-    """Also a decorator."""
+    """Apply our style within a block, or within a function that this decorates."""
     with matplotlib.rc_context(_STYLE):
         yield
 
 
 def drawing(draw: Callable[P, Figure]) -> Callable[P, Figure]:
-    """Draw in this style, but in the user's on axes that they give as `ax`."""
+    """Decorate a plot, so that it uses our style unless the user passes their own `ax`."""
 
     @functools.wraps(draw)
     def wrapper(*arguments: P.args, **options: P.kwargs) -> Figure:
@@ -84,36 +86,36 @@ def drawing(draw: Callable[P, Figure]) -> Callable[P, Figure]:
     return wrapper
 
 
-def given(ax: Panels, count: int, each: str) -> tuple[Figure, list[Axes]]:
-    """The user's axes and their figure. There must be one for each of `count` things."""
+def user_axes(ax: Panels, count: int, each: str) -> tuple[Figure, list[Axes]]:
+    """The figure and the list of the axes that the user passed, of which there must be `count`."""
     axes = list(np.ravel(np.asarray(ax, object)))
     if len(axes) != count or not all(isinstance(own, Axes) for own in axes):
         raise InputError(f"ax needs matplotlib axes, one for each {each}: here {count}.")
     return axes[0].get_figure(root=True), axes
 
 
-def quantity(results: Results) -> str:
-    """What an axis calls the metric."""
-    return "Return" if results.metric == RETURN else literal(results.metric, 40)
+def metric_name(results: Results) -> str:
+    """The metric's name on an axis."""
+    return "Return" if results.metric == RETURN else escaped(results.metric, 40)
 
 
-def sheet(height: float) -> PaperFigure:
+def new_figure(height: float) -> PaperFigure:
     return PaperFigure((WIDTH, height), layout=ConstrainedLayoutEngine(hspace=0.06, wspace=0.04))
 
 
 def panels(count: int, columns: int, height: float) -> tuple[PaperFigure, list[Axes]]:
     """A grid of axes, each `height` inches high."""
     rows = -(-count // columns)
-    figure = sheet(height * rows)
+    figure = new_figure(height * rows)
     return figure, [figure.add_subplot(rows, min(columns, count), n + 1) for n in range(count)]
 
 
-def literal(text: str, width: int = 90) -> str:
+def escaped(text: str, width: int = 90) -> str:
     """Wrapped text that matplotlib will not read as mathematics."""
     return textwrap.fill(text, width, break_on_hyphens=False).replace("$", r"\$")
 
 
-def drawn(results: Results) -> dict[str, dict[int, str]]:
+def colors_by_env(results: Results) -> dict[str, dict[int, str]]:
     """For each environment, the arms that get a line and their colours."""
     arms = {env: selection.leading(results.only(env), len(COLORS)) for env in results.envs}
     names = {env: [results.arms[arm].label for arm in own] for env, own in arms.items()}
@@ -126,15 +128,16 @@ def drawn(results: Results) -> dict[str, dict[int, str]]:
     }
 
 
-def legend_rows(names: Sequence[str]) -> int:
-    return -(-len(names) // _legend_columns(names))
+def legend_height(names: Sequence[str]) -> float:
+    """The inches that `legend` takes below a figure."""
+    return _LEGEND_ROW * math.ceil(len(names) / _legend_columns(names))
 
 
 def legend(place: FigureBase | Axes, names: Sequence[str], colors: Sequence[str]) -> None:
-    """A key at the foot of a figure, where it hides no data, or within the user's axes."""
+    """Add a legend below a figure, where it hides no data, or else inside the user's axes."""
     lines = [Line2D([], [], color=color, linewidth=2) for color in colors]
     below: Any = {"loc": "outside lower center", "ncols": _legend_columns(names)}
-    place.legend(lines, list(map(literal, names)), **{} if isinstance(place, Axes) else below)
+    place.legend(lines, list(map(escaped, names)), **{} if isinstance(place, Axes) else below)
 
 
 def _legend_columns(names: Sequence[str]) -> int:
@@ -148,5 +151,5 @@ def step_axis(ax: Axes) -> None:
 
 
 def floored(values: Any, limits: tuple[float, float]) -> np.ndarray:
-    """Values with -inf moved below the axis's `limits`, so that a band runs off its edge."""
+    """Replace -inf by a value below the axis's `limits`, so that a band runs off the edge."""
     return np.where(np.isneginf(values), 2 * limits[0] - limits[1], values)

@@ -15,11 +15,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from espjax import analysis
-from espjax.analysis import selection, table_files, tables
+from espjax.analysis import formatting, selection, tables
 from espjax.analysis.learning import Threshold
 from espjax.analysis.results import Results, Sources, collect
 from espjax.errors import InputError
-from espjax.figures import curves, grids, scores
+from espjax.figures import curves, scores, sweeps
 from espjax.figures.paper import PaperFigure
 from espjax.store import files
 
@@ -41,7 +41,6 @@ class Report:
     """Everything that `espjax report` shows, made once.
 
     Args:
-        runs: as for `analysis.collect`.
         threshold: as for `analysis.speed`.
     """
 
@@ -58,11 +57,7 @@ class Report:
         ]
 
     def html(self) -> str:
-        """One page that needs no other file, no network and no script.
-
-        Returns:
-            The page's text.
-        """
+        """The text of one page, which needs no other file, no network and no script."""
         templates = jinja2.Environment(
             loader=jinja2.PackageLoader("espjax.figures"),
             autoescape=True,
@@ -71,9 +66,9 @@ class Report:
             lstrip_blocks=True,
         )
         templates.filters.update(
-            readable=table_files.readable, numeric=table_files.numeric, svg=_svg, zip=zip
+            readable=formatting.readable, numeric=formatting.right_aligned, svg=_svg, zip=zip
         )
-        templates.tests["bold"] = lambda cell: isinstance(cell, table_files.Bold)
+        templates.tests["bold"] = lambda cell: isinstance(cell, formatting.Bold)
         templates.tests["figure"] = lambda content: isinstance(content, PaperFigure)
         return templates.get_template("report.html").render(
             results=self.results, items=self.items, notes=analysis.notes(self.results)
@@ -83,8 +78,8 @@ class Report:
         """Write each figure as PDF, SVG and PNG, and each table as CSV, Markdown and LaTeX.
 
         Args:
-            folder: it is made if need be. Files of an earlier export that this one does not have
-                are removed, unless you have edited them. Your own files stay.
+            folder: created if necessary. Files that are left over from an earlier export are
+                removed, unless you have edited them. Your own files stay.
 
         Returns:
             The files written.
@@ -99,13 +94,13 @@ class Report:
                 contents |= {f"{stem}.{end}": content.to_bytes(end) for end in _FIGURE_FORMATS}
             elif isinstance(content, pd.DataFrame):
                 contents |= {
-                    stem + end: to(content).encode() for end, to in table_files.FORMATS.items()
+                    stem + end: to(content).encode() for end, to in formatting.FORMATS.items()
                 }
         return _replace_export(Path(folder).expanduser(), contents)
 
 
 def _replace_export(folder: Path, contents: dict[str, bytes]) -> list[Path]:
-    """A record of digests tells the files of the last export from the user's."""
+    """Write the files, with a record of their digests by which the next export recognises them."""
     record, others = folder / _RECORD, [p for p in folder.glob("*") if p.name not in contents]
     if record.exists():
         earlier = files.read(record, lambda text: dict(json.loads(text)))
@@ -134,7 +129,7 @@ def _digest(data: bytes) -> str:
 
 def _items(results: Results, threshold: Threshold) -> Iterator[Item]:
     ordered = tables.for_reading(results)
-    several = len(selection.rivals(results)) > 1
+    several = len(selection.candidates(results)) > 1
     if several:
         yield Item("comparison", None, analysis.comparison(results))
     yield Item("best", None, tables.winners(results))
@@ -150,19 +145,17 @@ def _items(results: Results, threshold: Threshold) -> Iterator[Item]:
         own = results.only(env)
         yield Item("curves", env, curves.learning_curves(own))
         yield Item("spread", env, scores.spread(own))
-        if len({arm.sweep for arm in own.arms.values()}) < len(own.arms):
-            yield Item("sensitivity", env, grids.sensitivity(own))
+        if len({arm.sweep_key for arm in own.arms.values()}) < len(own.arms):
+            yield Item("sensitivity", env, sweeps.sensitivity(own))
         yield _attempt("losses", env, curves.losses, own)
     for table in (analysis.diverged, analysis.unfinished, analysis.settings, analysis.versions):
         yield Item(table.__name__, None, table(results))
 
 
 def _attempt(
-    kind: str,
-    env: str | None,
-    make: Callable[[Results], pd.DataFrame | Figure],
-    results: Results,
+    kind: str, env: str | None, make: Callable[[Results], pd.DataFrame | Figure], results: Results
 ) -> Item:
+    """The item, or the reason why these results do not allow it."""
     try:
         return Item(kind, env, make(results))
     except InputError as reason:

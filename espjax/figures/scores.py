@@ -19,25 +19,20 @@ def spread(runs: Sources, metric: str = RETURN, *, ax: paper.Panels = None) -> F
     """Every seed's final return, with the IQM and its interval, for the settings in the curves.
 
     Args:
-        runs: as for `analysis.collect`.
-        metric: any column of the curves, in place of the return.
         ax: your own axes to draw on, one for each environment.
-
-    Returns:
-        The figure.
     """
     results = collect(runs).measuring(metric)
-    drawn = paper.drawn(results)
+    drawn = paper.colors_by_env(results)
     if ax is None:
         heights = [0.75 + 0.36 * len(colors) for colors in drawn.values()]
-        figure: Figure = paper.sheet(sum(heights))
+        figure: Figure = paper.new_figure(sum(heights))
         axes = list(figure.subplots(len(drawn), 1, squeeze=False, height_ratios=heights).flat)
     else:
-        figure, axes = paper.given(ax, len(drawn), "environment")
+        figure, axes = paper.user_axes(ax, len(drawn), "environment")
     when = "the end" if results.step is None else f"step {results.step:,}"
     for own, (env, colors) in zip(axes, drawn.items(), strict=True):
         _draw_seeds(own, results, colors)
-        own.set(title=paper.literal(env, 50), xlabel=f"{paper.quantity(results)} at {when}")
+        own.set(title=paper.escaped(env, 50), xlabel=f"{paper.metric_name(results)} at {when}")
     return figure
 
 
@@ -56,7 +51,7 @@ def _draw_seeds(ax: Axes, results: Results, colors: dict[int, str]) -> None:
         value, *interval = paper.floored(results.estimates.loc[arm], limits)
         ax.plot(interval, [row + 0.28] * 2, color="black", linewidth=1.2)
         ax.plot(value, row + 0.28, "D", color="black", markersize=3)
-        names.append(paper.literal(results.arms[arm].label, 44) + _missing(results, arm))
+        names.append(paper.escaped(results.arms[arm].label, 44) + _missing(results, arm))
     ax.set_yticks(range(len(colors)), names)
     ax.set_ylim(len(colors) - 0.4, -0.6)
     ax.tick_params(axis="y", length=0)
@@ -64,6 +59,7 @@ def _draw_seeds(ax: Axes, results: Results, colors: dict[int, str]) -> None:
 
 
 def _missing(results: Results, arm: int) -> str:
+    """A line that counts the seeds without a dot, if there are any."""
     scores = results.runs.loc[results.runs["arm"] == arm, "score"]
     counts = {"diverged": np.isinf(scores).sum(), "unfinished": scores.isna().sum()}
     words = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
@@ -80,36 +76,33 @@ def profiles(
 ) -> Figure:
     """The fraction of each method's runs above every score, with a pointwise 95% band.
 
-    Args:
-        runs: as for `analysis.collect`. A method with several settings enters as in `best`.
-        ranges: as for `analysis.aggregate`. Scores on several environments are always normalised.
-        metric: any column of the curves, in place of the return.
-        ax: your own axes to draw on.
+    A method with several settings enters as in `analysis.best`.
 
-    Returns:
-        The figure.
+    Args:
+        ranges: as for `analysis.aggregate`. Scores on several environments are always normalised.
+        ax: your own axes to draw on.
     """
     results = collect(runs).measuring(metric)
-    scores = selection.shared(results)
+    scores = selection.common_scores(results)
     envs = list(next(iter(scores.values())))
     plain = len(envs) == 1 and ranges is None
-    scores = scores if plain else selection.normalized(results, ranges)
+    scores = scores if plain else selection.normalized_scores(results, ranges)
     pooled = np.concatenate([values for each in scores.values() for values in each.values()])
     finite = pooled[np.isfinite(pooled)] if np.isfinite(pooled).any() else np.zeros(1)
     margin = 0.02 * (np.ptp(finite) or 1.0)
     thresholds = np.linspace(finite.min() - margin, finite.max() + margin, _THRESHOLDS)
     order = sorted(scores, key=lambda name: (-statistics.iqm(*scores[name].values()), name))
     shown = [name for name in scores if name in order[: len(paper.COLORS)]]
-    height = 2.8 + 0.17 * paper.legend_rows(shown)
-    figure, (own,) = paper.panels(1, 1, height) if ax is None else paper.given(ax, 1, "profile")
+    height = 2.8 + paper.legend_height(shown)
+    figure, (own,) = paper.panels(1, 1, height) if ax is None else paper.user_axes(ax, 1, "profile")
     for method, color in zip(shown, paper.COLORS, strict=False):
         value, low, high = statistics.performance_profile([*scores[method].values()], thresholds)
         own.step(thresholds, value, where="post", color=color)
         own.fill_between(thresholds, low, high, step="post", color=color, **paper.BAND)
     some = f": {len(shown)} of {len(scores)} methods" if len(shown) < len(scores) else ""
     own.set(
-        title=paper.literal(", ".join(envs) + some),
-        xlabel=f"{paper.quantity(results)} τ" if plain else "Normalised score τ",
+        title=paper.escaped(", ".join(envs) + some),
+        xlabel=f"{paper.metric_name(results)} τ" if plain else "Normalised score τ",
         ylabel="Fraction of runs above τ",
         xlim=(thresholds[0], thresholds[-1]),
         ylim=(-0.02, 1.02),

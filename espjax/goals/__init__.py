@@ -1,4 +1,7 @@
-"""Telling an agent its goal other than by the reward: demonstrations, preferences, self-play."""
+"""Ways to train beyond the plain reward: demonstrations, preferences, self-play and warm starts.
+
+This is not goal-conditioned RL. A loop reaches all of them through one object, `Goals`.
+"""
 
 from espjax.goals.demonstrations import Demonstrations
 from espjax.goals.hook import Goals, GoalState

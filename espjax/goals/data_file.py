@@ -1,4 +1,4 @@
-"""Arrays as a setting. A run folder keeps their name and digest, not the arrays."""
+"""Settings whose values are arrays from a file. A run folder keeps only their name and digest."""
 
 import dataclasses
 import hashlib
@@ -17,11 +17,11 @@ _LABEL = re.compile(r".* \(sha256 [0-9a-f]{16}\)", re.DOTALL)
 
 @dataclasses.dataclass(frozen=True)
 class DataFile:
-    """Equal when name and numbers are. One from a run folder has no `arrays`."""
+    """Arrays, compared by their label. A value that was restored from a run folder has none."""
 
-    reader: ClassVar[str]  # the function that reads a file of these
+    reader: ClassVar[str]  # names the function that reads such a file, for messages
 
-    label: str
+    label: str  # NAME (sha256 DIGEST)
     arrays: Mapping[str, np.ndarray] | None = dataclasses.field(
         default=None, compare=False, repr=False
     )
@@ -38,6 +38,7 @@ class DataFile:
         return self.label.rpartition(" (")[0]
 
     def needed(self) -> Mapping[str, np.ndarray]:
+        """The arrays, or an error that asks for the file again."""
         if self.arrays is None:
             raise InputError(
                 f"A run folder does not hold {self.label}; to train with it, give that file again."
@@ -45,7 +46,7 @@ class DataFile:
         return self.arrays
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
-        """What a run folder stores."""
+        """The label, which is what a run folder stores for this value."""
         return np.array(self.label)
 
 

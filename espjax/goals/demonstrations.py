@@ -18,7 +18,7 @@ from espjax.settings import Rule
 from espjax.types import LaterStep, Spec, Transition
 
 FLAGS = ("terminated", "truncated")
-# By their fields of `Transition`. Many data sets have a plain "mask" that means something else.
+# Our names for the masks of `Transition`. In many data sets, a plain "mask" means something else.
 _MASKS = {"mask": "action_mask", "next_mask": "next_action_mask"}
 MASKS = tuple(_MASKS.values())
 CLONED: tuple[str, ...] = ("observation", "action")
@@ -42,14 +42,14 @@ class Demonstrations(DataFile):
     def of(
         cls, fields: Mapping[str, Any], name: str = "demonstrations", lines: Sequence[int] = ()
     ) -> "Demonstrations":
-        """From arrays, checked as far as they can be without an environment.
+        """Make demonstrations from arrays, and check what can be checked without an environment.
 
         Args:
             fields: arrays [steps, ...] by name. Cloning needs `observation` and `action`. Replay
                 also needs `reward`, `next_observation` and `terminated`, and `features` and
                 `next_action_mask` where the environment has features or masks from its state.
-            name: for messages, and for a run folder.
-            lines: of each step in its file, for messages.
+            name: what messages and run folders call them.
+            lines: the line of each step in its file, for messages.
         """
         for field in fields.keys() - set(FIELDS):
             raise unknown(f"field of {name}:", field, FIELDS)
@@ -69,13 +69,11 @@ class Demonstrations(DataFile):
     def record(
         cls, env: Env, policy: rollout.AnyPolicy, steps: int, seed: int = 0
     ) -> "Demonstrations":
-        """Play episode after episode, and keep all that replay needs.
+        """Record a policy for this many steps, with all the fields that replay needs.
 
         Args:
-            env: an experiment's.
+            env: an experiment's `env`.
             policy: from a key and observations [1, ...] to actions, or a `rollout.Policy`.
-            steps: how many to keep.
-            seed: of the play.
         """
         steps = Rule(int, low=1).read("steps", steps)
 
@@ -90,11 +88,10 @@ class Demonstrations(DataFile):
         return cls.of({field: named[field] for field in FIELDS if named[field] is not None})
 
     def check(self, env: Env, replayed: bool) -> None:
-        """Raise `InputError` unless these steps could have come from an environment.
+        """Raise `InputError` unless these steps could have come from this environment.
 
         Args:
-            env: that environment.
-            replayed: whether they are replayed, and not only cloned.
+            replayed: also require the fields that replay needs, and not only those for cloning.
         """
         if self.arrays is None:
             return
@@ -117,7 +114,7 @@ class Demonstrations(DataFile):
             self._check_range(env, field)
 
     def _check_range(self, env: Env, field: str) -> None:
-        """What indexes a table has to be in range, as JAX would not say that it is not."""
+        """Check the values that index a table. JAX would clamp a bad index without an error."""
         spec, rows = env.spec, self.needed()[field]
         count = spec.num_actions if field == "action" else 0
         if field.endswith("observation") and spec.num_states:
@@ -131,13 +128,7 @@ class Demonstrations(DataFile):
             self._require(field, valid, f"a whole number from 0 to {count - 1}")
 
     def sample(self, key: jax.Array, count: int, like: Transition) -> Transition:
-        """Steps drawn with replacement.
-
-        Args:
-            key: for the draw.
-            count: how many.
-            like: a batch whose fields, shapes and types they get.
-        """
+        """Draw steps with replacement, with the fields, shapes and types of the batch `like`."""
         arrays = self.needed()
         chosen = jax.random.randint(key, (count,), 0, len(arrays["action"]))
 

@@ -1,4 +1,4 @@
-"""All that a loop knows of goals. Left at their defaults, they add nothing to a program."""
+"""The calls that a loop makes to the goals. Those that are unused add nothing to a program."""
 
 import functools
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class GoalState(flax.struct.PyTreeNode):
 
 
 class Goals(Holder):
-    """The settings of each part count as the loop's own, such as `loop.preferences`."""
+    """The goals of a loop. Their settings appear as the loop's own, such as `loop.preferences`."""
 
     start: Start = group(Start())
     imitation: Imitation = group(Imitation())
@@ -57,7 +57,7 @@ class Goals(Holder):
         like: Transition,
         iteration_length: int,
     ) -> tuple[Any, GoalState]:
-        """The state with which the agent starts, and our own. `like` is shaped as one step."""
+        """The agent's state after any cloning, and the goals' state. `like` is an example step."""
         clone_key, reward_key = jax.random.split(key)
         state = self.imitation.cloned(agent, state, clone_key, like)
         learner = self.feedback.learner(env, reward_key, like, iteration_length)
@@ -66,7 +66,7 @@ class Goals(Holder):
 
     def train(
         self,
-        run: Callable[[Env, Carry, jax.Array, jax.Array], Carry],  # from a start to a stop
+        run: Callable[[Env, Carry, jax.Array, jax.Array], Carry],  # trains a range of iterations
         env: Env,
         key: jax.Array,
         carry: Carry,
@@ -75,11 +75,11 @@ class Goals(Holder):
         iterations: int,  # of the whole run
         iteration_length: int,
     ) -> Carry:
-        """`run` against the league, if there is one, pausing whenever the oracle is asked."""
+        """Call `run`, against the self-play pool if there is one, and pause to ask the oracle."""
         env = with_pool(env, carry.goals.league.pool) if carry.goals.league else env
         if not (rounds := self.feedback.rounds):
             return run(env, carry, start, stop)
-        length = iterations // (rounds + 1)  # the last stretch has every answer
+        length = iterations // (rounds + 1)  # training goes on after the last round
 
         def one_round(number: jax.Array, carry: Carry) -> Carry:
             first = number * length
@@ -95,14 +95,14 @@ class Goals(Holder):
     def watch(
         self, own: GoalState, iteration: jax.Array, steps: Transition, real: jax.Array | bool = True
     ) -> GoalState:
-        """See an iteration's steps [time, envs]. Those that are not `real` leave no trace."""
+        """Show the oracle an iteration's steps [time, envs]. It ignores them unless `real`."""
         if not (own.reward_learner and (oracle := own.reward_learner.oracle)):
             return own
         learner = own.reward_learner.replace(oracle=oracle.watch(iteration, steps, real))
         return own.replace(reward_learner=learner)
 
     def batch(self, own: GoalState, key: jax.Array, batch: Transition) -> Transition:
-        """What the agent learns from, in place of this batch of its own steps."""
+        """The batch to learn from, with demonstrations added and rewards replaced as needed."""
         batch = self.imitation.mixed(key, batch)
         return own.reward_learner.relabel(batch) if own.reward_learner else batch
 
@@ -113,16 +113,16 @@ class Goals(Holder):
         env: Env,
         state: Any,
         score: Callable[[Env], jax.Array],
-        early: jax.Array,  # [], before the first evenly spaced evaluation, when nobody is promoted
+        early: jax.Array,  # [], true before the first evenly spaced evaluation: no promotion yet
     ) -> tuple[GoalState, Info]:
-        """Our columns of the curves. `score` gives the agent's return in an environment."""
+        """Update the pool, and report the goals' metrics. `score` evaluates the agent in an env."""
         report = {}
         if own.reward_learner:
             report["answers"] = jnp.float32(own.reward_learner.labelled)
         if self.self_play and own.league:
             result = score(with_pool(env, own.league.pool))
-            trial = jnp.where(early, -jnp.inf, result)
-            league = self.self_play.after_trial(own.league, agent, state, trial)
+            counted = jnp.where(early, -jnp.inf, result)
+            league = self.self_play.promote(own.league, agent, state, counted)
             own = own.replace(league=league)
             report |= {"pool_return": result, "promotions": league.promotions}
         return own, report

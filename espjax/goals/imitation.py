@@ -21,6 +21,8 @@ _CLONING_HELP = "Updates that clone the demonstrations before training."
 
 
 class Imitation(Holder):
+    """Behaviour cloning, which every loop offers."""
+
     demonstrations: Demonstrations | None = file_setting(
         Demonstrations, "A .npz or CSV file of steps, to clone or to replay."
     )
@@ -40,7 +42,7 @@ class Imitation(Holder):
             )
 
     def cloned(self, agent: Agent, state: Any, key: jax.Array, like: Transition) -> Any:
-        """The state after Adam has raised the likelihood of the demonstrated actions."""
+        """The agent's state after maximising the likelihood of the demonstrated actions."""
         if self.demonstrations and like.carry is not None:
             raise InputError(
                 f"{type(agent).__name__} remembers its episode, and loop.demonstrations are "
@@ -52,7 +54,7 @@ class Imitation(Holder):
         like = like.replace(
             **{field: None for field in vars(like) if field not in (*CLONED, "mask")}
         )
-        # Statistics come first, or the first update would move the inputs from under the clone.
+        # Fit the normaliser first, or the first update would rescale the inputs of the clone.
         state = agent.observe(state, sample(key, 32 * _CLONING_BATCH, like).observation)
 
         def loss(params: PyTree, batch: Transition) -> jax.Array:
@@ -74,7 +76,7 @@ class Imitation(Holder):
 
 
 class ReplayedImitation(Imitation):
-    """Demonstrations as a part of replay that all runs share and no step overwrites."""
+    """For loops with a replay buffer, which add demonstrated steps to every batch."""
 
     cloning_updates: int = setting(0, _CLONING_HELP, static=True, low=0)
     demonstration_ratio: float = setting(
@@ -96,7 +98,7 @@ class ReplayedImitation(Imitation):
 
 
 def _policy(agent: Agent, state: Any, batch: Transition) -> Any:
-    """An agent without a policy of its own is read as the softmax of its Q-values."""
+    """The agent's policy, or for a value-based agent the softmax of its Q-values."""
     seen = (batch.observation,) if batch.mask is None else (batch.observation, batch.mask)
     if isinstance(agent, HasPolicy):
         return agent.policy(state, *seen)

@@ -1,13 +1,13 @@
 """A learned reward in place of the environment's, from a person's answers or from an oracle.
 
-After Christiano et al. (2017), an ensemble of networks r(s, a) is fitted to comparisons of two
-segments, by the Bradley-Terry model with one answer in ten taken as random. Unlike the paper's, the
-reward is not normalised: a segment stops with its episode, so answers also say whether ending is
-good. Rewards are replaced when a batch is used, so replay holds no outdated ones.
+As in Christiano et al. (2017), an ensemble of networks r(s, a) is fitted to comparisons of two
+segments. It uses the Bradley-Terry model, and assumes that one answer in ten is random. Unlike in
+the paper, the reward is not normalised: a segment stops where its episode ends, so the answers also
+say whether ending is good. Rewards are replaced as each batch is used, so none is out of date.
 
-The oracle's rounds are evenly spaced, and each seed has its own. A round draws segments from about
-the last 8,000 training steps, and asks about the tenth of its pairs on which the ensemble disagrees
-most. Before the first round the reward is 0.
+The oracle is asked in evenly spaced rounds, separately for each seed. A round draws pairs from the
+last 8,000 or so training steps, and asks about the tenth on which the ensemble disagrees most.
+Before the first round, the reward is 0.
 """
 
 import dataclasses
@@ -31,7 +31,7 @@ RECENT_STEPS = 8192  # the oracle's segments come from this many of the latest
 
 @dataclasses.dataclass(frozen=True)
 class Answers(DataFile):
-    """The fields of `Segments` [pairs, 2, length, ...], and `label` [pairs]."""
+    """A person's answers: the fields of `Segments` [pairs, 2, length, ...] and `label` [pairs]."""
 
     reader = "espjax.store.answers.read"
 
@@ -53,9 +53,9 @@ class Answers(DataFile):
 def draw_pairs(
     key: jax.Array, done: jax.Array, count: int, length: int, written: int | jax.Array
 ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
-    """Random pairs of segments in a ring [time, envs] to which `written` steps have been added.
+    """Draw pairs of segments from a ring buffer [time, envs] that has had `written` steps.
 
-    Gives their index into it, and where they are valid: [count, 2, length].
+    Returns their index into the buffer, and which of their steps are valid: [count, 2, length].
     """
     time_key, env_key = jax.random.split(key)
     oldest = jnp.maximum(written - len(done), 0)
@@ -74,15 +74,15 @@ class _Steps(NamedTuple):
 
 
 class Oracle(flax.struct.PyTreeNode):
-    """It watches training, so its segments cost no extra steps. Only its labels leave it."""
+    """Compares segments by their true rewards. They come from training, so they cost no steps."""
 
-    recent: _Steps  # a ring [time, envs]
+    recent: _Steps  # a ring buffer [time, envs]
     pairs: Segments  # [budget, 2, length, ...]
     labels: jax.Array  # [budget]
 
     @classmethod
     def empty(cls, like: Transition, period: int, budget: int, length: int) -> "Oracle":
-        """For steps of all environments shaped as `like`, which come `period` at a time."""
+        """`like` is an example step of all environments, and `watch` gets `period` at a time."""
         step = _Steps(like.observation, like.action, like.reward, like.terminated)
         envs = like.reward.shape[0]
         slots = -(-max(RECENT_STEPS // envs, 2 * length) // period) * period
@@ -116,14 +116,14 @@ class Oracle(flax.struct.PyTreeNode):
 
 
 class RewardLearner(flax.struct.PyTreeNode):
-    """What a run that learns from preferences carries."""
+    """The state of the learned reward during a run."""
 
     ensemble: RewardEnsemble
     labelled: jax.Array  # [], the pairs that it has been fitted to
     oracle: Oracle | None = None
 
     def relabel(self, batch: Transition) -> Transition:
-        """Done at the update, so that replay never holds an outdated reward."""
+        """The batch, with the learned reward in place of the environment's."""
         reward = self.ensemble.reward(batch.observation, batch.action)
         ahead = batch.ahead and tuple(a._replace(step=self.relabel(a.step)) for a in batch.ahead)
         return batch.replace(reward=jnp.where(self.labelled > 0, reward, 0), ahead=ahead)
@@ -134,7 +134,7 @@ class RewardLearner(flax.struct.PyTreeNode):
         """Ask the oracle about `count` more pairs, and go on fitting."""
         assert self.oracle is not None
         ask_key, fit_key = jax.random.split(key)
-        # A finished run whose steps are raised has further rounds, which replace its last.
+        # If a finished run is lengthened, each further round overwrites the newest pairs.
         first = jnp.minimum(self.labelled, len(self.oracle.labels) - count)
         oracle = self.oracle.ask(self.ensemble, ask_key, written, first, count)
         ensemble = self.ensemble.fit(fit_key, oracle.pairs, oracle.labels, updates, first + count)
@@ -142,6 +142,8 @@ class RewardLearner(flax.struct.PyTreeNode):
 
 
 class Preferences(Holder):
+    """The settings of learning from preferences."""
+
     answers: Answers | None = file_setting(
         Answers, "A folder that `espjax ask` made. The agent sees only a reward learned from it."
     )

@@ -23,14 +23,16 @@ class HasOpponent(Protocol):
 
 
 class League(NamedTuple):
+    """The opponents of a self-play run."""
+
     pool: PyTree  # each leaf [pool_size, ...]
     promotions: jax.Array  # []
 
 
 class SelfPlay(Holder):
-    """Training games are against a pool of the learner's earlier selves, at first untrained.
+    """Train against a pool of the learner's earlier policies, which starts with untrained ones.
 
-    `eval_return` is still against the environment's own opponent, which does not move.
+    `eval_return` is still measured against the environment's own opponent, which never changes.
     """
 
     pool_size: int = setting(4, "Earlier selves kept as opponents.", static=True, low=1)
@@ -47,8 +49,8 @@ class SelfPlay(Holder):
     def league(self, agent: Agent, state: Any) -> League:
         return League(stack([as_member(agent, state)] * self.pool_size), jnp.int32(0))
 
-    def after_trial(self, league: League, agent: Agent, state: Any, score: jax.Array) -> League:
-        """With the learner in place of the oldest member, if it scored well enough."""
+    def promote(self, league: League, agent: Agent, state: Any, score: jax.Array) -> League:
+        """Replace the oldest member by the learner, if it scored well enough against the pool."""
         promoted, oldest = score >= self.promote_at, league.promotions % self.pool_size
 
         def admit(members: jax.Array, learner: jax.Array) -> jax.Array:
@@ -64,6 +66,7 @@ def greedy(member: PyTree, key: jax.Array, observation: jax.Array) -> jax.Array:
 
 
 def as_member(agent: Agent, state: Any) -> PyTree:
+    """What a pool keeps of an agent."""
     if agent.initial_carry(state) is not None:
         raise InputError(
             f"{type(agent).__name__} has a recurrent carry, and a game keeps none for its second "

@@ -1,4 +1,4 @@
-"""Starting from trained weights in place of random ones."""
+"""Warm starts: training from stored weights in place of random ones."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,9 +17,10 @@ from espjax.types import PyTree, Spec
 
 @dataclasses.dataclass(frozen=True)
 class Policies(DataFile):
-    """Trained policies as a run folder remembers them: by name and digest, with nothing to check.
+    """Stored policies to start from.
 
-    `espjax.stored_policies` gives the kind that has the weights.
+    A value that was restored from a run folder has only their name and digest, so its checks pass.
+    `espjax.stored_policies` returns a subclass that has the weights and makes the checks.
     """
 
     reader: ClassVar[str] = "espjax.stored_policies"
@@ -58,7 +59,7 @@ class Start(Holder):
 
 
 def misfit(agent: Agent, trained: Env, env: Env) -> str:
-    """What keeps a policy for `trained` from acting in `env`, if anything does."""
+    """The change that keeps a policy for `trained` from acting in `env`, or an empty string."""
     indexed = isinstance(agent, Tabular) or not trained.spec.observation_shape
 
     def needs(spec: Spec) -> dict[str, Any]:
@@ -76,7 +77,7 @@ def misfit(agent: Agent, trained: Env, env: Env) -> str:
 
 
 def _numbering(env: Env) -> tuple[str, list]:
-    """The arithmetic of `state_index`, since functions that do the same need not be equal."""
+    """The traced program of `state_index`. Unlike the function itself, it can be compared."""
     assert env.spec.state_index
     like = jax.ShapeDtypeStruct(env.layout.shape, env.layout.dtype)
     traced = jax.make_jaxpr(env.spec.state_index)(like)

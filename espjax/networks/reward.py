@@ -17,7 +17,7 @@ from espjax.types import PyTree, Spec
 
 _OPTIMIZER = optax.flatten(optax.adamw(3e-3, weight_decay=0.01))
 _BATCH = 16  # pairs, for each member
-_LAPSE = 0.1  # the paper's
+_LAPSE = 0.1  # the share of answers that are taken to be random, as in the paper
 
 
 class Segments(NamedTuple):
@@ -34,20 +34,14 @@ class RewardEnsemble(flax.struct.PyTreeNode):
     params: PyTree  # [members, ...]
     optimizer_state: PyTree  # of all members
     key: jax.Array  # fixes the weight that each member gives to each pair
-    spec: Spec = flax.struct.field(pytree_node=False)  # the task
+    spec: Spec = flax.struct.field(pytree_node=False)
     network: Network = flax.struct.field(pytree_node=False)  # one member's layers
 
     @classmethod
     def create(
         cls, key: jax.Array, spec: Spec, hidden: tuple[int, ...] = (32, 32), members: int = 3
     ) -> "RewardEnsemble":
-        """An untrained ensemble.
-
-        Args:
-            spec: the task.
-            hidden: the sizes of each member's hidden layers.
-            members: how many networks.
-        """
+        """An untrained ensemble of `members` networks, each with these `hidden` layers."""
         network = Network(1, hidden, num_states=spec.num_states)
         inputs = (
             jnp.zeros((1, *spec.observation_shape)),
@@ -59,7 +53,7 @@ class RewardEnsemble(flax.struct.PyTreeNode):
         return cls(params, _OPTIMIZER.init(params), own_key, spec, network)
 
     def reward(self, observation: jax.Array, action: jax.Array) -> jax.Array:
-        """The members' mean: [...].
+        """The mean of the members' rewards: [...].
 
         Args:
             observation: [..., *observation_shape].
@@ -72,11 +66,7 @@ class RewardEnsemble(flax.struct.PyTreeNode):
         return jax.vmap(self._logits, (0, None))(self.params, pairs)
 
     def most_disputed(self, pairs: Segments, count: int) -> jax.Array:
-        """The indices of the pairs on which the members disagree most.
-
-        Args:
-            count: how many.
-        """
+        """The indices of the `count` pairs on which the members disagree most."""
         return jax.lax.top_k(preferences.preference_disagreement(self.logits(pairs)), count)[1]
 
     def fit(
@@ -87,15 +77,14 @@ class RewardEnsemble(flax.struct.PyTreeNode):
         updates: int,
         count: jax.Array | None = None,
     ) -> "RewardEnsemble":
-        """The ensemble after more training.
+        """The ensemble after `updates` more gradient steps.
 
         Args:
             labels: [pairs], the probability that the first of a pair is better.
-            updates: gradient steps.
-            count: if given, only this many pairs are labelled so far.
+            count: use only the first `count` pairs. By default, all.
         """
         members = len(jax.tree.leaves(self.params)[0])
-        # A Bayesian bootstrap: unlike resampling, it stays the same as pairs are added.
+        # A Bayesian bootstrap. Unlike with resampling, a pair keeps its weight as more are added.
         weights = jax.random.exponential(self.key, (members, len(labels)))
 
         def loss(params: PyTree, weights: jax.Array, chosen: jax.Array) -> jax.Array:

@@ -27,7 +27,6 @@ def episode_returns(rewards: jax.Array, discount: Scalar, done: jax.Array) -> ja
 
     Args:
         rewards: [time, ...], as is the result.
-        discount: γ.
     """
     to_go = discounted_sums(rewards, discount, done)
     return jnp.take_along_axis(to_go, episode_starts(done), axis=0)

@@ -1,16 +1,14 @@
 """Dynamic programming on a finite MDP: values, optimal policies and GVFs.
 
 Planners sweep until no value moves by more than float32 rounding, which leaves a relative error of
-about 10⁻⁷ / (1 - γ). A value below 10⁻³⁸ is 0, so at γ = 0.9 a reward is invisible from more than
-about 830 steps away. At γ = 1, an episode that never ends must cost something on each step, or the
-greedy policy may wander. Policy iteration can take ten times the sweeps of value iteration. Those
-that iterate have no reverse-mode gradient.
+about 10⁻⁷ / (1 - γ). A value below 10⁻³⁸ becomes 0, so at γ = 0.9 a reward is invisible from more
+than about 830 steps away. At γ = 1, an endless episode must cost something on each step, or the
+greedy policy may wander. Policy iteration can take ten times the sweeps of value iteration. The
+planners that iterate have no reverse-mode gradient.
 
 Args:
-    mdp: the model.
     policy: an action for each state [states], or probabilities [states, actions].
-    discount: γ.
-    max_sweeps: the most backups of all states.
+    max_sweeps: the limit on sweeps, each of which backs up every state once.
     features: [states, actions, features] or [states, actions, outcomes, features].
     discounts: one number, [features] or [states, actions, outcomes, features].
 """
@@ -50,11 +48,7 @@ class GVFSolution(NamedTuple):
 
 
 def action_values(mdp: FiniteMDP, values: jax.Array, discount: Scalar) -> jax.Array:
-    """One step of lookahead, E[r + γ V(s')]: [states, actions].
-
-    Args:
-        values: [states], V.
-    """
+    """One step of lookahead from V [states] to E[r + γ V(s')]: [states, actions]."""
     return _lookahead(mdp, discount)(values)
 
 
@@ -82,7 +76,7 @@ def policy_iteration(mdp: FiniteMDP, discount: Scalar, max_sweeps: int = MAX_SWE
         last, _ = carry
         chosen = functools.partial(_average, _probabilities(mdp, last.greedy))
         new = _solve(mdp, discount, chosen, last.values, max_sweeps - last.sweeps)
-        # Tied actions differ by rounding, and switching between them would never end.
+        # Tied actions differ by rounding, so without a margin the policy could switch for ever.
         best = new.q_values.max(1)
         gains = best - chosen(new.q_values) > 4 * _ROUNDING * jnp.abs(best)
         greedy = jnp.where(gains, new.greedy, last.greedy)
@@ -92,7 +86,7 @@ def policy_iteration(mdp: FiniteMDP, discount: Scalar, max_sweeps: int = MAX_SWE
         solution, stable = carry
         return ~stable & (solution.sweeps < max_sweeps)
 
-    # If any policy ends its episodes the uniform one does, so it has values even at discount 1.
+    # Start from the uniform policy. It ends its episodes if any does, which γ = 1 requires.
     uniform = jnp.full((mdp.num_states, mdp.num_actions), 1 / mdp.num_actions)
     first = policy_evaluation(mdp, uniform, discount, max_sweeps // 2)
     solution, stable = jax.lax.while_loop(unfinished, improve, (first, jnp.array(False)))
@@ -110,8 +104,8 @@ def gvf_operator(
     probabilities = _probabilities(mdp, policy)
 
     def backup(feature: jax.Array, discount: jax.Array, gvf: jax.Array) -> jax.Array:
-        paying = dataclasses.replace(mdp, rewards=feature)
-        return action_values(paying, _average(probabilities, gvf), discount)
+        as_reward = dataclasses.replace(mdp, rewards=feature)
+        return action_values(as_reward, _average(probabilities, gvf), discount)
 
     return jax.vmap(backup, -1, -1)(*_by_outcome(mdp, features, discounts), gvfs)
 
@@ -127,15 +121,15 @@ def gvf_fixed_point(
     """The GVFs that `gvf_operator` leaves unchanged: Q of `policy` with each feature as reward."""
 
     def solve(feature: jax.Array, discount: jax.Array) -> GVFSolution:
-        paying = dataclasses.replace(mdp, rewards=feature)
-        solution = policy_evaluation(paying, policy, discount, max_sweeps)
+        as_reward = dataclasses.replace(mdp, rewards=feature)
+        solution = policy_evaluation(as_reward, policy, discount, max_sweeps)
         return GVFSolution(solution.q_values, solution.converged)
 
     return jax.vmap(solve, -1, -1)(*_by_outcome(mdp, features, discounts))
 
 
 def _lookahead(mdp: FiniteMDP, discount: Scalar) -> Callable[[jax.Array], jax.Array]:
-    """`action_values` with everything that does not depend on the values done once."""
+    """`action_values` as a function of V alone, with the rest computed in advance."""
     rewards = jnp.sum(mdp.probabilities * mdp.rewards, -1)
     weights = jnp.where(mdp.terminated, 0.0, discount * mdp.probabilities)
     return lambda values: rewards + jnp.sum(weights * jnp.asarray(values)[mdp.successors], -1)
@@ -148,7 +142,7 @@ def _solve(
     start: jax.Array,
     max_sweeps: int | jax.Array,
 ) -> Solution:
-    """Repeat a backup until float32 can tell no more."""
+    """Repeat a backup until the values stop changing in float32."""
     lookahead = _lookahead(mdp, discount)
     contraction = jnp.max(jnp.abs(discount)).astype(jnp.float32)
     Carry = tuple[jax.Array, jax.Array, jax.Array]
@@ -156,10 +150,10 @@ def _solve(
     def sweep(carry: Carry) -> Carry:
         values, sweeps, _ = carry
         new = choose(lookahead(values))
-        # Each state is judged against its own value: far from any reward that is tiny, and
-        # an absolute tolerance would stop before the policy there was known.
+        # The tolerance is relative. Far from any reward the values are tiny, and an absolute one
+        # would stop before the policy there was known.
         moving = jnp.any(jnp.abs(new - values) > _ROUNDING * jnp.abs(new))
-        # Rounding can keep values circling; once γ^sweeps underflows, nothing else is left.
+        # Rounding can make values cycle. Once γ^sweeps underflows, any change is only that.
         return new, sweeps + 1, moving & (contraction**sweeps > _UNDERFLOW)
 
     values, sweeps, moving = jax.lax.while_loop(

@@ -27,13 +27,13 @@ def preference_loss(logits: jax.Array, labels: jax.Array, lapse: Scalar = 0.0) -
     Args:
         logits: [...], from `preference_logits`.
         labels: [...], the probability that the first segment is better.
-        lapse: the chance that the judge answers at random.
+        lapse: the probability that the judge answers at random.
     """
 
-    def log_chance(logits: jax.Array) -> jax.Array:
+    def log_probability(logits: jax.Array) -> jax.Array:
         return jnp.logaddexp(jnp.log1p(-lapse) + jax.nn.log_sigmoid(logits), jnp.log(lapse / 2))
 
-    return -labels * log_chance(logits) - (1 - labels) * log_chance(-logits)
+    return -labels * log_probability(logits) - (1 - labels) * log_probability(-logits)
 
 
 def preference_disagreement(logits: jax.Array) -> jax.Array:

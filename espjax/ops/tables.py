@@ -3,7 +3,6 @@
 Args:
     entries: [time, ...], the entry that each step visited.
     rewards: [time, ...].
-    discount: γ.
     weight: how much each step counts; it broadcasts to `entries`.
 """
 
@@ -23,7 +22,7 @@ def table_step(
     weight: jax.Array | None = None,
     averaging: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
-    """The table after entry += α w error, and the new visits.
+    """Apply entry += α w error for a batch. Returns the new table and the new visits.
 
     Where a batch holds an entry several times, it moves towards those samples' weighted mean by
     1 - Π(1 - α w), which is as far as one step after another would take it. Adding the steps up
@@ -36,7 +35,7 @@ def table_step(
         errors: [batch, ...], each target minus its entry.
         rate: α.
         weight: [batch], w.
-        averaging: with it a step is at least 1/N, so at α = 0 an entry is its sample mean.
+        averaging: make each step at least 1/visits, so that at α = 0 an entry is its sample mean.
     """
     weight = jnp.ones(len(entries)) if weight is None else weight
     visits = visits.at[entries].add(weight)
@@ -82,7 +81,6 @@ def td_estimate(
         next_entries: [time, ...], the entry that each step led to.
         terminated: [time, ...].
         start: [entries], the first guess, which entries without a visit keep.
-        sweeps: how many.
     """
 
     def sweep(_: jax.Array, values: jax.Array) -> jax.Array:

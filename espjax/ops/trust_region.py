@@ -1,7 +1,7 @@
 """The constrained step of TRPO, on parameters flattened to one vector.
 
 Args:
-    start: [parameters], of the old policy.
+    start: [parameters], those of the old policy.
     max_kl: the bound on the KL divergence from the old policy.
 """
 
@@ -25,14 +25,14 @@ def natural_step(
     damping: Scalar,
     iterations: int,
 ) -> jax.Array:
-    """F⁻¹ ∇gain [parameters], of the length at which the KL's quadratic model is `max_kl`.
+    """The natural gradient F⁻¹ ∇gain, scaled so that the KL's quadratic model equals `max_kl`.
 
     Args:
         gain: from parameters to the objective.
         kl: from parameters to the KL. It is zero at `start`, so its Hessian there is the Fisher
             matrix F.
         damping: added to the diagonal of F.
-        iterations: of conjugate gradients.
+        iterations: the limit for conjugate gradients, which solves for the step.
     """
     _, curvature = jax.linearize(jax.grad(kl), start)
 
@@ -51,7 +51,7 @@ def line_search(
     step: jax.Array,
     max_kl: Scalar,
 ) -> tuple[jax.Array, jax.Array]:
-    """Shrink a step until it gains within `max_kl`.
+    """Shrink a step until it improves the objective and keeps the KL within `max_kl`.
 
     Args:
         measure: from parameters to the gain over `start`, and the KL.

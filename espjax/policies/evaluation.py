@@ -1,4 +1,4 @@
-"""Playing trained runs again: in fresh episodes, and under other parameters."""
+"""Evaluating trained runs on fresh episodes, also in a changed environment."""
 
 import collections
 import dataclasses
@@ -25,10 +25,10 @@ from espjax.settings import Rule
 from espjax.training import programs
 
 _EPISODES = Rule(int, low=1, high=100_000)  # those of a run are played side by side
-_EPISODES_AT_ONCE = {"cpu": 512}  # over all runs; few, as a batch lasts as long as its longest
-_ON_AN_ACCELERATOR = 16_384
+# Episodes at a time, over all runs. A CPU takes few, as a batch waits for its longest one.
+_EPISODES_ON_CPU, _EPISODES_ON_ACCELERATOR = 512, 16_384
 _MOST_RUNS_AT_ONCE = 128
-_AFTER_TRAINING = np.uint32(2**31)  # no iteration has this number, so none had these episodes
+_AFTER_TRAINING = np.uint32(2**31)  # no iteration has this number, so these episodes are new
 
 
 def evaluate(
@@ -42,7 +42,7 @@ def evaluate(
     """Score each run's greedy policy on episodes that its training never saw.
 
     The episodes follow from the run's seed, so a repeated call gives the same numbers, and runs
-    with one seed meet the same chances. Rewards are those from before any shaping.
+    with the same seed get the same random numbers. Returns do not include any shaping.
 
     Args:
         runs: What `train`, `sweep` or `load` gave, one or a list of their runs, or a folder's path.
@@ -60,11 +60,11 @@ def evaluate(
         that has `diverged`. An `unfinished` run is scored as it was stored at `step`, or has NaN if
         it has stored nothing.
     """
-    episodes, changes = _EPISODES.read("episodes", episodes), _checked(changes)
+    episodes, changes = _EPISODES.read("episodes", episodes), _checked_changes(changes)
     eval_steps = Rule(int, low=1, optional=True).read("eval_steps", eval_steps)
     table, each = _listed(api.load(runs) if isinstance(runs, str | os.PathLike) else runs)
-    room = _EPISODES_AT_ONCE.get(jax.default_backend(), _ON_AN_ACCELERATOR) // episodes
-    width = max(1, min(room, len(table), _MOST_RUNS_AT_ONCE))
+    room = _EPISODES_ON_CPU if jax.default_backend() == "cpu" else _EPISODES_ON_ACCELERATOR
+    width = max(1, min(room // episodes, len(table), _MOST_RUNS_AT_ONCE))
     found: dict[int, dict[str, Any]] = {}
     for batch in _batches(each, changes, eval_steps, width):
         found |= zip(batch, _scores([*batch.values()], width, episodes), strict=False)
@@ -79,7 +79,7 @@ def evaluate(
     return table.assign(step=steps).join(scores).assign(**flags)
 
 
-def _checked(changes: Any) -> Mapping[str, Any]:
+def _checked_changes(changes: Any) -> Mapping[str, Any]:
     if not isinstance(changes, Mapping | None):
         raise InputError(f'changes={changes!r} is not a dictionary, such as {{"env.length": 1.0}}.')
     for path in changes or ():
@@ -120,13 +120,13 @@ def _stored(runs: Runs, unfinished: Sequence[bool]) -> Iterator[tuple[int, Run]]
 def _batches(
     runs: Iterator[tuple[int, Run]], changes: Mapping[str, Any], eval_steps: int | None, width: int
 ) -> Iterator[dict[int, Run]]:
-    """Up to `width` changed runs at a time, by their rows, which one program can play."""
+    """The runs in the changed environment, by row, in batches that one program can play."""
     waiting: dict[tuple, dict[int, Run]] = collections.defaultdict(dict)
     trained = None
     for row, run in runs:
-        if run.experiment is not trained:  # the seeds of a setting are neighbours, and share it
+        if run.experiment is not trained:  # the seeds of a setting come together and share it
             trained = run.experiment
-            loop = Loop(eval_steps=eval_steps or trained.loop.eval_steps)  # all that matters of it
+            loop = Loop(eval_steps=eval_steps or trained.loop.eval_steps)
             changed = trained.replace(env=_changed(trained, changes), loop=loop)
             kind = programs.signature(changed), jax.tree.structure(run.state)
         waiting[kind][row] = dataclasses.replace(run, experiment=changed)
@@ -136,7 +136,7 @@ def _batches(
 
 
 def _changed(experiment: Experiment, changes: Mapping[str, Any]) -> Env:
-    """Only the environment is checked again, since nothing trains."""
+    """The changed environment. Nothing trains, so the agent and loop need no new check."""
     env, known = experiment.env, [path for path in experiment.settings if path.startswith("env.")]
     for path in (path for path in changes if path not in known):
         if not hasattr(env.params, path.removeprefix("env.")):  # a derived one has its own error

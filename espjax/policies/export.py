@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from espjax.runs import Run
 from espjax.types import PyTree
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_MLIR_MAGIC = b"ML\xefR"
 
 
 def export(run: Run) -> bytes:
@@ -25,13 +27,13 @@ def export(run: Run) -> bytes:
 
     The observations are the environment's own, with a leading axis: [batch, ...]. Dictionaries,
     tuples and lists keep their form. Any other container becomes a dictionary of its arrays by
-    their dotted paths, since its class is not at hand. Normalising is included, and so are
-    masks that follow from the observation. Where the mask comes from the environment's state, it
-    is a second argument: `call(observations, masks)`, [batch, actions] and true where legal.
+    their dotted paths, because the loader does not have its class. The policy includes the
+    normaliser, and any mask that follows from the observation. A mask that comes from the state is
+    a second argument, `call(observations, masks)`, which is [batch, actions] and true where legal.
 
-    An agent with memory is called as `actions, memory = call(observations, memory, first)`, with
-    any masks second. Where `first` [batch] is true an episode begins, and `memory`
-    [batch, size] is ignored.
+    A recurrent agent is called as `actions, memory = call(observations, memory, first)`, with any
+    masks second. Where `first` [batch] is true an episode begins, and `memory` [batch, size] is
+    ignored.
 
     Args:
         run: One trained run, such as `runs[0]`.
@@ -74,9 +76,32 @@ def export(run: Run) -> bytes:
     return bytes(exported.serialize())
 
 
+def signature(data: bytes) -> str:
+    """What an exported policy takes and gives, such as `takes float32[batch,4] and gives ...`."""
+
+    def shown(tree: PyTree) -> str:
+        return str(jax.tree.map(lambda array: array.str_short(), tree)).replace("'", "")
+
+    exported = jax.export.deserialize(bytearray(data))
+    inputs, _ = jax.tree.unflatten(exported.in_tree, exported.in_avals)
+    results = jax.tree.unflatten(exported.out_tree, exported.out_avals)
+    return f"takes {', '.join(map(shown, inputs))} and gives {shown(results)}"
+
+
+def is_export(path: Path) -> bool:
+    """Whether this is an exported policy or an empty file, and so safe to overwrite."""
+    try:
+        if not path.is_file():
+            return False
+        data = path.read_bytes()
+    except OSError:
+        return False
+    return not data or (b"espjax_policy" in data and _MLIR_MAGIC in data)
+
+
 @contextlib.contextmanager
 def _without_source_paths() -> Iterator[None]:
-    """JAX would write the paths of this machine's files into a program that is meant to travel."""
+    """Keep JAX from writing the paths of this machine's source files into the export."""
     before = getattr(jax.config, name := "jax_traceback_in_locations_limit")
     jax.config.update(name, 0)
     try:
@@ -86,7 +111,7 @@ def _without_source_paths() -> Iterator[None]:
 
 
 def _plain(tree: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
-    """The tree in containers that need no import, and the way back."""
+    """The tree in built-in containers, and a function that converts such a tree back."""
     named, structure = jax.tree.flatten_with_path(tree)
     if _is_plain(structure):
         return tree, lambda same: same

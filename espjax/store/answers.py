@@ -1,4 +1,4 @@
-"""A folder of questions: for each round, pairs-N.npz and a person's answers-N.csv."""
+"""The folder that `espjax ask` writes: pairs-N.npz and a person's answers-N.csv for each round."""
 
 import itertools
 import os
@@ -20,7 +20,7 @@ _PICTURE = re.compile(r"pair-(\d{1,9})\.png\W*")
 
 
 class Questions(NamedTuple):
-    """What a folder holds. Pairs are numbered from 1, across its rounds."""
+    """The contents of such a folder. Pairs are numbered from 1, across all of its rounds."""
 
     folder: Path
     rounds: int = 0
@@ -29,7 +29,7 @@ class Questions(NamedTuple):
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> "Questions":
-        """A folder that does not exist has no rounds."""
+        """Read every round. A folder that does not exist has none."""
         folder, rounds = Path(folder).expanduser(), []
         labels: list[float] = []
         for number in itertools.count(1):
@@ -59,7 +59,7 @@ class Questions(NamedTuple):
         return Answers.named(self.folder.resolve().name, kept)
 
     def add(self, pairs: Segments, pictures: Iterator[bytes]) -> Path:
-        """Write a new round, and give its file of answers. No earlier file changes."""
+        """Write a new round, and return the path of its answer sheet. No earlier file changes."""
         if self.pairs is not None and _shapes(pairs) != _shapes(self.pairs):
             raise InputError(
                 f"{self.folder} holds segments of {self.pairs.valid.shape[-1]} steps, with "
@@ -119,8 +119,8 @@ def _read_pairs(path: Path) -> Segments:
     return Segments(**{field: arrays[field] for field in Segments._fields})  # type: ignore[arg-type]
 
 
-def _whole(cell: str) -> int:
-    """The number of a pair, or 0, which none has."""
+def _pair_number(cell: str) -> int:
+    """The number in a cell. For other text it is 0, which is no pair's number."""
     try:
         return Rule(int).read("pair", cell)
     except InputError:
@@ -135,7 +135,7 @@ def _read_labels(path: Path, asked: range) -> Iterator[tuple[int, float]]:
     for line, cells, _ in rows:
         place = f"{path}, line {line}"
         pair, answer = cells[header.index("pair")], cells[header.index("answer")]
-        if (number := _whole(pair)) not in asked:
+        if (number := _pair_number(pair)) not in asked:
             raise InputError(
                 f"{place}: pair {pair!r:.40} is not in this round, which has pairs "
                 f"{asked[0]} to {asked[-1]}."
@@ -148,7 +148,8 @@ def _read_labels(path: Path, asked: range) -> Iterator[tuple[int, float]]:
             if (picture := _PICTURE.match(cell)) and int(picture[1]) != number:
                 raise InputError(f"{place}: pair {number} stands beside {cell}; match them again.")
             word = cell[picture.end() if picture else 0 :].lower()
-            # A column of the user's own may hold a second opinion.
+            # An answer in another column has probably slipped. Beside a real answer and under a
+            # heading, it is allowed as a second opinion.
             if word and word in _LABELS and title != "answer" and not (answer and title):
                 raise InputError(
                     f"{place}: {cell!r} is under {title or 'no heading'}; move it to the column "

@@ -13,7 +13,8 @@ from espjax.errors import InputError
 from espjax.goals.demonstrations import FIELDS, FLAGS, Demonstrations
 from espjax.store import files, sheets
 
-# D4RL's and Minari's names among them. `done` is not: it may or may not include time limits.
+# The names that a file may use, including D4RL's and Minari's. `done` is left out, because it may
+# or may not include time limits.
 _FIELD_OF = {
     **{name: field for field in FIELDS for name in (field, f"{field}s", field.removesuffix("s"))},
     "obs": "observation",
@@ -22,7 +23,8 @@ _FIELD_OF = {
     **dict.fromkeys(["timeout", "timeouts", "truncations"], "truncated"),
 }
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}([,.])\d{3}(?!\S)")  # thousands, or three decimals
+# A number such as 1,107, whose mark may separate either thousands or decimals.
+_AMBIGUOUS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}([,.])\d{3}(?!\S)")
 
 
 def read(path: str | os.PathLike[str]) -> Demonstrations:
@@ -30,9 +32,9 @@ def read(path: str | os.PathLike[str]) -> Demonstrations:
 
     A `.npz` file has an array `[steps, ...]` for each field, and nothing in it is unpickled. Any
     other file is a UTF-8 table with a row for each step, and columns such as `observation_0`,
-    `observation_1` and `action`. Commas, semicolons or tabs part its cells. It may have title
-    lines, empty rows, `# ` comments and decimal commas. `1,107` counts as a decimal where the
-    file's other numbers, or failing those its semicolons, show that it has decimal commas.
+    `observation_1` and `action`. Commas, semicolons or tabs separate cells. It may have title
+    lines, empty rows, `# ` comments and decimal commas. `1,107` is read as 1.107 only if the
+    file's other numbers or its semicolons show that it uses decimal commas.
 
     | Field | Also read as | Needed for |
     |---|---|---|
@@ -44,9 +46,6 @@ def read(path: str | os.PathLike[str]) -> Demonstrations:
     | `action_mask`, `next_action_mask` | | Replay where masks come from the state |
 
     Other arrays and columns are left out. So is `done`, as it may include time limits.
-
-    Args:
-        path: The file.
 
     Returns:
         A value for the setting `loop.demonstrations`.
@@ -65,9 +64,7 @@ def read(path: str | os.PathLike[str]) -> Demonstrations:
 def write(path: str | os.PathLike[str], demonstrations: Demonstrations) -> None:
     """Write demonstrated steps, so that `read` gives them back exactly.
 
-    Args:
-        path: A `.npz` file, or under any other name a CSV file.
-        demonstrations: The steps.
+    A path that ends in `.npz` gets NumPy's format, and any other gets CSV.
     """
     path, arrays = Path(path).expanduser(), demonstrations.needed()
     if path.suffix.lower() == ".npz":
@@ -111,7 +108,7 @@ def _columns(path: Path, header: list[str]) -> dict[str, list[int]]:
 
 
 def _read_npz(path: Path) -> tuple[Demonstrations, list[str]]:
-    """The steps, and the names of what is left out."""
+    """The steps, and the names of the arrays that are not used."""
     arrays = sheets.read_arrays(path)
     names = _by_field(path, (name for name in arrays if name.lower() in _FIELD_OF))
     shown = Demonstrations.of({field: arrays[name] for field, name in names.items()}, path.name)
@@ -141,7 +138,7 @@ def _read_csv(path: Path) -> tuple[Demonstrations, list[str]]:
 
 
 def _aligned(path: Path, sheet: sheets.Sheet, used: Sequence[int]) -> Iterator[sheets.Row]:
-    """The rows. Columns that are left out must not hide that a row's numbers have shifted."""
+    """The rows, refusing any whose numbers may have shifted into a column that is not read."""
     after = range(max(used, default=0) + 1, len(sheet.header))
     first_of_width: dict[int, int] = {}
     ends_in_numbers = False
@@ -168,8 +165,8 @@ def _check_decimals(path: Path, lines: Sequence[int], rows: Sequence[str], delim
     text = "\n".join(rows)
     if "," not in text:
         return
-    marks = {",", "."} & set(_GROUPED.sub("", text)) or {"," if delimiter == ";" else "."}
-    for found in (found for found in _GROUPED.finditer(text) if marks != {found[1]}):
+    marks = {",", "."} & set(_AMBIGUOUS.sub("", text)) or {"," if delimiter == ";" else "."}
+    for found in (found for found in _AMBIGUOUS.finditer(text) if marks != {found[1]}):
         line, number = lines[text.count("\n", 0, found.start())], found[0]
         whole, decimal = number.replace(found[1], ""), number.replace(",", ".")
         raise InputError(

@@ -1,4 +1,8 @@
-"""Tables and arrays as people save them."""
+"""Reading CSV files that people have edited or saved from a spreadsheet, and .npz files.
+
+`pandas.read_csv` does not do for these. It takes a title for the header, lets a stray quote swallow
+rows without an error, and cannot name the line of a bad cell.
+"""
 
 import csv
 import functools
@@ -18,12 +22,12 @@ from espjax.store import files
 from espjax.store.text import read_text
 
 _MOST_TITLE_LINES = 20
-_COMMENT = re.compile(r' *"?#( |[,;\s]*$)')  # but "#DIV/0!" is a cell
+_COMMENT = re.compile(r' *"?#( |[,;\s]*$)')  # "#DIV/0!" is a cell, not a comment
 _NUMBER = re.compile(r"\s*[-+\N{MINUS SIGN}]?[.,]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
 
 
 class Row(NamedTuple):
-    line: int  # on which it begins
+    line: int  # the line of the file on which it begins
     cells: list[str]  # one for each column
     written: int  # how many cells the line itself has
 
@@ -34,26 +38,26 @@ class Sheet(NamedTuple):
     rows: Iterator[Row]
 
 
-def read_sheet(path: Path, landmarks: Collection[str]) -> Sheet:
-    """The table whose header is the first line to name one of `landmarks`.
+def read_sheet(path: Path, required: Collection[str]) -> Sheet:
+    """Read the table whose header is the first line that names one of the `required` columns.
 
-    Commas, semicolons or tabs part the cells. Titles, empty rows and `# ` comments are skipped.
-    Whatever else would lose a row is refused.
+    Commas, semicolons or tabs separate cells. Titles, empty rows and `# ` comments are skipped.
+    Anything else that would lose a row is refused.
     """
     lines = io.StringIO(read_text(path)).readlines()
     for number, line in enumerate(lines[:_MOST_TITLE_LINES], 1):
         for delimiter in ",;\t":
-            header = [_plain(name) for name in line.split(delimiter)]
-            if len(header) > 1 and any(name in landmarks for name in header):
+            header = [_column_name(name) for name in line.split(delimiter)]
+            if len(header) > 1 and any(name in required for name in header):
                 _check_titles(path, lines[: number - 1], delimiter)
                 lines[number:] = ["\n" if _COMMENT.match(x) else x for x in lines[number:]]
                 records = _records(path, lines, delimiter, number)
-                header = [_plain(name) for name in next(records)[1]]
+                header = [_column_name(name) for name in next(records)[1]]
                 for name in (name for name in header if name and header.count(name) > 1):
                     raise InputError(f"{path}, line {number}: two columns are named {name}.")
                 return Sheet(header, delimiter, _rows(path, len(header), records))
     raise InputError(
-        f"{path} has no header with a column named {next(iter(landmarks))}; name the columns in "
+        f"{path} has no header with a column named {next(iter(required))}; name the columns in "
         "line 1, with commas between them."
     )
 
@@ -64,7 +68,7 @@ def is_number(cell: str) -> bool:
 
 @functools.lru_cache(maxsize=64)  # a sweep reads a file for each of its experiments
 def announce(what: str, label: str) -> None:
-    """Say what was read, once for the contents that `label` stands for."""
+    """Say what was read. `label` identifies the contents, so that the cache drops repeats."""
     print(f"Read {what}.", file=sys.stderr)
 
 
@@ -88,7 +92,7 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     files.write(path, file.getvalue())
 
 
-def _plain(name: str) -> str:
+def _column_name(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name.lower()).strip("_")
 
 
@@ -103,8 +107,8 @@ def _records(
     path: Path, lines: list[str], delimiter: str, first: int
 ) -> Iterator[tuple[int, list[str]]]:
     """The line and the cells of each record from line `first` on."""
-    # A quote that is never closed takes in the added line. One that a later quote closes takes in
-    # the rows between them, which no `strict` reader would mind.
+    # A stray quote swallows rows, even in csv's strict mode. If it is never closed, it reaches the
+    # line that is added here. If a later quote closes it, its cell has lines that look like rows.
     reader = csv.reader([*lines[first - 1 :], "\n"], delimiter=delimiter, skipinitialspace=True)
     start = first
     try:

@@ -1,22 +1,35 @@
-"""Sweeps, as a user calls them."""
+"""A sweep, from a Python call or from a TOML file. docs/sweeps.md gives the file's format."""
 
+import dataclasses
 import functools
+import itertools
+import re
+import tomllib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from espjax import api, settings
+from espjax import api, presets, settings
 from espjax.errors import InputError, unknown
 from espjax.experiment import Experiment
 from espjax.runs import Runs
-from espjax.sweeps.space import Point, Space
+from espjax.store.folder import Folder, Shard
+from espjax.store.text import expand, read_text
+from espjax.sweeps.space import Point, Space, check_regular, paths
+from espjax.training.limits import checked_schedule
+from espjax.training.machine import Machine
 from espjax.training.request import Request, check_size, seed_list
+
+_TABLES = ("set", "grid", "sample")
+_KEYS = ("algorithm", "env", "variant", "seeds", "steps", *_TABLES)
+_DEEPEST = 24  # levels of nested tables and lists
 
 
 class Subject(NamedTuple):
-    """An algorithm on an environment, before the sweep's settings are applied."""
+    """What is swept: an algorithm on an environment, before any setting is changed."""
 
-    example: Experiment  # it tells which settings there are, and may be unchecked
-    build: Callable[[Point], Experiment]
+    example: Experiment  # shows which settings exist. Its values need not be valid together
+    build: Callable[[Point], Experiment]  # makes the checked experiment with some changes
 
 
 def sweep(
@@ -33,7 +46,7 @@ def sweep(
     """Train every combination of the grid's values, the sample's draws and the seeds.
 
     Args:
-        experiment: One, or a list. Of several, each takes the swept settings that it has.
+        experiment: One experiment, or a list. Each takes those swept settings that it has.
         grid: The values of each swept setting, like `{"agent.discount": [0.9, 0.99]}`.
         seeds: A count, which starts from 0, or the seeds themselves.
         steps: Environment steps for each run, in place of `loop.steps`.
@@ -57,14 +70,14 @@ def sweep(
 def make_request(
     subjects: Sequence[Subject], fixed: Point, space: Space, seeds: Sequence[int]
 ) -> Request:
-    """Apply each setting to the subjects that have it. One that none of them has is refused."""
+    """Every run of a sweep. Each fixed or swept setting applies to the subjects that have it."""
     known = check_known([subject.example for subject in subjects], fixed, space.paths)
     spaces = [space.only(own) for own in known]
     check_size(sum(own.size for own in spaces), len(seeds))
     experiments, changes = [], []
     for index, (example, build) in enumerate(subjects):
-        points = spaces[index].points(functools.partial(is_whole, example))
-        # With the first point, as the fixed settings alone need not suit each other.
+        points = spaces[index].points(functools.partial(is_integer, example))
+        # The fixed settings may be valid only together with the swept ones.
         first = {path: value for path, value in fixed.items() if path in known[index]} | points[0]
         try:
             experiments.append(build(first))
@@ -77,38 +90,132 @@ def make_request(
 def check_known(
     examples: Sequence[Experiment], fixed: Point, swept: Collection[str]
 ) -> list[set[str]]:
-    """The settings that each example takes. A path that none takes is refused."""
-    known = _known_settings(examples)
+    """The settings that each example has. A path that none of them has is refused."""
+    if not examples:
+        raise InputError("There is nothing to sweep; give at least one experiment.")
+    names = [f"{each.name} on {each.env.name}" for each in examples]
+    for name in (name for index, name in enumerate(names) if name in names[:index]):
+        raise InputError(f"{name} is listed twice; keep one, and sweep what differs.")
+    known = [set(example.settings) for example in examples]
+    # A baseline that ignores features trains once, and not again for each set of features.
+    if any(example.agent.uses_features for example in examples):
+        for example, own in zip(examples, known, strict=True):
+            if not example.agent.uses_features:
+                own.discard("env.features")
     for path in [*fixed, *swept]:
+        if path in ("algorithm", "env", "variant", "seeds", "steps", "trials"):
+            raise InputError(f"{path} is not a setting; in a file it goes above the first [table].")
         if not any(path in own for own in known):
-            raise _unknown_setting(path, set().union(*known))
+            raise unknown("setting", path, set().union(*known))
         if path in fixed and path in swept:
             raise InputError(f"{path} is both set and swept; keep one of the two.")
     return known
 
 
-def _known_settings(experiments: Sequence[Experiment]) -> list[set[str]]:
-    if not experiments:
-        raise InputError("There is nothing to sweep; give at least one experiment.")
-    names = [f"{each.name} on {each.env.name}" for each in experiments]
-    for name in (name for index, name in enumerate(names) if name in names[:index]):
-        raise InputError(f"{name} is listed twice; keep one, and sweep what differs.")
-    # Beside an agent that learns from features, one that ignores them trains only once.
-    mixed = any(each.agent.uses_features for each in experiments)
-    return [
-        set(each.settings) - ({"env.features"} if mixed and not each.agent.uses_features else set())
-        for each in experiments
-    ]
-
-
-def _unknown_setting(path: str, known: set[str]) -> InputError:
-    if path in ("algorithm", "env", "variant", "seeds", "steps", "trials"):
-        return InputError(f"{path} is not a setting; in a file it goes above the first [table].")
-    return unknown("setting", path, known)
-
-
-def is_whole(experiment: Experiment, path: str) -> bool:
+def is_integer(experiment: Experiment, path: str) -> bool:
     part, _, name = path.partition(".")
     holder = experiment.env.params if part == "env" else getattr(experiment, part)
     rule = settings.rule_of(holder, name)
     return rule is not None and rule.kind in (int, tuple)
+
+
+@dataclasses.dataclass(frozen=True)
+class SweepFile:
+    """The contents of a sweep file and of the files that it names, so it can be sent to a task."""
+
+    algorithms: list[str]
+    envs: list[str]
+    variant: str | None
+    seeds: list[int]
+    fixed: Point
+    space: Space
+
+    @classmethod
+    def read(cls, path: Path) -> "SweepFile":
+        table = read_table(path)
+        if "tune" in table:
+            raise InputError(f"{path} has a [tune] table; run it with `espjax tune`.")
+        return cls.from_table(table, path)
+
+    @classmethod
+    def from_table(cls, table: dict[str, Any], path: Path, also: Sequence[str] = ()) -> "SweepFile":
+        """Check a parsed file. `also` lists further keys to allow, which the caller reads."""
+        for key in (key for key in table if key not in (*_KEYS, *also)):
+            if key.partition(".")[0] in ("agent", "loop"):
+                raise InputError(f"{path} has {key} settings at its top; put them under [set].")
+            raise unknown(f"key in {path}:", key, (*_KEYS, *also))
+        own = {name: expand(table.get(name), path.parent) for name in _TABLES}
+        fixed = {} if own["set"] is None else paths("set", own["set"])
+        if "steps" in table and fixed.setdefault("loop.steps", table["steps"]) != table["steps"]:
+            raise InputError(f"{path} gives both steps and loop.steps; keep one.")
+        for name, value in fixed.items():
+            check_regular(name, value)
+        if not isinstance(variant := table.get("variant"), str | None):
+            raise InputError(f'variant = {variant!r} is not one name, such as "paper".')
+        return cls(
+            _names(table, "algorithm", "dqn"),
+            _names(table, "env", "CartPole-v1"),
+            variant,
+            seed_list(table.get("seeds", 1)),
+            fixed,
+            Space.read(own["grid"], own["sample"]),
+        )
+
+    def request(self) -> Request:
+        return make_request(self.subjects(), self.fixed, self.space, self.seeds)
+
+    def check(self, out: Path, machine: Machine) -> None:
+        """Raise what training into `out` on this machine would raise, and write nothing."""
+        checked_schedule(self.request(), Folder(out), machine, Shard())
+
+    def run(self, out: Path, **options: Any) -> Runs:
+        return api.run_request(self.request(), out, **options)
+
+    def subjects(self) -> list[Subject]:
+        """Each algorithm on each environment, starting from that pair's own preset."""
+
+        def build(algorithm: str, env: str, changes: Point) -> Experiment:
+            return presets.preset(algorithm, env, variant=self.variant, changes=changes)
+
+        return [
+            Subject(presets.blank(*pair), functools.partial(build, *pair))
+            for pair in itertools.product(self.algorithms, self.envs)
+        ]
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    """Parse a TOML file. The message of a syntax error quotes its line."""
+    text = read_text(path)
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1].strip() if place else ""
+        message = f"{path} is not valid TOML: {error}."
+        if re.search(r"\d,\d", line):
+            message += " A number has no commas, as in 100_000 or 0.99."
+        raise InputError(f"{message}\n  {line!r:.200}" if line else message) from error
+    _check_depth(path, table)
+    return table
+
+
+def _check_depth(path: Path, value: Any, keys: tuple[str, ...] = ()) -> None:
+    if len(keys) > _DEEPEST:
+        raise InputError(
+            f"{path}: {'.'.join(keys[:4]):.60}... is nested more than {_DEEPEST} deep; a setting "
+            "has a path such as agent.discount."
+        )
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_depth(path, item, (*keys, str(key)))
+
+
+def _names(table: dict[str, Any], key: str, example: str) -> list[str]:
+    given = table.get(key)
+    names: list[Any] = given if isinstance(given, list) else [given]
+    if not (names and all(isinstance(name, str) for name in names)):
+        problem = f"{key} is missing" if given is None else f"{key} = {given!r} is not a name"
+        raise InputError(
+            f'{problem}; write {key} = "{example}", or a list of names, above the first [table].'
+        )
+    return names

@@ -15,12 +15,12 @@ from espjax.store.folder import Shard
 
 @contextlib.contextmanager
 def joined(coordinator: str, shard: Shard) -> Iterator[None]:
-    """Be process I of N. Enter before gymnax is imported.
+    """Join the other shards within this block, which must begin before gymnax is imported.
 
-    Nothing is detected: JAX's search for a cluster may query a cloud's metadata service.
-    Shard 0 listens on the coordinator's address alone, unless `JAX_COORDINATOR_BIND_ADDRESS` gives
-    another. Each process waits for the others, however long they take. Hosts that share no file
-    system each store their own runs.
+    JAX's detection of a cluster is off, because it may query a cloud's metadata service. Shard 0
+    listens only on the coordinator's address, unless `JAX_COORDINATOR_BIND_ADDRESS` gives another.
+    Each process waits for the others, however long they take. Hosts without a shared file system
+    each store their own runs.
     """
     found = re.fullmatch(r"[\w.:\[\]-]+:(\d{1,5})", coordinator)
     if not (found and 0 < int(found[1]) < 2**16):
@@ -37,7 +37,7 @@ def joined(coordinator: str, shard: Shard) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        atexit.register(_leave)  # it runs before JAX's own, which would wait five minutes
+        atexit.register(_leave)  # JAX's own exit handler would wait five minutes for the others
         raise
     jax.distributed.shutdown()
 

@@ -21,10 +21,10 @@ from espjax.store import files
 from espjax.training.machine import Machine
 from espjax.training.signals import Stopped, deferred_stop
 
-# Before the time limit: a chunk, the checkpoints and the requeue have to fit in it.
+# The warning before the time limit must leave time for a chunk, the checkpoints and the requeue.
 _WARNING_SECONDS, _WARNING_SECONDS_PER_GPU = 120, 180
-_GPU_TASK_GB = 32  # of the host's memory: twice the largest checkpoint of a wave
-_LARGEST_CARD = 288 * 2**30  # which GPU a task will get is not known
+_GPU_TASK_GB = 32  # of host memory, which is twice the largest checkpoint of a wave
+_LARGEST_CARD = 288 * 2**30  # bytes. Before it is queued, a task's GPU is not known
 _ONE_TASK = {"nodes": "1", "ntasks": "1", "ntasks_per_node": "1"}
 
 
@@ -34,16 +34,16 @@ class Resources:
 
     minutes: int = 60
     cpus: int = 4
-    gpus: int | None = None  # None: none from Slurm, and a share of this machine's when local
+    gpus: int | None = None  # with None, a Slurm task gets none and local tasks share all
     memory_gb: int | None = None  # 0 leaves it to Slurm
     partition: str | None = None
     requeues: int = 20  # after reaching the time limit
-    sbatch: Mapping[str, str | bool] = dataclasses.field(default_factory=dict)  # these outrank
+    sbatch: Mapping[str, str | bool] = dataclasses.field(default_factory=dict)  # these override
 
 
 @dataclasses.dataclass(frozen=True)
 class _Node(Machine):
-    """This machine's CPU, with the memory of a task."""
+    """A stand-in for a compute node: this machine's CPU, with the memory that a task asks for."""
 
     host_memory: int = 0
     memory: int | None = None
@@ -51,7 +51,7 @@ class _Node(Machine):
 
 
 def task_machine(resources: Resources, local: bool) -> Machine:
-    """What a task's runs must fit in. Where Slurm chooses the memory, it is this machine's."""
+    """The machine that a task's runs must fit. If it asks for no memory, we assume this one's."""
     here = Machine.local()
     if local:
         return here
@@ -69,9 +69,9 @@ def task_machine(resources: Resources, local: bool) -> Machine:
 
 @dataclasses.dataclass(frozen=True)
 class _Task:
-    """A shard's work. Doing it again resumes it, so that is all a requeue needs."""
+    """The work of one shard. Calling it again resumes it, so a requeue needs no other state."""
 
-    pickled: bytes  # the function. Loading it may start JAX, which reads the environment once
+    pickled: bytes  # loaded only after the environment is set, as loading may start JAX
     local: bool
 
     def __call__(self, shard: str, environment: Mapping[str, str]) -> None:
@@ -80,7 +80,7 @@ class _Task:
             pickle.loads(self.pickled)(shard)
         except EspjaxError as error:
             sys.exit(f"Error: {error}")
-        except Stopped:  # saved, after a SIGTERM that submitit lets pass
+        except Stopped:  # training has saved after a SIGTERM, which submitit ignores
             # Before 24.05, Slurm requeues a pre-empted job only if it lives until it is killed.
             while not self.local:
                 signal.pause()
@@ -95,24 +95,14 @@ class _Task:
 def submit(
     train: Callable[[str], object], shards: int, logs: Path, resources: Resources, local: bool
 ) -> list[Any]:
-    """Have `train("I/N")` called for each shard, and give submitit's jobs.
+    """Submit a task for each shard, which calls `train("I/N")`. Returns submitit's jobs.
 
-    The function is pickled with its arguments, so no setting ever enters a shell script, and
-    later edits to a sweep file do not reach the queued tasks. Slurm warns a task before its time
-    limit, by at most a quarter of that; the `sbatch` option `signal=USR2@SECONDS` sets another
-    warning. With no requeues, Slurm does not requeue a pre-empted task either. A task's memory
-    bounds its waves.
+    `train` must resume when it is called again. It is pickled with its arguments, so no setting
+    enters a shell script, and later edits to a sweep file do not reach the queued tasks.
 
-    Args:
-        train: trains one shard, and resumes it when called again.
-        shards: the number of tasks, N.
-        logs: the folder for submitit's scripts and logs.
-        resources: what each task asks for.
-        local: start the jobs as processes on this machine, for `wait`. Those that share a GPU
-            divide its memory.
-
-    Returns:
-        A job for each shard.
+    Slurm warns a task before its time limit, by at most a quarter of that limit. The `sbatch`
+    option `signal=USR2@SECONDS` sets another warning. With `requeues=0`, a pre-empted task is not
+    requeued either. With `local`, the tasks are processes on this machine; see `wait`.
     """
     try:
         import cloudpickle
@@ -128,7 +118,7 @@ def submit(
     with files.writing(logs):
         kind: Any = submitit.LocalExecutor if local else submitit.SlurmExecutor
         executor = kind(logs, max_num_timeout=resources.requeues)
-        executor.update_parameters(**_locally(parameters) if local else parameters)
+        executor.update_parameters(**_local_parameters(parameters) if local else parameters)
         # Local jobs inherit this, and would otherwise be killed by Ctrl-C before they have saved.
         handler = signal.signal(signal.SIGINT, signal.SIG_IGN) if local else None
         try:
@@ -144,14 +134,14 @@ def wait(jobs: Sequence[Any]) -> None:
     """Wait for local jobs. A signal to stop lets them save first."""
     with deferred_stop() as stop:
         while running := [job for job in jobs if not job.done()]:
-            # Again and again, as a task that is still importing lets it pass.
+            # The signal is repeated, because a task that is still importing ignores it.
             for job in running if stop.is_set() else ():
                 os.kill(int(job.job_id), signal.SIGTERM)  # the id is that of its process
             time.sleep(0.2)
 
 
 def local_gpus(shards: int, each: int | None) -> list[dict[str, str]]:
-    """The environment that gives each local task its GPUs, of those that this process may use."""
+    """For each local task, the environment variables that give it a share of the visible GPUs."""
     visible = _visible_gpus()
     if each is not None and each * shards > len(visible):
         raise InputError(
@@ -159,7 +149,7 @@ def local_gpus(shards: int, each: int | None) -> list[dict[str, str]]:
             f"{len(visible)} are visible here. Leave --gpus out to share those."
         )
     if each is None and 0 < len(visible) < shards:
-        # Each would take three quarters of its GPU's memory at its start.
+        # By default, each task would reserve three quarters of its GPU's memory.
         share = 0.75 / -(-shards // len(visible))
         fraction = {"XLA_PYTHON_CLIENT_MEM_FRACTION": f"{share:.3f}"}
         is_chosen = {"XLA_CLIENT_MEM_FRACTION", *fraction} & os.environ.keys()
@@ -192,7 +182,7 @@ def minutes(text: str) -> int:
     return -(-seconds // 60)
 
 
-def _locally(parameters: Mapping[str, Any]) -> dict[str, Any]:
+def _local_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
     shared = {name: parameters[name] for name in ("signal_delay_s", "stderr_to_stdout")}
     return {"timeout_min": parameters["time"], **shared}
 
@@ -202,7 +192,7 @@ def _parameters(resources: Resources, shards: int) -> dict[str, Any]:
         # Quoting does not help here: a line break would end the #SBATCH comment.
         if not (re.fullmatch(r"[a-z][a-z-]*", name) and str(value).isprintable()):
             raise InputError(f"{name!r} with the value {value!r} is not an option of sbatch.")
-    # Spelled as submitit spells its own, so that they take their places.
+    # The user's options override submitit's only if both are spelled the same.
     given = {
         name if name == "open-mode" else name.replace("-", "_"): value
         for name, value in resources.sbatch.items()
@@ -221,11 +211,11 @@ def _parameters(resources: Resources, shards: int) -> dict[str, Any]:
         "gpus_per_node": gpus or None,
         "mem": f"{memory}GB" if has_memory else None,
         "partition": resources.partition,
-        "wckey": None,  # submitit's own is refused where keys are enforced
+        "wckey": None,  # clusters that enforce these keys refuse submitit's default
         "stderr_to_stdout": True,
         "array_parallelism": shards,
         "signal_delay_s": min(_WARNING_SECONDS + _WARNING_SECONDS_PER_GPU * gpus, limit * 15),
-        # Slurm 22.05 does not pass on the CPUs. Given only those, srun fills a whole node.
+        # In Slurm 22.05, srun does not inherit the CPUs. Without --ntasks, it would fill the node.
         "srun_args": ["--ntasks=1", f"--cpus-per-task={cpus}"],
         "additional_parameters": {"ntasks": 1, **requeue, **given},
     }

@@ -17,23 +17,25 @@ from espjax.training.request import MOST_RUNS
 
 Point = dict[str, Any]
 _KINDS = ("uniform", "log_uniform", "choice")
-_DIGITS = 6  # a sample keeps this many, so that it is readable and the same on every machine
+_DIGITS = 6  # draws are rounded, so that they are readable and the same on every machine
 
 
 @dataclasses.dataclass(frozen=True)
 class Distribution:
-    kind: str
+    """The values from which one setting is drawn."""
+
+    kind: str  # one of `_KINDS`
     values: list[Any]  # the choices, or the two ends of a range
 
-    def quantile(self, share: float, whole: bool) -> Any:
-        """The value that `share` of the draws lie below. A range of whole numbers has both ends."""
+    def quantile(self, share: float, integer: bool) -> Any:
+        """The value below which this share of the draws lie. An integer range has both its ends."""
         if self.kind == "choice":
             return self.values[int(share * len(self.values))]
         low, high = self.values
-        first, last = (math.ceil(low), math.floor(high) + 1) if whole else (low, high)
+        first, last = (math.ceil(low), math.floor(high) + 1) if integer else (low, high)
         logarithmic = self.kind == "log_uniform"
         value = first * (last / first) ** share if logarithmic else first + share * (last - first)
-        return min(max(math.floor(value), low), high) if whole else rounded(value, low, high)
+        return min(max(math.floor(value), low), high) if integer else rounded(value, low, high)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Space:
 
     @classmethod
     def read(cls, grid: Any = None, sample: Any = None) -> "Space":
-        """From a `[grid]` and a `[sample]` table, either of which may be missing."""
+        """Check a `[grid]` and a `[sample]` table, either of which may be missing."""
         axes = {} if grid is None else paths("grid", grid)
         if grid is not None and not axes and sample is None:
             raise InputError(
@@ -60,7 +62,7 @@ class Space:
         return [*self.grid, *self.sampled]
 
     def only(self, known: Collection[str]) -> "Space":
-        """The part that concerns these settings."""
+        """The space over these settings alone."""
         sampled = {path: drawn for path, drawn in self.sampled.items() if path in known}
         grid = {path: values for path, values in self.grid.items() if path in known}
         return Space(grid, sampled, self.count if sampled else 1, self.seed)
@@ -69,8 +71,8 @@ class Space:
     def size(self) -> int:
         return math.prod(map(len, self.grid.values())) * self.count
 
-    def points(self, is_whole: Callable[[str], bool]) -> list[Point]:
-        columns = [self._draws(path, is_whole(path)) for path in self.sampled]
+    def points(self, is_integer: Callable[[str], bool]) -> list[Point]:
+        columns = [self._draws(path, is_integer(path)) for path in self.sampled]
         samples = list(zip(*columns, strict=True)) or [()]
         return [
             dict(zip(self.paths, (*values, *sample), strict=True))
@@ -78,10 +80,10 @@ class Space:
             for sample in samples
         ]
 
-    def _draws(self, path: str, whole: bool) -> list[Any]:
-        # A stream for each setting: a higher count or one more setting keeps the earlier draws.
+    def _draws(self, path: str, integer: bool) -> list[Any]:
+        # Each setting has its own stream, so more draws or more settings keep the earlier values.
         stream = random.Random(f"{self.seed} {path}")
-        return [self.sampled[path].quantile(stream.random(), whole) for _ in range(self.count)]
+        return [self.sampled[path].quantile(stream.random(), integer) for _ in range(self.count)]
 
     def _with_sample(self, table: dict[str, Any]) -> "Space":
         if "count" not in table:
@@ -122,7 +124,7 @@ def rounded(value: float, low: float, high: float) -> float:
 
 
 def check_regular(path: str, value: Any) -> None:
-    """Refuse a list that no setting can take: one whose items differ in shape."""
+    """Refuse a ragged list, which no setting can take."""
     try:
         np.shape(value if isinstance(value, list) else ())
     except ValueError as error:

@@ -33,11 +33,7 @@ _log = logging.getLogger("espjax")
 class TensorBoard:
     """A `callback` that writes each evaluation's numbers for TensorBoard.
 
-    Each run has a subfolder, named by its swept values, id and seed. Each process has one file
-    there, which it opens only to add an evaluation.
-
-    Args:
-        folder: Where the logs go.
+    Each run has a subfolder of `folder`, named by its swept values, id and seed.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -52,7 +48,7 @@ class TensorBoard:
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.proto.summary_pb2 import Summary
 
-        # Named by the process that writes. TensorBoard reads a run's files in order of name.
+        # Each process has its own file. TensorBoard reads them by name, so the time comes first.
         maker = f"{time.time():.0f}.{socket.gethostname()}.{os.getpid()}"
         self._file = self._file or f"events.out.tfevents.{maker}"
         for row in rows.to_dict("records"):
@@ -81,7 +77,6 @@ class WandB:
 
     Args:
         folder: The run folder or tuning folder that is being trained: the call's `out`.
-        project: The W&B project.
     """
 
     def __init__(self, folder: str | os.PathLike[str], project: str) -> None:
@@ -93,7 +88,7 @@ class WandB:
         if not re.fullmatch(r"[^/\\#?%:.][^/\\#?%:]{0,127}", project):
             raise InputError(f"{project!r} is not the name of a W&B project, such as my-project.")
         self.folder, self.project = Folder(folder).path.absolute(), project
-        self._ledger = self.folder / "wandb" / "sent" / urllib.parse.quote(project)
+        self._sent_folder = self.folder / "wandb" / "sent" / urllib.parse.quote(project)
         self._live: dict[tuple[str, int], Any] = {}  # by stage and run
         self._failed = False
         with self._errors("Log in with `wandb login`, or set WANDB_MODE=offline."):
@@ -107,7 +102,7 @@ class WandB:
             return
         try:
             with self._errors("Training goes on, and the runs are sent at its end."):
-                self._follow(rows["stage"].iloc[0] if "stage" in rows else "", rows)
+                self._log_live(rows["stage"].iloc[0] if "stage" in rows else "", rows)
         except EspjaxError as error:
             self._failed = True
             _log.warning("%s", error)
@@ -120,17 +115,19 @@ class WandB:
             for plan in plans if error is None else ():
                 self._send_finished("" if plan.parent == self.folder else plan.parent.name)
 
-    def _follow(self, stage: str, rows: pd.DataFrame) -> None:
+    def _log_live(self, stage: str, rows: pd.DataFrame) -> None:
         new = [run for run in rows["run"] if (stage, run) not in self._live]
         if new := new[: _MOST_LIVE - len(self._live)]:
             folder = Folder(self.folder / stage)
             plan, waves = folder.plan(), [wave for wave in folder.waves() if new[0] in wave.runs]
-            rows = pd.concat([*(wave.curves() for wave in waves), rows])  # with what came before
+            rows = pd.concat([*(wave.curves() for wave in waves), rows])  # and any earlier rows
             for run in new:
                 self._live[stage, run] = self._open(stage, plan, run)
         live = [run for own, run in self._live if own == stage]
         for run, own in rows[rows["run"].isin(live)].groupby("run"):
-            self._mark(stage, run, _log_rows(self._live[stage, run], own, self._sent(stage, run)))
+            self._mark_sent(
+                stage, run, _log_rows(self._live[stage, run], own, self._sent(stage, run))
+            )
 
     def _send_finished(self, stage: str) -> None:
         folder = Folder(self.folder / stage)
@@ -145,7 +142,7 @@ class WandB:
                 if rows["step"].max() > (sent := self._sent(stage, run)):
                     with self._open(stage, plan, run) as tracked:
                         sent = _log_rows(tracked, rows, sent)
-                    self._mark(stage, run, sent)
+                    self._mark_sent(stage, run, sent)
 
     def _open(self, stage: str, plan: Plan, run: int) -> Any:
         import wandb
@@ -177,22 +174,22 @@ class WandB:
         )
 
     def _token(self) -> str:
-        """Part of every id. It moves with the folder, and a new one in its place gets another."""
+        """A random part of each id, so that a new folder at an old path gets new W&B runs."""
         with self._lock("token"):
-            if not (path := self._ledger / "token").exists():
+            if not (path := self._sent_folder / "token").exists():
                 files.write(path, secrets.token_hex(6))
             return files.read(path, str)
 
     def _sent(self, stage: str, run: int) -> int:
-        path = self._ledger / stage / str(run)
+        path = self._sent_folder / stage / str(run)
         return files.read(path, int) if path.exists() else -1
 
-    def _mark(self, stage: str, run: int, step: int) -> None:
-        files.write(self._ledger / stage / str(run), str(step))
+    def _mark_sent(self, stage: str, run: int, step: int) -> None:
+        files.write(self._sent_folder / stage / str(run), str(step))
 
     @contextlib.contextmanager
     def _lock(self, name: str) -> Iterator[None]:
-        path = self._ledger / f"{name}.lock"
+        path = self._sent_folder / f"{name}.lock"
         with files.writing(path), filelock.FileLock(path, fallback_to_soft=False):
             yield
 
@@ -207,7 +204,7 @@ class WandB:
 
 
 def _log_rows(tracked: Any, rows: pd.DataFrame, sent: int) -> int:
-    """Log a run's rows that come after step `sent`. Gives the last step."""
+    """Log a run's rows that come after step `sent`, and return the last step that is logged."""
     for row in rows.to_dict("records"):
         if row["step"] > sent:
             tracked.log(_numbers(row), step=(sent := int(row["step"])), commit=True)

@@ -2,24 +2,33 @@
 
 import contextlib
 import dataclasses
+import os
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
 
+from espjax import presets
 from espjax.errors import InputError
-from espjax.experiment import Experiment
+from espjax.experiment import Experiment, classes
 from espjax.runs import Runs
-from espjax.store.folder import Shard
+from espjax.store.folder import Busy, Folder, Shard
+from espjax.store.identity import essence
 from espjax.store.tuning import BEST, TuningFolder, rung_name
-from espjax.training.limits import checked_schedule
+from espjax.store.waves import WaveRecord
+from espjax.sweeps.space import Point
+from espjax.training.execution import execute
 from espjax.training.machine import Machine
 from espjax.training.progress import Progress
-from espjax.training.request import Request
+from espjax.training.request import Request, settings_data
+from espjax.training.schedule import Schedule
 from espjax.training.trainer import Options
-from espjax.tuning import sharing, winner
 from espjax.tuning.ranking import ranked
 from espjax.tuning.study import Study
+
+_POLL_SECONDS = 1.0
+_HEAD = "# The winner of a tuning. It was not chosen on these seeds.\n"
 
 
 class Tuned(NamedTuple):
@@ -27,14 +36,14 @@ class Tuned(NamedTuple):
 
     experiment: Experiment  # the winner, at the full budget
     settings: dict[str, Any]  # its values of the tuned settings
-    runs: Runs  # it again, on fresh seeds: these are the ones to report
+    runs: Runs  # the winner, trained again on fresh seeds. Report these
     trials: pd.DataFrame  # a row per trial and rung, each rung's best first
 
 
 def run(study: Study, folder: TuningFolder | None, options: Options, shard: Shard) -> Tuned:
     (machine := Machine.local()).check_allocation()
     if folder is None or not folder.exists():
-        checked_schedule(study.largest_request(), None, machine, shard, progress=options.progress)
+        study.check_memory(machine, options.progress)
     with contextlib.ExitStack() as claim:
         if folder is not None:
             study.continued(folder.record())  # errors come before the folder is touched
@@ -65,13 +74,13 @@ class _Halving:
         runs, _ = self._train(BEST, f"trial {alive[0]} on fresh seeds", rerun)
         if self.folder is not None:
             try:
-                self.folder.save_winner(winner.sweep_file(study, best, point))
+                self.folder.save_winner(sweep_file(study, best, point))
             except InputError as error:
                 self._say(f"There is no {self.folder.sweep_file.name}: {error}")
         return Tuned(best, {path: best.setting(path) for path in point}, runs, trials)
 
     def _first_rung(self) -> pd.DataFrame:
-        """Its trials come in rounds, each of which may learn from those before."""
+        """TPE draws its trials in rounds, each of which uses the results of those before."""
         study = self.study
         table = self._rung(0, range(len(study.draws(1))))
         for done in range(1, study.rounds):
@@ -113,8 +122,65 @@ class _Halving:
             keep_buffer=self.options.keep_buffer and stage == BEST,
         )
         folder = None if self.folder is None else self.folder.stage(stage)
-        schedule, waves = sharing.finish(request, folder, options, self.shard)
+        schedule, waves = _finish_stage(request, folder, options, self.shard)
         return Runs(schedule.plan, waves, schedule.experiment, schedule.group_of), schedule.ids
 
     def _say(self, line: str) -> None:
         Progress(0, self.options.progress).say(line)
+
+
+def _finish_stage(
+    request: Request, folder: Folder | None, options: Options, shard: Shard
+) -> tuple[Schedule, Sequence[WaveRecord]]:
+    """Train this shard's share, and then any share that no process holds, until all are done.
+
+    So a shard waits only for live processes, and never for a task that is queued or pre-empted.
+    """
+    if folder is None:
+        return execute(request, None, options, shard)
+    machine, looks = Machine.local(), 0
+    while (schedule := Schedule(request, folder, machine, shard)).unfinished:
+        left = {Shard.parse(wave.shard) for wave in schedule.unfinished}
+        if free := left - set(folder.running_shards()):
+            nearest = min(free, key=lambda other: (other.number - shard.number) % shard.total)
+            with contextlib.suppress(Busy):  # another process took it first
+                execute(request, folder, options, nearest)
+                continue
+        looks += 1  # each look reads the folder, so they get rarer during a long wait
+        time.sleep(_POLL_SECONDS * min(10, 1 + looks // 10))
+    folder.merge_curves()  # a kill may have come just before the last merge
+    return schedule, folder.waves()
+
+
+def sweep_file(study: Study, best: Experiment, point: Point) -> dict[str, str]:
+    """The winner as a sweep file, after any text files that it names. Maps names to texts."""
+    import tomli_w
+
+    given, data = study.fixed | point, settings_data(best)
+
+    def written(path: str) -> Any:
+        if essence(data[path]) is data[path]:
+            return "none" if data[path] is None else data[path]
+        if not isinstance(given.get(path), str | os.PathLike):  # a path, as of demonstrations
+            raise InputError(f"{path} is an object of your own, which a file cannot hold.")
+        return os.fspath(given[path])
+
+    def rebuilt(changes: Point) -> Experiment:
+        return presets.preset(best.name, best.env.name, variant=study.variant, changes=changes)
+
+    changes = {path: written(path) for path in ["loop.steps", *given]}
+    plain = settings_data(rebuilt(changes))
+    changes |= {path: written(path) for path in data if data[path] != plain.get(path)}
+    again = rebuilt(changes)
+    if settings_data(again) != data or again.made_of != classes(best.agent, best.loop):
+        raise InputError("no preset and settings make this experiment.")
+    top = {"algorithm": best.name, "env": best.env.name, "variant": study.variant}
+    table: dict[str, Any] = {key: value for key, value in top.items() if value is not None}
+    table |= {"seeds": study.fresh_seeds, "steps": changes.pop("loop.steps"), "set": {}}
+    texts = {}
+    for path, value in changes.items():
+        if isinstance(value, str) and value.startswith("@"):  # it would be read as a file's name
+            texts[f"{BEST}.{path}.txt"], value = value, f"@{BEST}.{path}.txt"
+        part, _, name = path.partition(".")
+        table["set"].setdefault(part, {})[name] = value
+    return texts | {f"{BEST}.toml": _HEAD + tomli_w.dumps(table)}

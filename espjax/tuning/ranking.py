@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from espjax.tuning.search import OBJECTIVES
+OBJECTIVES = ("final", "area")
 
 
 def ranked(
@@ -13,8 +13,8 @@ def ranked(
 ) -> pd.DataFrame:
     """A row per trial, best first. `runs` gives each trial's run ids.
 
-    Scores are means over seeds, so one seed that fails counts. A trial with a diverged seed has
-    none, and comes last. The other objective breaks a tie, and then the order of `runs`.
+    Scores are means over seeds, so one seed that fails lowers them. A trial with a diverged seed
+    has no score, and comes last. Ties go to the other objective, and then to the order of `runs`.
     """
     broken = curves["diverged"].astype(bool) | ~np.isfinite(curves["eval_return"])
     by_run = curves.assign(diverged=broken).sort_values("step").groupby("run")

@@ -1,20 +1,23 @@
-"""What to search and how: the ranges and options of a tuning, checked."""
+"""The ranges and options of a tuning, and drawing trials from them with Optuna's samplers."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from espjax.errors import InputError, unknown
 from espjax.settings import Rule
 from espjax.store.plan import Settings
+from espjax.store.tuning import Draw
 from espjax.store.values import to_data
-from espjax.sweeps.space import Distribution, distinct_values, paths
+from espjax.sweeps.space import Distribution, Point, distinct_values, paths, rounded
 from espjax.training.request import MOST_RUNS
+from espjax.tuning.ranking import OBJECTIVES
 
-OBJECTIVES = ("final", "area")
 RUNGS = (1 / 9, 1 / 3, 1.0)
+_PROPOSALS_PER_TRIAL = 20  # in a finite space, many proposals are repeats
 _FORMS = "{ low = 1e-5, high = 1e-2, log = true }, or a list of choices, such as [0.9, 0.99]"
 _RULES = {
     "trials": Rule(int, low=1, high=10_000),
@@ -29,6 +32,8 @@ OPTIONS = (*_RULES, "rungs")
 
 @dataclasses.dataclass(frozen=True)
 class Search:
+    """What to search, and how. docs/tuning.md describes the options."""
+
     ranges: dict[str, Distribution]
     trials: int = 27
     objective: str = "final"
@@ -36,7 +41,7 @@ class Search:
     sampler_seed: int = 0
     keep: float = 0.25  # the share of a rung's trials that go on to the next
     fresh_seeds: int | None = None
-    rungs: list[float] | None = None  # shares of the steps. None is `RUNGS`, as far as they fit
+    rungs: list[float] | None = None  # shares of the steps. By default, those of `RUNGS` that fit
 
     @classmethod
     def read(cls, table: Any, options: Mapping[str, Any]) -> "Search":
@@ -47,8 +52,15 @@ class Search:
         return cls(_ranges(table), **checked)  # type: ignore[arg-type]
 
     def survivors(self, trials: int) -> int:
-        """Two at least, so that the choice between the best is made at the full budget."""
+        """How many trials go on. Two at least, so that the last choice is made at full budget."""
         return min(trials, max(2, math.ceil(round(trials * self.keep, 6))))
+
+    def point(self, draw: Draw) -> Point:
+        """The settings that a draw stands for."""
+        return {
+            path: drawn.values[int(draw[path])] if drawn.kind == "choice" else draw[path]
+            for path, drawn in self.ranges.items()
+        }
 
     def as_data(self) -> Settings:
         ranges = {
@@ -101,3 +113,76 @@ def _rungs(given: Any) -> list[float] | None:
             "as [0.25, 1]."
         )
     return shares
+
+
+def full_grid(search: Search, integers: Collection[str]) -> list[Draw]:
+    """Every combination if there are enough trials for all, and otherwise an empty list."""
+    axes = {}
+    for path, drawn in search.ranges.items():
+        if drawn.kind == "choice":
+            axes[path] = range(len(drawn.values))
+        elif path in integers:
+            axes[path] = range(int(drawn.values[0]), int(drawn.values[1]) + 1)
+        else:
+            return []
+    if math.prod(map(len, axes.values())) > search.trials:
+        return []
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def proposals(search: Search, integers: Collection[str], ranked: Sequence[Draw]) -> Iterator[Draw]:
+    """TPE's draws, given earlier ones from best to worst, followed by a Sobol sequence."""
+    import optuna
+
+    space = {
+        path: _optuna_distribution(search.ranges[path], path in integers)
+        for path in sorted(search.ranges)
+    }
+
+    def ask(study: optuna.Study) -> Draw:
+        drawn = study.ask(space).params.items()
+        return {
+            path: rounded(value, *search.ranges[path].values) if type(value) is not int else value
+            for path, value in drawn
+        }
+
+    if ranked:
+        seed = search.sampler_seed + len(ranked)
+        study = _study(optuna.samplers.TPESampler, n_startup_trials=1, seed=seed)
+        # TPE uses only the order of the values, so a place serves as well as a return.
+        study.add_trials(
+            optuna.create_trial(params=dict(draw), distributions=space, value=place)
+            for place, draw in enumerate(ranked)
+        )
+        yield from (ask(study) for _ in range(search.trials))
+    study = _study(optuna.samplers.QMCSampler, scramble=True, seed=search.sampler_seed)
+    for number in range(_PROPOSALS_PER_TRIAL * search.trials):
+        yield ask(study)
+        if not number:  # the sampler takes its space from the first trial that has ended
+            study.tell(number, state=optuna.trial.TrialState.PRUNED)
+
+
+def _optuna_distribution(drawn: Distribution, integer: bool) -> Any:
+    from optuna import distributions
+
+    if drawn.kind == "choice":  # by index, as Optuna takes neither lists nor objects
+        return distributions.CategoricalDistribution(range(len(drawn.values)))
+    (low, high), log = drawn.values, drawn.kind == "log_uniform"
+    if integer:
+        return distributions.IntDistribution(int(low), int(high), log=log)
+    return distributions.FloatDistribution(low, high, log=log)
+
+
+def _study(sampler: Any, **options: Any) -> Any:
+    """An Optuna study in memory, created without its log message and warning."""
+    import optuna
+
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        with warnings.catch_warnings(
+            action="ignore", category=optuna.exceptions.ExperimentalWarning
+        ):
+            return optuna.create_study(sampler=sampler(**options), direction="minimize")
+    finally:
+        optuna.logging.set_verbosity(verbosity)

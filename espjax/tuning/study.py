@@ -1,4 +1,4 @@
-"""A search on one experiment. Making one checks all that can be checked, and writes nothing."""
+"""The trials and rungs of one tuning."""
 
 import contextlib
 import importlib.util
@@ -7,20 +7,24 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from espjax.analysis.statistics import FEWEST_SEEDS
 from espjax.errors import InputError, StoreError
+from espjax.store.folder import Shard
 from espjax.store.identity import differences
 from espjax.store.plan import Base
 from espjax.store.tuning import Draw, Record, TuningFolder
-from espjax.sweeps.api import Subject, check_known, is_whole
+from espjax.sweeps.api import Subject, check_known, is_integer
 from espjax.sweeps.space import Point
 from espjax.training.agreement import completed, with_former_preset
+from espjax.training.limits import checked_schedule
+from espjax.training.machine import Machine
 from espjax.training.request import Request, base_of, check_size, seed_list
-from espjax.tuning import sampling
-from espjax.tuning.search import RUNGS, Search
+from espjax.tuning.search import RUNGS, Search, full_grid, proposals
 
 _TPE_ROUNDS = 3
 
 
 class Study:
+    """A search applied to an experiment. Creating one checks the input, and writes nothing."""
+
     def __init__(
         self,
         subject: Subject,
@@ -36,16 +40,16 @@ class Study:
         self.search, self.fixed, self.seeds, self.variant = search, fixed, list(seeds), variant
         after, count = max(seeds) + 1, search.fresh_seeds or max(len(seeds), FEWEST_SEEDS)
         self.fresh_seeds = seed_list(range(after, after + count))
-        self._whole = {path for path in search.ranges if is_whole(subject.example, path)}
-        # With the first of each range, as the fixed settings alone need not suit each other.
+        self._integers = {path for path in search.ranges if is_integer(subject.example, path)}
+        # The fixed settings may be valid only together with the tuned ones.
         self.experiment = subject.build(fixed | {p: d.values[0] for p, d in search.ranges.items()})
         self.experiment.loop.goals.start.check_seeds(self.fresh_seeds)
         for path, drawn in search.ranges.items():
             for value in drawn.values:
                 self._request([{path: value}], self.experiment.loop.steps).resolved  # noqa: B018
-        grid = sampling.whole_grid(search, self._whole)
+        grid = full_grid(search, self._integers)
         self.rounds = _TPE_ROUNDS if search.sampler == "tpe" and not grid else 1
-        proposed = grid or sampling.proposals(search, self._whole, [])
+        proposed = grid or proposals(search, self._integers, [])
         first = self._new(proposed, [], self._drawn_by(1))
         count = len(first) if self.rounds == 1 else search.trials
         self.record = self._record(self._rungs(first, count), [first])
@@ -74,29 +78,30 @@ class Study:
             self.continued(folder.agree_on(self.record))
 
     def draws(self, rounds: int) -> list[Draw]:
-        """Those of the first rounds. A trial's number is its place among them."""
+        """The draws of the first `rounds` rounds. A trial's number is its index among them."""
         return [draw for drawn in self.record.rounds[:rounds] for draw in drawn]
 
     def draw_round(self, ranked: Sequence[int]) -> None:
         """Add a round, given the trials so far from the best to the worst."""
         rounds = self.record.rounds
         earlier = self.draws(len(rounds))
-        proposed = sampling.proposals(self.search, self._whole, [earlier[i] for i in ranked])
+        proposed = proposals(self.search, self._integers, [earlier[i] for i in ranked])
         # It is too late to refuse the ranges, so settings that do not suit each other are skipped.
         valid = (draw for draw in proposed if self._fit([draw], self.record.rungs))
         new = self._new(valid, earlier, self._drawn_by(len(rounds) + 1) - len(earlier))
         self.record = self.record._replace(rounds=[*rounds, new])
 
     def point(self, draw: Draw) -> Point:
-        return sampling.point(self.search.ranges, draw)
+        return self.search.point(draw)
 
     def request(self, draws: Iterable[Draw], steps: int) -> Request:
-        """Whole runs of this many steps, with their share of the evaluations."""
+        """Complete runs of this many steps, with proportionally fewer evaluations."""
         return self._request(map(self.point, draws), steps)
 
-    def largest_request(self) -> Request:
-        """The first trials at the full budget. If these fit in memory, so does each rung."""
-        return self.request(self.draws(1), self.record.rungs[-1])
+    def check_memory(self, machine: Machine, progress: bool = True) -> None:
+        """If the first trials fit in memory at the full budget, so does every rung."""
+        request = self.request(self.draws(1), self.record.rungs[-1])
+        checked_schedule(request, None, machine, Shard(), progress=progress)
 
     def _request(self, points: Iterable[Point], steps: int) -> Request:
         loop = self.experiment.loop
@@ -108,7 +113,7 @@ class Study:
         return math.ceil(self.search.trials * rounds / self.rounds)
 
     def _new(self, proposed: Iterable[Draw], earlier: list[Draw], count: int) -> list[Draw]:
-        """The first `count` whose settings differ from each other's and from the earlier ones."""
+        """The first `count` proposals that repeat neither each other nor an earlier draw."""
 
         def identity(draw: Draw) -> str:
             return repr(Request([self.experiment], [(0, self.point(draw))], self.seeds).configs)
@@ -132,7 +137,7 @@ class Study:
                 self.request(draws, count).resolved  # noqa: B018
             except InputError as error:
                 raise InputError(f"The rung of {count:,} steps is too short: {error}") from error
-        # A rung that would drop no trial is of no use. The longer ones say the most.
+        # A rung that would drop no trial is useless. Keep the longest, which say the most.
         return steps[-len(list(self._counts(trials))) :]
 
     def _counts(self, trials: int) -> Iterator[int]:

@@ -10,7 +10,7 @@ from scipy import stats
 
 from espjax import analysis
 from espjax.analysis import labels
-from espjax.analysis.table_files import readable
+from espjax.analysis.formatting import readable
 from espjax.errors import InputError
 
 RATES = np.linspace(0.005, 0.995, 100)

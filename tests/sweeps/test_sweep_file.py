@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import espjax
 from espjax.cli.common import parse_settings
 from espjax.errors import InputError
-from espjax.sweeps.file import SweepFile
+from espjax.sweeps.api import SweepFile
 from espjax.training.request import settings_data
 
 HEAD = 'algorithm = "dqn"\nenv = "CartPole-v1"\n'

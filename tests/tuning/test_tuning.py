@@ -20,12 +20,11 @@ from espjax import analysis
 from espjax.errors import InputError, StoreError
 from espjax.store.folder import Folder, Shard
 from espjax.store.tuning import TuningFolder
-from espjax.sweeps.file import SweepFile
+from espjax.sweeps.api import SweepFile
 from espjax.training import programs
 from espjax.training.request import settings_data
-from espjax.tuning import sharing, winner
-from espjax.tuning.api import run_study
-from espjax.tuning.file import TuningFile
+from espjax.tuning import halving
+from espjax.tuning.api import TuningFile, run_study
 from espjax.tuning.ranking import ranked
 
 TOP = "seeds = 4\ntrials = 9\nfresh_seeds = 8"
@@ -86,7 +85,7 @@ def test_the_sweep_file_repeats_the_winner_on_its_fresh_seeds(cli, whole, tmp_pa
 
 def test_status_and_report_give_the_fresh_score(cli, whole):
     fresh = np.sort(espjax.load(whole / "best").final["eval_return"])
-    score = analysis.table_files.number(fresh[2:6].mean())
+    score = analysis.formatting.number(fresh[2:6].mean())
 
     for command in ("status", "report"):
         assert score in cli(command, whole).text
@@ -155,7 +154,7 @@ def test_a_shard_waits_for_a_live_one_and_takes_over_when_it_dies(whole, tmp_pat
     own.store(TuningFolder(tmp_path / "out"))
     held, waiting = contextlib.ExitStack(), Event()
     held.enter_context(rung.claim(Shard(1, 2)))
-    monkeypatch.setattr(sharing.time, "sleep", lambda _: waiting.set())
+    monkeypatch.setattr(halving.time, "sleep", lambda _: waiting.set())
 
     with ThreadPoolExecutor(1) as pool:
         tuned = pool.submit(run_study, own, tmp_path / "out", shard="0/2")
@@ -284,7 +283,7 @@ def test_text_stays_text_in_the_sweep_file(tmp_path):
     own = TuningFile.read(file).study()
     best = own.experiment.set(point := own.point(own.draws(1)[0]))
 
-    TuningFolder(tmp_path / "out").save_winner(winner.sweep_file(own, best, point))
+    TuningFolder(tmp_path / "out").save_winner(halving.sweep_file(own, best, point))
 
     (written,) = SweepFile.read(tmp_path / "out/best.toml").request().resolved
     assert written.env.params.map == text and settings_data(written) == settings_data(best)
@@ -300,7 +299,7 @@ def test_your_own_objects_and_classes_get_no_sweep_file(tmp_path):
         own.experiment.replace(agent=DQN()),
     ):
         with pytest.raises(InputError, match=r"object of your own|no preset"):
-            winner.sweep_file(own, best, {})
+            halving.sweep_file(own, best, {})
 
 
 @pytest.mark.parametrize(

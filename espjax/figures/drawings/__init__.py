@@ -1,9 +1,7 @@
 """Pictures of an environment's state. Each is a function `draw(ax, state, params)`.
 
 Args:
-    ax: matplotlib's axes.
-    state: one state of the environment.
-    params: the environment's parameters.
+    state: one state of the environment, without a batch axis.
 """
 
 from collections.abc import Callable
@@ -31,7 +29,7 @@ _BY_CLASS: dict[tuple[str, str], Draw] = {
 
 
 def lookup(env: Env) -> Draw | None:
-    """The environment's own `draw`, or else ours for its class or a base of it."""
+    """The environment's own `draw` method, or else our drawing for its class or a base class."""
     if callable(own := getattr(env.gymnax, "draw", None)):
         return own
     bases = type(innermost(env.gymnax)).__mro__
@@ -40,7 +38,7 @@ def lookup(env: Env) -> Draw | None:
 
 
 def draw_position(ax: Axes, env: Env, position: EnvBatch) -> None:
-    """One unbatched position: its state if that is known and has a drawing, else what is seen."""
+    """Draw one state, or its observation if the state is unknown or has no drawing."""
     if position.state is not None and (draw := lookup(env)):
         draw(ax, env.inner_state(position.state), env.params)
     else:

@@ -18,7 +18,7 @@ INK, FAINT, GROUND, BODY, LIMB, GOAL = (
 _ASPECT = 4 / 3
 _BOX = np.array([-1 - 1j, 1 - 1j, 1 + 1j, -1 + 1j])
 
-# Points are complex numbers, x + iy, so that a rotation is a product.
+# Points are complex numbers, x + iy, so that a rotation is a multiplication.
 
 
 def draw_cart_pole(ax: Axes, state: Any, params: Any) -> None:

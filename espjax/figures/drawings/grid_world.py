@@ -37,11 +37,11 @@ def draw(ax: Axes, state: GridState, params: GridParams) -> None:
 def draw_values(
     ax: Axes, values: ArrayLike, params: GridParams, *, numbers: bool = True
 ) -> AxesImage:
-    """Values as colours. The result suits `colorbar`.
+    """Draw values as colours, and return the image for `colorbar`.
 
     Args:
         values: [states], or [rows, columns].
-        numbers: write them too, where they fit.
+        numbers: also write each value in its cell, if the grid is small enough.
     """
     grid, values = params.grid, np.asarray(values)
     if values.shape not in ((grid.kinds.size,), grid.shape):
@@ -59,7 +59,7 @@ def draw_values(
 
 
 def draw_policy(ax: Axes, policy: ArrayLike, params: GridParams) -> None:
-    """Arrows, on top of what `ax` already shows, such as values, or else on the map.
+    """Draw a policy as arrows, on top of any values that `ax` shows, or else on the map.
 
     Args:
         policy: actions [states], or probabilities [states, actions], which set the arrows' lengths.

@@ -14,7 +14,7 @@ _BACKGROUND = (0.95, 0.95, 0.94)
 
 
 def draw_observation(ax: Axes, observation: ArrayLike, names: Sequence[str] = ()) -> None:
-    """An image as an image, a few numbers as a list of named values, and many as a grid."""
+    """Draw an image as it is, a short vector as named values, and a long one as a grid."""
     array = np.asarray(observation)
     ax.set(xticks=[], yticks=[])
     if array.ndim == 3:
@@ -30,7 +30,7 @@ def draw_observation(ax: Axes, observation: ArrayLike, names: Sequence[str] = ()
 
 
 def _colours(image: np.ndarray) -> np.ndarray:
-    """Three channels of shades are a photograph. Otherwise each channel gets a colour."""
+    """The image in RGB. Unless it is RGB already, each of its channels gets a colour."""
     shades = np.clip(image / 255 if image.dtype == np.uint8 else image.astype(float), 0, 1)
     channels = image.shape[-1]
     if channels == 3 and not np.isin(image, (0, 1)).all():
@@ -44,7 +44,7 @@ def _colour(channel: ArrayLike) -> np.ndarray:
 
 
 def _name_channels(ax: Axes, names: Sequence[str], rows: int) -> None:
-    """Beside the image, each in its colour."""
+    """Write the name of each channel beside the image, in its colour."""
     left, right = ax.get_xlim()
     for channel, name in enumerate(names):
         place = right + 0.03 * (right - left), (channel + 0.5) * rows / max(len(names), 10) - 0.5

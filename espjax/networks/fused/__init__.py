@@ -1,13 +1,13 @@
 """A stack of dense layers as one GPU kernel forwards and one backwards.
 
-It is an ordinary function with a reverse-mode derivative, and `vmap` gives each seed its own
-blocks of threads. The kernels are imported on use, since they load JAX's GPU compiler.
+`layer_stack` is an ordinary function with a reverse-mode derivative. Under `vmap`, each seed gets
+its own thread blocks. The kernels are imported on first use, because they load JAX's GPU compiler.
 
-It reads float32 parameters as they are stored, so runs open and act anywhere, and booleans as
-bytes. Each factor of a product is split into two bfloat16 numbers, and three products on the
-tensor cores are summed in float32. That keeps 16 significant bits, where XLA's default keeps 11,
-and all of float32's range. The backward pass keeps the slopes of `tanh` and `swish`, and layer
-norm's standardised values, in float16.
+The kernels read the usual float32 parameters, so a run can be opened on any device. They read
+boolean inputs as bytes. Each factor of a matrix product is split into two bfloat16 numbers, and
+three tensor-core products are summed in float32. That keeps 16 significant bits, where XLA's
+default keeps 11, and all of float32's range. The backward pass stores the slopes of `tanh` and
+`swish`, and layer norm's standardised values, in float16.
 """
 
 import contextlib
@@ -24,22 +24,16 @@ _MIN_BATCH, _MAX_WIDTH, _MAX_HIDDEN = 32, 256, 3
 
 
 def using_kernel(enabled: bool) -> contextlib.AbstractContextManager:
-    """A context within which the networks that this thread traces use the kernel, or do not.
+    """A context that turns the kernel on or off for the networks that this thread traces.
 
-    Training chooses for itself. In a loop of your own the kernel is off unless you enter this,
-    which makes no check of the device or of the results.
-
-    Args:
-        enabled: Whether the stacks that the kernel covers take it.
-
-    Returns:
-        The context manager.
+    espjax's own training decides by itself. In a loop of your own, the kernel is off unless you
+    enter this context, which checks neither the device nor the results.
     """
     return MODE(bool(enabled))
 
 
 class _Record:
-    """A mode that equals no earlier one, so that no cached trace hides a use."""
+    """A value of `MODE` that collects uses. Each is unique, so `jit` traces again under it."""
 
     def __init__(self) -> None:
         self.uses: set[Use] = set()
@@ -47,7 +41,7 @@ class _Record:
 
 @contextlib.contextmanager
 def recording() -> Iterator[set[Use]]:
-    """As `using_kernel(True)`, and gives a set that collects the kernels that are traced."""
+    """Like `using_kernel(True)`, but yields a set that collects each kernel that is traced."""
     record = _Record()
     with MODE(record):
         yield record.uses
@@ -87,7 +81,7 @@ def _forward(
     activation: str, layers: Layers, inputs: jax.custom_derivatives.CustomVJPPrimal
 ) -> tuple:
     values = jax.custom_derivatives.custom_vjp_primal_tree_values((layers, inputs))
-    # Residuals are pytrees, so their structure says whether the inputs need a gradient.
+    # A flag would become a tracer, so () or None says whether the inputs need a gradient.
     return layer_stack(activation, *values), (*values, () if inputs.perturbed else None)
 
 

@@ -1,7 +1,7 @@
-"""What one block of threads does: it takes some rows of the batch through all layers.
+"""The work of one thread block, which takes some rows of the batch through all layers.
 
-Their activations stay in shared memory, as [units, rows]. Weights pass through registers a tile
-at a time, as the left factor of each product, so their size is no limit.
+Activations stay in shared memory, as [units, rows]. Weights pass through registers one tile at a
+time, as the left factor of each product, so they may be of any size.
 """
 
 import functools
@@ -41,7 +41,7 @@ def _swish(z: jax.Array) -> tuple[jax.Array, jax.Array]:
     return z * gate, gate + z * gate * (1 - gate)
 
 
-# Each gives its value and its slope, and is zero at zero, which keeps padding out of the sums.
+# Each returns its value and its slope. All map 0 to 0, which keeps the padding out of the sums.
 ACTIVATIONS: dict[str, Callable] = {"relu": _relu, "tanh": _tanh, "swish": _swish}
 
 
@@ -65,13 +65,13 @@ class _Resident:
         return self.by_unit(tile).transposed()
 
     def slope(self, tile: Index) -> jax.Array:
-        if self.slopes is None:  # a ReLU's is not kept, since its value tells it
+        if self.slopes is None:  # a ReLU's slope is not stored, as it follows from the value
             return (self.whole(tile).high[...].astype(jnp.float32) > 0).astype(jnp.float32)
         return self.slopes[tile].astype(jnp.float32)
 
 
 class _Streamed:
-    """The inputs, or the outputs' cotangents. Each tile takes the place of the one before."""
+    """The inputs or the outputs' cotangents, copied into shared memory one tile at a time."""
 
     def __init__(self, ref: Ref, first_row: Index, rows: int, stage: Ref):
         self.matrix, self.size = Matrix.of(ref), ref.shape[1]
@@ -91,7 +91,7 @@ _Units = _Resident | _Streamed
 
 
 class Block:
-    """The `rows` rows from `first_row` on. `stage` and `hidden` are its shared memory."""
+    """Computes `rows` rows from `first_row` on. `stage` and `hidden` are its shared memory."""
 
     def __init__(
         self, activation: str, layers: Layers, first_row: Index, rows: int, stage: Ref, hidden: list
@@ -108,7 +108,7 @@ class Block:
         self._write_rows(outputs, lambda tile: self._sums(-1, self.hidden[-1], tile))
 
     def backward(self, inputs: Ref, cotangents: Ref, d_layers: Layers, d_inputs: Ref) -> None:
-        """Make the activations again, and then go down through the layers.
+        """Recompute the activations, and then backpropagate through the layers.
 
         `d_layers` lacks the last bias, and `d_inputs` may be None.
         """
@@ -144,7 +144,7 @@ class Block:
     def _pull_back(
         self, kernel: Matrix, above: _Units, layer: _Resident, d_vectors: Sequence[Matrix]
     ) -> None:
-        """Replace a layer's activations by the cotangents of its sums."""
+        """Replace a layer's activations by the cotangents of its pre-activations."""
 
         def before_activation(tile: Index) -> jax.Array:
             return self._weighted(kernel, above, tile) * layer.slope(tile)
@@ -184,7 +184,7 @@ class Block:
 
 
 def _write_outer_product(gradient: Matrix, left: _Resident, right: _Units) -> None:
-    """The sum over rows of left ⊗ right."""
+    """Write a weight gradient: the sum over rows of left ⊗ right."""
 
     @each_tile(right.size)
     def _(column: Index) -> None:

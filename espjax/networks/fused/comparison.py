@@ -1,4 +1,4 @@
-"""The fused kernel beside the plain network, on random layers and inputs."""
+"""Checking the fused kernel against the plain network, on random layers and inputs."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ _KINK = 2e-4  # a sum this near zero may round to either side, and flip a ReLU's
 
 
 def is_tolerable(use: Use, error: float) -> bool:
-    """Gradients get more room, since slopes have eleven bits and their sums may cancel."""
+    """Gradients get a wider tolerance, because slopes have 11 bits and their sums may cancel."""
     return error <= (3e-3 if use.backward else 1e-3)
 
 
@@ -70,7 +70,7 @@ def draw(use: Use, seeds: int) -> tuple[PyTree, np.ndarray, np.ndarray]:
 
 
 def results(use: Use, params: PyTree, inputs: jax.Array, cotangents: jax.Array) -> PyTree:
-    """The outputs or the gradients that this use is for, on the path of the present context."""
+    """This use's outputs or gradients, from the kernel or not as `using_kernel` says."""
     network = MLP(use.sizes[1:-1], use.sizes[-1], use.activation, layer_norm=use.layer_norm)
 
     def apply(params: PyTree, inputs: jax.Array = inputs) -> PyTree:

@@ -16,7 +16,7 @@ from espjax.networks.fused.stack import Layers, Use
 from espjax.networks.fused.tiles import STEP, TILE, Index, extent, rounded, shared
 
 _SHARED_BYTES = 227 * 1024
-_REDUCTION_BYTES = 4096  # through which the warps add up their units, for layer norm
+_REDUCTION_BYTES = 4096  # scratch memory in which the warps add up layer norm's sums
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -34,7 +34,7 @@ def forward(use: Use, layers: Layers, inputs: jax.Array) -> jax.Array:
 def backward(
     use: Use, layers: Layers, inputs: jax.Array, cotangents: jax.Array
 ) -> tuple[Layers, jax.Array | None]:
-    """The gradients of the layers and, if the use has them, of the inputs."""
+    """The gradients of the layers and, if `use.of_inputs`, of the inputs."""
 
     def body(block: Block, number: Index, given: tuple, results: tuple) -> None:
         (inputs, cotangents), (d_layers, d_inputs) = given, results
@@ -81,7 +81,7 @@ def _launch(use: Use, body: Callable, layers: Layers, given: Any, results: Any) 
 
 
 def _shared_memory(use: Use, rows: int) -> tuple:
-    """Room for one tile of streamed values, and for each hidden layer."""
+    """The shared memory for one tile of inputs or cotangents, and for each hidden layer."""
     streamed = max(use.sizes[0], use.sizes[-1]) if use.backward else use.sizes[0]
     stage, hidden = shared((2, rounded(rows, TILE), extent(streamed)), jnp.bfloat16), []
     for size in use.sizes[1:-1]:

@@ -26,7 +26,7 @@ _READ_ONLY: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12)
 
 
 def layout(rank: int) -> Any:
-    """How registers hold a tile, or one number for each of its rows."""
+    """The register layout of a tile (rank 2), or of one number for each of its rows (rank 1)."""
     return plgpu.Layout.WGMMA if rank == 2 else plgpu.Layout.WGMMA.reduce(1)
 
 

@@ -1,4 +1,4 @@
-"""Layer norm within a block. A row's mean needs every tile, so they wait in shared memory."""
+"""Layer norm within a thread block. A row's mean needs all tiles, so they go to shared memory."""
 
 from collections.abc import Callable, Sequence
 
@@ -22,7 +22,7 @@ from espjax.networks.fused.tiles import (
 
 
 class Norm:
-    """Of one layer, in whose `room` the tiles wait. `standard` keeps x̂ for the backward pass."""
+    """One layer's norm. `room` holds its tiles, and `standard` keeps x̂ for the backward pass."""
 
     def __init__(
         self, refs: Sequence[Ref], room: Callable[[Index], Factor], rows: int, standard: Ref
@@ -52,7 +52,7 @@ class Norm:
         return normalized
 
     def backward(self, cotangents: Tiles, d_scale: Matrix, d_offset: Matrix) -> Tiles:
-        """The cotangents of the sums. Those of the padding meet only zero weights later."""
+        """The cotangents of the sums. In the padding they are junk, which zero weights cancel."""
 
         def standard(tile: Index) -> jax.Array:
             return self.standard[tile].astype(jnp.float32)
@@ -74,7 +74,7 @@ class Norm:
         return of_sums
 
     def _mean(self, tiles: Tiles) -> jax.Array:
-        """Over the layer's units, of values that are zero in the padding: [rows]."""
+        """The mean over the layer's units, of values that are zero in the padding: [rows]."""
         zero = plgpu.layout_cast(jnp.zeros(self.rows, jnp.float32), plgpu.Layout.WGMMA.reduce(0))
         count = pl.cdiv(self.size, TILE)
         total = jax.lax.fori_loop(0, count, lambda tile, so_far: so_far + tiles(tile).sum(0), zero)

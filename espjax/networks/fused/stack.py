@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-# Each has a kernel [inputs, outputs] and a bias [outputs]. With layer norm, the hidden ones also
-# have a scale and an offset [outputs].
+# Each layer has a kernel [inputs, outputs] and a bias [outputs]. With layer norm, the hidden
+# ones also have a scale and an offset [outputs].
 Layers = Sequence[Sequence[Any]]
 EPSILON = 1e-6  # added to layer norm's variance
 
 
 class Use(NamedTuple):
-    """What one compiled kernel is for."""
+    """The shapes and options for which one kernel is compiled."""
 
     activation: str
     sizes: tuple[int, ...]

@@ -29,7 +29,7 @@ class Factor(NamedTuple):
 
     @classmethod
     def of(cls, value: jax.Array) -> "Factor":
-        # By a mask, since converting to bfloat16 and back takes a slow instruction.
+        # The bits are masked, because converting to bfloat16 and back takes a slow instruction.
         bits = jax.lax.bitcast_convert_type(value, jnp.int32) & -(1 << 16)
         high = jax.lax.bitcast_convert_type(bits, jnp.float32)
         return cls(high.astype(jnp.bfloat16), (value - high).astype(jnp.bfloat16))
@@ -55,7 +55,7 @@ def rounded(size: int, unit: int) -> int:
 
 
 def extent(size: int) -> int:
-    """How much of an axis one tile covers, where it need not be 64."""
+    """The length of a tile along an axis of this size: 64, or less if the axis is short."""
     return min(TILE, rounded(size, STEP))
 
 
@@ -81,7 +81,7 @@ def product(
         left, right = factors(tile)
         for a, b in (left.low, right.high), (left.high, right.low), (left.high, right.high):
             plgpu.wgmma(total, a, b)
-        plgpu.wgmma_wait(0)  # the next factors may take the place of these
+        plgpu.wgmma_wait(0)  # the next factors may overwrite these
 
     def accumulate(total: Ref) -> jax.Array:
         each_tile(depth)(functools.partial(add, total))

@@ -10,14 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
-from espjax.analysis import labels, table_files
+from espjax.analysis import formatting, labels
 from espjax.analysis.arms import grouped
 from espjax.analysis.results import RETURN, Results, Sources, collect
 from espjax.errors import InputError
 from espjax.figures import paper
 
 _MOST_TICKS = 10
-_MOST_SIDE = 64
+_MOST_SIDE = 64  # cells along one side of a heat map
 _MOST_INTERVALS = 64
 
 
@@ -26,22 +26,22 @@ class Levels(NamedTuple):
 
     path: str
     values: list[Any]
-    of_arm: np.ndarray  # [arms], into the values
+    of_arm: np.ndarray  # [arms], the index of each arm's value
 
     @classmethod
     def of(cls, path: str, taken: list[Any]) -> "Levels":
         values = list({labels.exact(value): value for value in taken}.values())
-        values = sorted(values) if _numbers(values) else values
+        values = sorted(values) if _are_numbers(values) else values
         places = {labels.exact(value): place for place, value in enumerate(values)}
         return cls(path, values, np.array([places[labels.exact(value)] for value in taken]))
 
     def label(self, axis: Any) -> None:
         places = range(0, len(self.values), -(-len(self.values) // _MOST_TICKS))
-        names = [paper.literal(labels.brief(self.values[place])) for place in places]
+        names = [paper.escaped(labels.brief(self.values[place])) for place in places]
         crowded = axis.axis_name == "x" and len(names) * max(map(len, names)) > 30
         slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
         axis.set_ticks(places, names, **slant)
-        axis.set_label_text(paper.literal(self.path, 40))
+        axis.set_label_text(paper.escaped(self.path, 40))
 
 
 @paper.drawing
@@ -52,28 +52,25 @@ def sensitivity(runs: Sources, metric: str = RETURN, *, ax: paper.Panels = None)
     gives a panel for each, with a dot per combination.
 
     Args:
-        runs: as for `analysis.collect`.
-        metric: any column of the curves, in place of the return.
         ax: your own axes to draw on, one for each panel.
-
-    Returns:
-        The figure.
     """
     results = collect(runs).measuring(metric)
-    sweeps = grouped(results.arms, lambda arm: arm.sweep)
+    sweeps = grouped(results.arms, lambda arm: arm.sweep_key)
     plots = [(results.arms[arms[0]], draw) for arms in sweeps for draw in _plots(results, arms)]
     if not plots:
         raise InputError("These runs sweep no setting.")
     count, height = len(plots), 3.2 if len(plots) == 1 else 2.6
-    figure, axes = paper.panels(count, 2, height) if ax is None else paper.given(ax, count, "panel")
+    figure, axes = (
+        paper.panels(count, 2, height) if ax is None else paper.user_axes(ax, count, "panel")
+    )
     for own, (arm, draw) in zip(axes, plots, strict=True):
-        draw(own, f"{paper.quantity(results)} (IQM)")
-        own.set_title(paper.literal(f"{arm.method} on {arm.env}", 40))
+        draw(own, f"{paper.metric_name(results)} (IQM)")
+        own.set_title(paper.escaped(f"{arm.method} on {arm.env}", 40))
     return figure
 
 
 def _plots(results: Results, arms: list[int]) -> list[Callable[[Axes, str], None]]:
-    """Each takes its axes and the name of the quantity."""
+    """A function for each panel of one sweep. It takes the axes and the metric's name."""
     settings, every = [results.arms[arm].settings for arm in arms], results.estimates["value"]
     swept = [Levels.of(p, [own[p] for own in settings]) for p in labels.differing(settings)]
     if len(swept) == 1 and len(arms) <= _MOST_INTERVALS:
@@ -91,8 +88,8 @@ def _plots(results: Results, arms: list[int]) -> list[Callable[[Axes, str], None
 
 
 def _line(levels: Levels, estimates: np.ndarray, ax: Axes, name: str) -> None:
-    x, (value, low, high) = _places(ax, levels, name), estimates[np.argsort(levels.of_arm)].T
-    line = "-" if _numbers(levels.values) else ""
+    x, (value, low, high) = _set_up_axes(ax, levels, name), estimates[np.argsort(levels.of_arm)].T
+    line = "-" if _are_numbers(levels.values) else ""
     ax.plot(x, value, f"o{line}", color=paper.COLORS[0], markersize=4)
     ax.update_datalim(np.column_stack([np.tile(x, 2), np.concatenate([low, high])]))
     ax.autoscale_view()
@@ -102,20 +99,20 @@ def _line(levels: Levels, estimates: np.ndarray, ax: Axes, name: str) -> None:
 
 
 def _dots(levels: Levels, iqms: np.ndarray, ax: Axes, name: str) -> None:
-    x, many = _places(ax, levels, name)[levels.of_arm], len(iqms) > 200
+    x, many = _set_up_axes(ax, levels, name)[levels.of_arm], len(iqms) > 200
     dots: dict[str, Any] = {"markersize": 3, "markeredgewidth": 0, "alpha": 0.3 if many else 0.7}
     ax.plot(x, iqms, "o", color=paper.COLORS[0], rasterized=many, **dots)
     _mark_diverged(ax, np.unique(x[np.isneginf(iqms)]))
 
 
-def _places(ax: Axes, levels: Levels, name: str) -> np.ndarray:
-    """Set up the axes, and give each value's place along x."""
+def _set_up_axes(ax: Axes, levels: Levels, name: str) -> np.ndarray:
+    """Label the axes, and return the x coordinate of each value."""
     ax.set_ylabel(name)
-    if not _numbers(levels.values) or len(levels.values) <= _MOST_TICKS:
+    if not _are_numbers(levels.values) or len(levels.values) <= _MOST_TICKS:
         levels.label(ax.xaxis)
         ax.set_xlim(-0.5, len(levels.values) - 0.5)
         return np.arange(len(levels.values))
-    ax.set_xlabel(paper.literal(levels.path, 40))
+    ax.set_xlabel(paper.escaped(levels.path, 40))
     if 0 < 20 * levels.values[0] < levels.values[-1]:
         ax.set_xscale("log")
     return np.array(levels.values)
@@ -141,12 +138,12 @@ def _heat_map(
         for row, column in np.argwhere(np.isfinite(cells)).tolist():
             value = cells[row, column]
             ink = "black" if float(scale(value)) > 0.6 else "white"
-            ax.text(column, row, table_files.number(value, 3), color=ink, ha="center", va="center")
+            ax.text(column, row, formatting.number(value, 3), color=ink, ha="center", va="center")
     across.label(ax.xaxis)
     up.label(ax.yaxis)
     ax.grid(False)
     ax.spines[:].set_visible(False)
 
 
-def _numbers(values: list[Any]) -> bool:
+def _are_numbers(values: list[Any]) -> bool:
     return all(type(value) in (int, float) for value in values)

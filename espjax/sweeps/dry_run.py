@@ -14,7 +14,7 @@ from espjax.training.schedule import Schedule
 
 
 class Group(NamedTuple):
-    """Runs that are left to train, and can do so in step."""
+    """Unfinished runs that can train together, with one compiled program."""
 
     algorithm: str
     env: str
@@ -28,8 +28,8 @@ class Group(NamedTuple):
 
 class Preview(NamedTuple):
     machine: Machine
-    runs: int  # of the whole request
-    programs: int  # that would be compiled
+    runs: int  # in the whole request, finished or not
+    programs: int  # how many would be compiled
     groups: list[Group]
 
 

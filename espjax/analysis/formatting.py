@@ -1,4 +1,4 @@
-"""Tables as CSV, Markdown and LaTeX. Text in a cell stays text in each."""
+"""Tables as CSV, Markdown and LaTeX. The text in a cell is escaped for each format."""
 
 import math
 import numbers
@@ -20,7 +20,7 @@ _GREEK = {
 _SIGNS = {
     **{sign: f"$\\{name.title() if sign.isupper() else name}$" for sign, name in _GREEK.items()},
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
-    **{sign: f"{{{sign}}}" for sign in "[*"},  # which would belong to the `\\` before them
+    **{sign: f"{{{sign}}}" for sign in "[*"},  # after a `\\`, these would be its arguments
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -50,37 +50,39 @@ def number(value: float, digits: int = 4) -> str:
 
 
 class Bold(str):
-    """A cell that stands out."""
+    """The text of a cell that is set in bold."""
 
 
 def readable(table: pd.DataFrame) -> pd.DataFrame:
-    """The table as text, with each interval in one cell, and a comparison as methods by tasks."""
+    """The table as text. Each pair of `low` and `high` columns becomes one column of intervals.
+
+    A table from `comparison` is pivoted, to a row per method and a column per task.
+    """
     table = _printable(table).reset_index(drop=True)
     cells: dict[str, list[str]] = {}
-    for name, column in table.items():
-        stem = str(name).removesuffix("low").removesuffix("high")
-        if name == stem or not {f"{stem}low", f"{stem}high"} <= set(table):
+    for place, (name, column) in enumerate(table.items()):
+        prefix = str(name).removesuffix("low").removesuffix("high")  # "" or such as "steps_"
+        if name == prefix or not {f"{prefix}low", f"{prefix}high"} <= set(table):
             cells[_cell(name)] = [_cell(value, str(name)) for value in column]
-        elif name == f"{stem}low":
-            before = table.iloc[:, list(table).index(name) - 1]
-            ends = zip(before, column, table[f"{stem}high"], strict=True)
-            heading = f"{stem[:-1] or '95%'} interval"
-            cells[heading] = [_interval(*own, stem[:-1]) for own in ends]
+        elif name == f"{prefix}low":
+            estimates = zip(table.iloc[:, place - 1], column, table[f"{prefix}high"], strict=True)
+            heading = f"{prefix[:-1] or '95%'} interval"
+            cells[heading] = [_interval(*estimate, prefix[:-1]) for estimate in estimates]
     for row, seeds in few_and_equal(table).items():
         cells["95% interval"][row] = f"all {seeds} equal"
-    return _crossed(table, cells) if _is_comparison(table) else pd.DataFrame(cells, dtype=object)
+    return _pivoted(table, cells) if _is_comparison(table) else pd.DataFrame(cells, dtype=object)
 
 
 def few_and_equal(table: pd.DataFrame) -> dict[Any, int]:
-    """The seeds of each row whose IQM has a point for bounds only because they are so few."""
+    """By row, the number of seeds, where they all score the same and are too few to trust."""
     seeds = table.get("seeds", table.get("runs"))
     if seeds is None or not {"iqm", "low", "high"} <= set(table):
         return {}
     return seeds[(table["low"] == table["high"]) & (seeds < FEWEST_EQUAL)].to_dict()
 
 
-def numeric(table: pd.DataFrame) -> list[bool]:
-    """Which columns of `readable(table)` are set flush right."""
+def right_aligned(table: pd.DataFrame) -> list[bool]:
+    """Which columns of `readable(table)` are aligned to the right."""
     if _is_comparison(table):  # its cells start with their values, and some have no interval
         return [False] * readable(table).shape[1]
     names = readable(table[:0])
@@ -88,45 +90,30 @@ def numeric(table: pd.DataFrame) -> list[bool]:
 
 
 def to_csv(table: pd.DataFrame) -> str:
-    """A table for a spreadsheet or a program, with its numbers in full.
+    """A table as CSV, with its numbers in full.
 
-    Args:
-        table: any frame.
-
-    Returns:
-        CSV. Text that a spreadsheet would run as a formula starts with an apostrophe.
+    Text that a spreadsheet would run as a formula gets a leading apostrophe.
     """
     return files.to_csv(_printable(table))
 
 
 def to_markdown(table: pd.DataFrame) -> str:
-    """A table to read, with rounded numbers.
-
-    Args:
-        table: any frame.
-
-    Returns:
-        A table in GitHub's Markdown.
-    """
+    """A table in GitHub's Markdown, with rounded numbers."""
 
     def escape(text: str) -> str:
         # An underscore within a word is not emphasis, and a bracket is a link only with its pair.
         return re.sub(r"[\\`*<>|&~$]|\](?=[(\[])|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
 
     header, *rows = _rows(table, escape, "**%s**")
-    rule = ["---:" if right else "---" for right in numeric(table)]
+    rule = ["---:" if right else "---" for right in right_aligned(table)]
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *rows])
 
 
 def to_latex(table: pd.DataFrame) -> str:
-    """A table for a paper, with rounded numbers.
+    """A table as a LaTeX `tabular` with rounded numbers. It needs the package `booktabs`.
 
-    Args:
-        table: any frame. Its text is escaped. Greek letters become mathematics; other scripts
-            than those and Latin need XeLaTeX or LuaLaTeX.
-
-    Returns:
-        A `tabular`, which needs the package `booktabs`.
+    Text is escaped, and Greek letters become mathematics. Scripts other than Latin and Greek need
+    XeLaTeX or LuaLaTeX.
     """
 
     def escape(text: str) -> str:
@@ -135,7 +122,7 @@ def to_latex(table: pd.DataFrame) -> str:
         return "-{}".join(part.translate(_LATEX) for part in re.split("-(?=-)", signed))
 
     header, *rows = (" & ".join(row) + r" \\" for row in _rows(table, escape, r"\textbf{%s}"))
-    columns = "".join("r" if right else "l" for right in numeric(table))
+    columns = "".join("r" if right else "l" for right in right_aligned(table))
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
 
@@ -148,7 +135,7 @@ FORMATS: dict[str, Callable[[pd.DataFrame], str]] = {
 
 
 def _printable(table: pd.DataFrame) -> pd.DataFrame:
-    """Without the experiments that `best` gives. A column of that name with text in it stays."""
+    """The table without the `Experiment` objects that `best` gives."""
     is_text = "experiment" not in table or table["experiment"].map(type).eq(str).any()
     return table if is_text else table.drop(columns="experiment")
 
@@ -157,17 +144,18 @@ def _is_comparison(table: pd.DataFrame) -> bool:
     return {"method", "task", "iqm", "low", "high", "best"} <= set(table)
 
 
-def _crossed(table: pd.DataFrame, cells: dict[str, list[str]]) -> pd.DataFrame:
+def _pivoted(table: pd.DataFrame, cells: dict[str, list[str]]) -> pd.DataFrame:
     columns = {"method": {method: method for method in cells["method"]}}
-    names = ("method", "task", "iqm", "95% interval")
-    for best, method, task, value, interval in zip(
-        table["best"], *(cells[name] for name in names), strict=True
-    ):
-        beside = f" ({interval})" * interval.endswith("equal")
-        text = f"{value} {interval}" if interval.startswith("[") else value + beside
-        columns.setdefault(task, {})[method] = Bold(text) if best else text
-    crossed = pd.DataFrame(columns, dtype=object)
-    return crossed.where(crossed.notna(), "–").reset_index(drop=True)
+    for row, best in enumerate(table["best"]):
+        text, interval = cells["iqm"][row], cells["95% interval"][row]
+        if interval.startswith("["):
+            text += f" {interval}"
+        elif interval.endswith("equal"):
+            text += f" ({interval})"
+        column = columns.setdefault(cells["task"][row], {})
+        column[cells["method"][row]] = Bold(text) if best else text
+    pivoted = pd.DataFrame(columns, dtype=object)
+    return pivoted.where(pivoted.notna(), "–").reset_index(drop=True)
 
 
 def _rows(table: pd.DataFrame, escape: Callable[[str], str], bold: str) -> list[list[str]]:
