@@ -117,7 +117,7 @@ class Experiment(flax.struct.PyTreeNode):
             changes: values by path, if any.
         """
         agent, loop = settings.checked(self.agent, "agent"), settings.checked(self.loop, "loop")
-        env = self.env if isinstance(self.env, Env) else Env.create(self.env)
+        env = self.env.refreshed() if isinstance(self.env, Env) else Env.create(self.env)
         if agent.uses_features and not env.features:
             env = env.set({"features": "default"})
         return self.replace(agent=agent, loop=loop, env=env).set(changes or {})

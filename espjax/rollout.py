@@ -23,7 +23,7 @@ from espjax._jax.bit_width import in_32_bits, narrowed
 from espjax._jax.hoisting import hoisting_scan
 from espjax._jax.keys import key_for
 from espjax.envs import Env, EnvBatch
-from espjax.envs.time_limits import BRIEF_EPISODE
+from espjax.envs.adapter.time_limits import BRIEF_EPISODE
 from espjax.ops.precise import Sum
 from espjax.settings import LARGEST_INT
 from espjax.types import Info, PyTree, Scalar, Transition

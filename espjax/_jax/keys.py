@@ -41,6 +41,10 @@ def standard_key(key: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
 
 
+def is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
+
+
 def key_for(user: Any, key: jax.Array) -> jax.Array:
     """The key to hand to a function or a class: a standard one, unless it is espjax's own."""
     return key if is_ours(user) or jax.random.key_impl(key) != _GENERATOR else standard_key(key)

@@ -3,12 +3,16 @@
 A feature set is a sequence of features, so sets compose with `+` or `*` unpacking. Functions of a
 state get the one after the step and before any reset, inside any wrappers.
 
-gymnax's tasks come with sets. CartPole has `delta`, the change in each variable to either side,
-and `indicator`, the paper's thresholds, which good play keeps at +1. Acrobot has `swing`, whose
-energy also drifts with its integrator's error, and MountainCar has `climb`. Their goals have a
-discount of their own, 0.99. Breakout has `rally`: the bricks broken in each row, the balls returned
-and lost, and the steps behind the bricks. Every environment has `generic`: the reward, the ending,
-and the change in up to 16 parts of the observation, or in each channel of an image.
+These sets are built in:
+
+- CartPole has `delta`, the change in each variable to either side, and `indicator`, the paper's
+  thresholds, which good play keeps at +1.
+- Acrobot has `swing`, and MountainCar has `climb`. In both, reaching the goal has a discount of its
+  own, 0.99. Acrobot's energy also drifts with the error of its integrator.
+- Breakout has `rally`: the bricks broken in each row, the balls returned and lost, and the steps
+  behind the bricks.
+- Every environment has `generic`: the reward, the ending, and the change in up to 16 parts of the
+  observation, or in each channel of an image.
 
 Args:
     name: what sentences call the feature. "0.5 more" should read well before it.
@@ -28,7 +32,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from espjax.envs import readers
+from espjax.envs.adapter.observations import call_user
 from espjax.errors import InputError, unknown
 from espjax.settings import Rule
 from espjax.types import FeatureSpec, PyTree
@@ -39,17 +43,16 @@ _DISCOUNT = Rule(float, low=0, high=1, optional=True)
 class Step(NamedTuple):
     """Everything that a feature may read. "Next" means before any reset.
 
-    Observations with several parts have the form that the environment gave them; a function that
-    fits only their flat vector gets that. Unpack a tuple, since an index that could mean either is
-    refused. States are those inside any wrappers.
+    Observations are as the environment gives them, so a dictionary stays a dictionary. States are
+    those inside any wrappers.
     """
 
     observation: PyTree  # in which the action was chosen
-    state: PyTree  # behind that observation
+    state: PyTree  # before the step
     action: jax.Array  # [], or [dimensions] if continuous
     reward: jax.Array  # []
     next_observation: PyTree  # that the action led to
-    next_state: PyTree  # behind that observation
+    next_state: PyTree  # after the step
     terminated: jax.Array  # [], false at a time limit
     params: PyTree  # the environment's
 
@@ -80,7 +83,7 @@ def terminal(name: str, when: OfState = lambda _: True, **options: Any) -> Featu
     """1 on the step that terminates the episode. Its GVF is that ending's discounted chance.
 
     Args:
-        when: of the final state, whether this is the ending meant. By default, any is.
+        when: takes the final state, and says whether this ending counts. By default, all do.
     """
     return Feature(name, lambda step: step.terminated & when(step.next_state), **options)
 
@@ -89,7 +92,7 @@ def indicator(name: str, holds: OfState, *, otherwise: float = 0.0, **options: A
     """1 where something holds. Its GVF counts the steps for which it will.
 
     Args:
-        holds: of the next state, true or false.
+        holds: takes the next state, and gives true or false.
         otherwise: the value where it is false.
     """
     return Feature(name, lambda step: jnp.where(holds(step.next_state), 1.0, otherwise), **options)
@@ -99,7 +102,7 @@ def delta(name: str, value: OfState, **options: Any) -> Feature:
     """The change in a quantity across the step. Its GVF is the change still to come.
 
     Args:
-        value: of a state, the quantity.
+        value: takes a state, and gives the quantity.
     """
     return Feature(name, lambda step: value(step.next_state) - value(step.state), **options)
 
@@ -110,7 +113,7 @@ def regions(
     """One indicator for each interval of a quantity, lowest first.
 
     Args:
-        value: of a state, the quantity.
+        value: takes a state, and gives the quantity.
         edges: increasing, and one fewer than the names. Each belongs to the interval above it.
     """
     if len(names) != len(edges) + 1 or sorted(set(edges)) != list(edges):
@@ -145,8 +148,8 @@ def each(
     """A feature for each entry of an array. Far quicker to compile than one by one.
 
     Args:
-        values: of a `Step`, the array [features].
-        decays: of a `Step`, factors [features] on their discounts there.
+        values: takes a `Step`, and gives the array [features].
+        decays: takes a `Step`, and gives factors [features] on their discounts at that step.
     """
     return tuple(
         Feature(name, _Entry(values, index), decays and _Entry(decays, index), **options)
@@ -185,13 +188,10 @@ def read(features: Sequence[Feature], step: Step) -> tuple[jax.Array, jax.Array 
     """The features' values [features], and their discount factors if any has a `decay`."""
 
     def value(name: str, reader: OfStep, size: int = 1) -> jax.Array:
-        def of(now: PyTree, later: PyTree) -> Any:
-            return reader(step._replace(observation=now, next_observation=later))
-
-        seen = step.observation, step.next_observation
-        return readers.call(f"The feature {name!r}", of, (size,), *seen)
+        return call_user(f"The feature {name!r}", lambda _: reader(step), step.observation, (size,))
 
     def entries(array: OfStep, run: list[tuple[str, Any]]) -> jax.Array:
+        """Neighbouring features from one call of `each` compute their array only once."""
         positions = np.array([entry.position for _, entry in run])
         size = int(positions.max()) + 1
         return value(run[0][0], lambda step: jnp.ravel(array(step))[:size], size)[positions]

@@ -1,38 +1,44 @@
 """Importing gymnax without its plotting libraries.
 
-It imports seaborn and pyplot for `render` alone, and they take a third of a short command's time.
+gymnax imports matplotlib and seaborn, which take over a second, and uses them only in `render`.
+While it is being imported, its own modules get lazy stand-ins for them. Nobody else sees those.
 """
 
+import builtins
 import importlib
-import sys
-import types
 from typing import Any
 
-_PLOTTING = ("seaborn", "matplotlib.pyplot")
+_DEFERRED = ("seaborn", "matplotlib", "matplotlib.pyplot", "matplotlib.colors")
 
 
-class _Deferred(types.ModuleType):
-    """What gymnax holds in place of a module, which is imported when first used."""
+class _LazyModule:
+    """Imports a module when one of its attributes is first used."""
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # the import system's own questions
-            raise AttributeError(name)
-        self.withdraw()
-        return getattr(importlib.import_module(self.__name__), name)
+    def __init__(self, name: str) -> None:
+        self._name = name
 
-    def withdraw(self) -> None:
-        if sys.modules.get(self.__name__) is self:
-            del sys.modules[self.__name__]
+    def __getattr__(self, attribute: str) -> Any:
+        if (submodule := f"{self._name}.{attribute}") in _DEFERRED:
+            return _LazyModule(submodule)
+        return getattr(importlib.import_module(self._name), attribute)
 
 
 def _import_gymnax() -> None:
-    deferred = {name: _Deferred(name) for name in _PLOTTING if name not in sys.modules}
-    sys.modules.update(deferred)
+    original = builtins.__import__
+
+    def deferring(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        if name in _DEFERRED and (globals or {}).get("__name__", "").startswith("gymnax."):
+            # As in Python, `import a.b` gives `a`, while `from a.b import c` gives `a.b`.
+            return _LazyModule(name if fromlist else name.partition(".")[0])
+        return original(name, globals, locals, fromlist, level)
+
+    builtins.__import__ = deferring
     try:
         importlib.import_module("gymnax")
     finally:
-        for module in deferred.values():
-            module.withdraw()
+        builtins.__import__ = original
 
 
 _import_gymnax()

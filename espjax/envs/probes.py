@@ -1,4 +1,4 @@
-"""What can be learned of an environment without playing it."""
+"""What explanations need to know of an environment: whether it is random, and its bounds."""
 
 import math
 from collections.abc import Callable
@@ -9,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from gymnax.environments import spaces
 
-from espjax.envs.adapter import Env, EnvBatch, is_key
+from espjax._jax.keys import is_key
+from espjax.envs.adapter.env import Env, EnvBatch
+from espjax.envs.adapter.observations import part_at
+from espjax.envs.adapter.stepping import shows_final_state
+from espjax.envs.adapter.trees import depends_on
 from espjax.envs.features import Feature, Step
-from espjax.envs.observations import part_at
-from espjax.envs.time_limits import varies
 from espjax.types import PyTree
 
-# These always draw random numbers, and a parameter can take away their effect.
+# These always draw random numbers, which have no effect while one parameter is zero.
 _NOISE: dict[str, Callable[[Any], Any]] = {
     "gymnax.environments.classic_control.acrobot.Acrobot": lambda params: params.torque_noise_max,
     "espjax.envs.grid_world.GridWorld": lambda params: params.slip,
@@ -23,23 +25,24 @@ _NOISE: dict[str, Callable[[Any], Any]] = {
 
 
 def is_deterministic(env: Env) -> bool:
-    """Whether chance provably plays no part between an episode's start and its end.
+    """Whether no step can depend on its random key. The start of an episode may still do so.
 
-    Rollouts that agree would not show it: they may all have missed something rare.
+    This is read from the traced step, since sample rollouts could all miss a rare event.
     """
     kind = type(env.gymnax)
     if noise := _NOISE.get(f"{kind.__module__}.{kind.__name__}"):
         return not noise(env.params)
 
+    if not shows_final_state(env.form.convention):
+        return False
+
     def whole_state(step: Step) -> jax.Array:
-        if step.next_state is None:
-            raise ValueError("Its own `step` keeps the state from view.")
         return jnp.asarray(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(step.next_state)))
 
     def outcome(key: jax.Array, envs: EnvBatch) -> PyTree:
         watched = env.replace(features=(Feature("state", whole_state),))
         moved, step = watched.step(key, envs, jnp.zeros(1, jnp.int32))
-        # The inner state may be a fresh one, which chance does choose. A wrapper's is checked.
+        # The inner state may come from a random reset, so only the wrappers' states are returned.
         inner = set(map(id, jax.tree.leaves(env.inner_state(moved.state))))
         return step, [leaf for leaf in jax.tree.leaves(moved.state) if id(leaf) not in inner]
 
@@ -47,7 +50,7 @@ def is_deterministic(env: Env) -> bool:
     envs = jax.eval_shape(lambda key: env.reset(key, 1), key)
     if any(map(is_key, jax.tree.leaves(envs))):
         return False
-    return not varies(lambda key: outcome(key, jax.tree.map(jnp.zeros_like, envs)), key)
+    return not depends_on(lambda key: outcome(key, jax.tree.map(jnp.zeros_like, envs)), key)
 
 
 def observation_bounds(env: Env) -> np.ndarray:

@@ -1,17 +1,22 @@
 """Environments by name: gymnax's, ours, other suites', and any passed to `gymnax.register`."""
 
-import functools
+import operator
+import pkgutil
 from typing import Any
 
 import gymnax
 
 from espjax.envs import suites
-from espjax.envs.grid_world import GridWorld
-from espjax.envs.lunar_lander import LunarLander
-from espjax.envs.tug_of_war import TugOfWar
 from espjax.errors import InputError, match_name
 
-_OURS = {"GridWorld-v0": GridWorld, "LunarLander-v3": LunarLander, "TugOfWar-v0": TugOfWar}
+_OURS = {  # each is imported when it is first made
+    "GridWorld-v0": "espjax.envs.grid_world:GridWorld",
+    "LunarLander-v3": "espjax.envs.lunar_lander:LunarLander",
+    "TugOfWar-v0": "espjax.envs.tug_of_war:TugOfWar",
+}
+# By name, what was registered and the environment made from it. Environments compare by identity,
+# so a second instance would compile everything again.
+_made: dict[str, tuple[tuple, Any]] = {}
 
 
 def names() -> list[str]:
@@ -24,11 +29,7 @@ def names() -> list[str]:
 
 
 def is_known(name: str) -> bool:
-    """Whether a name is enough to make an environment, given the extra that it needs.
-
-    Args:
-        name: in its registered spelling.
-    """
+    """Whether a name, in its registered spelling, is one of `names()` or belongs to a suite."""
     return name in names() or name.partition("/")[0] in suites.EXAMPLES
 
 
@@ -51,18 +52,28 @@ def make(name: str) -> tuple[Any, Any]:
             and underscores do not matter.
 
     Returns:
-        The environment, which is the same object at every call, and its parameters.
+        The environment and its parameters. The environment is the same object at every call,
+        until something else is registered under its name.
     """
-    env = _instance(canonical(name))
+    name = canonical(name)
+    entry = _entry(name)
+    if name not in _made or not all(map(operator.is_, entry, _made[name][0])):
+        _made[name] = entry, _construct(name)
+    env = _made[name][1]
     return env, env.default_params
 
 
-@functools.cache
-def _instance(name: str) -> Any:
-    # Environments compare by identity, so a second instance would compile everything again.
+def _entry(name: str) -> tuple:
+    """The objects that are registered under a name now."""
+    if name in _OURS:
+        return ()
+    return (gymnax.registration._registry[name],) if name in names() else suites.entry(name)
+
+
+def _construct(name: str) -> Any:
     try:
-        if name not in names():
-            return suites.make(name)
-        return _OURS[name]() if name in _OURS else gymnax.make(name)[0]
+        if name in _OURS:
+            return pkgutil.resolve_name(_OURS[name])()
+        return gymnax.make(name)[0] if name in names() else suites.make(name)
     except OSError as error:
         raise InputError(f"{name} could not read or download its data: {error}") from error

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from espjax.envs.traits import KeepsTraits
+from espjax.envs.traits import KeepsTraits, traits_of
 from espjax.errors import InputError
 from espjax.settings import Rule
 from espjax.types import PyTree, Scalar, Transition
@@ -14,7 +14,7 @@ from espjax.types import PyTree, Scalar, Transition
 
 class ShapedState(NamedTuple):
     env_state: PyTree
-    observation: PyTree  # the latest, which gymnax's `step` is not given
+    observation: PyTree  # the latest one, kept because gymnax does not pass it to `step`
 
 
 class ShapedReward(KeepsTraits):
@@ -22,7 +22,7 @@ class ShapedReward(KeepsTraits):
 
     Args:
         env: a gymnax environment.
-        bonus: from one `Transition`, with observations as `env` gives them, to a number.
+        bonus: takes one `Transition`, with observations as `env` gives them, and gives a number.
     """
 
     def __init__(self, env: Any, bonus: Callable[[Transition], Scalar]) -> None:
@@ -39,7 +39,8 @@ class ShapedReward(KeepsTraits):
         observation, inner, reward, terminated, truncated, info = self._env.step(
             key, state.env_state, action, params
         )
-        ended = jnp.logical_or(terminated, jnp.logical_and(truncated, self.finite_horizon))
+        out_of_time = jnp.logical_and(truncated, traits_of(self).finite_horizon)
+        ended = jnp.logical_or(terminated, out_of_time)
         cut = jnp.logical_and(truncated, ~ended)
         step = Transition(state.observation, action, reward, info["final_observation"], ended, cut)
         bonus = jnp.asarray(self.bonus(step))

@@ -40,9 +40,10 @@ class StickyActions(KeepsTraits):
 
 @functools.cache  # environments compare by identity, so a second would compile everything again
 def joined(env: Any, chance: float) -> Any:
+    """`env` with sticky actions, or unchanged if their chance is 0."""
     return StickyActions(env, chance) if chance else env
 
 
 def parted(env: Any) -> tuple[Any, float]:
-    """The inverse of `joined`."""
+    """The environment without sticky actions, and their chance. The inverse of `joined`."""
     return (env._env, env.chance) if isinstance(env, StickyActions) else (env, 0.0)

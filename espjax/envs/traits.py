@@ -1,6 +1,6 @@
 """What espjax knows of an environment beyond gymnax's interface.
 
-Any environment may declare these as attributes. For gymnax's own they are listed here.
+Any environment may declare these traits as attributes. Those of gymnax's own are listed here.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ class Traits:
     binary_observations: bool = False  # all 0 or 1, so they are stored as booleans
     legal_actions: Callable[[Any], jax.Array] | None = None  # observation -> [actions]
     # (state, params) -> [actions], for a mask that the observation does not show. As for
-    # features, the state is the one inside any wrappers. A class with both uses only the first.
+    # features, the state is the one inside any wrappers. See also `_is_separate_rule`.
     action_mask: Callable[[Any, Any], jax.Array] | None = None
     afterstate: Callable[[Any, jax.Array], Any] | None = None  # observation, action -> input of Q
     # Functions of the parameters.
@@ -48,6 +48,7 @@ def _catch_index(observation: jax.Array) -> jax.Array:
     return jnp.argmax(observation.at[-1, paddle].set(0)) * columns + paddle
 
 
+@functools.cache  # so that the functions of equal tables compare equal
 def _tabular(count: int, index: Callable[[jax.Array], jax.Array]) -> dict[str, Any]:
     return {"num_states": lambda _: count, "state_index": lambda _: index}
 
@@ -65,44 +66,52 @@ def _of_gymnax(env: Any) -> dict[str, Any]:
         return {"finite_horizon": True, **_tabular(env.size**2, jnp.argmax)}
     if name == "FourRooms-misc" and not env.use_visual_obs:
         return _tabular(13**4, _four_rooms_index)
-    # These observe their own clock, or last as long as their rules say.
+    # In these the agent sees the clock, or the rules fix the length of an episode.
     if "Bandit" in name or "Chain" in name or name in ("MetaMaze-misc", "PointRobot-misc"):
         return {"finite_horizon": True}
     return classic_control.TRAITS.get(name, {})
 
 
-@functools.lru_cache(maxsize=64)
 def traits_of(env: Any) -> Traits:
-    core = innermost(env)
-    known = _of_gymnax(core) if _from_gymnax(core) else {}
-    if env is not core or _observes_anew(core):  # the observations may have changed
-        known = {name: known[name] for name in known.keys() - _READ_OBSERVATIONS}
-    names = (field.name for field in dataclasses.fields(Traits))
-    own = {name: getattr(env, name) for name in names if hasattr(env, name)}
-    if not _is_own_rule(own.get("action_mask"), own.get("legal_actions")):
-        own.pop("action_mask", None)
-    return Traits(**known | own)
+    """The traits that an environment or its wrappers declare, and those listed for it here."""
+    declared = {name: getattr(env, name) for name in _NAMES if hasattr(env, name)}
+    if not _is_separate_rule(declared.get("action_mask"), declared.get("legal_actions")):
+        declared.pop("action_mask", None)
+    return Traits(**_listed(env) | declared)
 
 
 class KeepsTraits(GymnaxWrapper):
-    """A wrapper that leaves the observations alone. Others lose the traits that read them."""
+    """A wrapper that leaves the observations alone, and so keeps the listed traits about them."""
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        traits = traits_of(env)
-        for field in dataclasses.fields(traits):
-            setattr(self, field.name, getattr(traits, field.name))
+        for name, trait in _listed(env).items():
+            if not hasattr(env, name):  # a wrapper forwards the declared ones
+                setattr(self, name, trait)
 
 
-_READ_OBSERVATIONS = {"binary_observations", "num_states", "state_index", "observation_names"}
+_NAMES = tuple(field.name for field in dataclasses.fields(Traits))
+_ABOUT_OBSERVATIONS = {"binary_observations", "num_states", "state_index", "observation_names"}
 
 
-def _is_own_rule(action_mask: Any, legal_actions: Any) -> bool:
-    """A class that defines both has put its mask in the observation, which is then enough."""
-    homes = (
+def _listed(env: Any) -> dict[str, Any]:
+    """The traits of the gymnax environment inside `env` that still hold for `env`."""
+    core = innermost(env)
+    listed = _of_gymnax(core) if _from_gymnax(core) else {}
+    if listed and (env is not core or _observes_anew(core)):  # the observations may have changed
+        return {name: listed[name] for name in listed.keys() - _ABOUT_OBSERVATIONS}
+    return listed
+
+
+def _is_separate_rule(action_mask: Any, legal_actions: Any) -> bool:
+    """Whether `action_mask` counts.
+
+    If one class defines both, `action_mask` is taken for a helper that fills in the observation.
+    """
+    classes = (
         getattr(fn, "__qualname__", "").rpartition(".")[0] for fn in (action_mask, legal_actions)
     )
-    return callable(action_mask) and (legal_actions is None or len(set(homes)) == 2)
+    return callable(action_mask) and (legal_actions is None or len(set(classes)) == 2)
 
 
 def _observes_anew(env: Any) -> bool:
@@ -112,5 +121,6 @@ def _observes_anew(env: Any) -> bool:
 
 
 def _from_gymnax(env: Any) -> bool:
+    """Whether it is one of gymnax's tasks or a subclass of one. The base class does not count."""
     homes = (cls.__module__ for cls in type(env).__mro__)
     return any(home.startswith("gymnax.environments.") and home.count(".") > 2 for home in homes)

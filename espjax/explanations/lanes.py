@@ -13,9 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from espjax import repeatable, rollout
-from espjax._jax.keys import Stream, stream_key
+from espjax._jax.keys import Stream, is_key, stream_key
 from espjax.envs import Env, EnvBatch
-from espjax.envs.adapter import is_key
 from espjax.settings import LARGEST_INT
 from espjax.types import PyTree
 

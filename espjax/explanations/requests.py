@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from espjax.envs import Env
-from espjax.envs.observations import numbers
+from espjax.envs.adapter.observations import numbers
 from espjax.envs.probes import observation_bounds
 from espjax.errors import InputError, unknown
 from espjax.explanations.lanes import without_keys

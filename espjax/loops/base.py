@@ -13,7 +13,7 @@ from espjax._jax.bit_width import in_32_bits, narrowed
 from espjax._jax.keys import Stream, key_for, stream_key
 from espjax.agents import Agent
 from espjax.envs import Env, EnvBatch
-from espjax.envs.time_limits import BRIEF_EPISODE
+from espjax.envs.adapter.time_limits import BRIEF_EPISODE
 from espjax.errors import InputError
 from espjax.goals import Goals, GoalState, SelfPlay
 from espjax.ops.precise import Sum

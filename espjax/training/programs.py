@@ -15,7 +15,6 @@ import numpy as np
 
 from espjax import repeatable
 from espjax._jax.garbage import uncollected
-from espjax.envs import stepping
 from espjax.experiment import Experiment
 from espjax.loops import Carry, Loop, Pace
 from espjax.networks.fused import Use, recording
@@ -141,7 +140,7 @@ def compiled(
 def forget() -> None:
     """Drop all that was traced or compiled, as the code behind it has changed."""
     jax.clear_caches()
-    for cached in _carry_shapes, _compiled, over_runs, stepping.stepper:
+    for cached in _carry_shapes, _compiled, over_runs:
         cached.cache_clear()
 
 

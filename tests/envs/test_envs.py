@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import gymnax
 import jax
 import numpy as np
@@ -131,3 +134,16 @@ def test_breakouts_features_agree_with_its_rewards_and_its_pictures():
         np.testing.assert_array_equal(features[:, 5], next_row == 0)
         totals += features.sum(axis=0)
     assert totals[2:5].all()
+
+
+def test_importing_loads_neither_plotting_nor_our_own_environments():
+    code = """if True:
+        import builtins, sys
+        original = builtins.__import__
+        import espjax.envs
+        unneeded = {"matplotlib", "seaborn", "espjax.envs.tug_of_war", "espjax.envs.lunar_lander"}
+        assert not unneeded & set(sys.modules)
+        assert builtins.__import__ is original
+        assert espjax.envs.lunar_lander.LunarLander().name == "LunarLander-v3"
+    """
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

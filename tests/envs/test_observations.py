@@ -131,59 +131,50 @@ def as_dict(t):
     return dict(zip("abc", as_tuple(t), strict=True))
 
 
-def unpacked(observation):
-    _, _, last = observation
-    return last
-
-
 @pytest.mark.parametrize(
     ("form", "read", "expected"),
     [
-        (as_tuple, lambda seen: seen[1], 10),  # of the vector, as that part is no scalar
-        (as_tuple, lambda seen: seen[1:].sum(), 29),
-        (as_tuple, lambda seen: seen[0] + seen[-1] / 2, 0.5),  # the same either way
-        (as_tuple, lambda seen: seen[1][1], 20),
-        (as_tuple, unpacked, -1),
-        (as_dict, lambda seen: seen[2], 20),
+        (as_tuple, lambda seen: seen[2], -1),
+        (as_tuple, lambda seen: seen[1].sum(), 30),
         (as_dict, lambda seen: seen["c"], -1),
-        (as_tuple, lambda seen: seen[2] > 100, None),  # 20 in the vector, and -1 of the parts
-        (as_tuple, lambda seen: seen[1].sum(), None),
     ],
 )
-def test_a_feature_reads_the_parts_or_the_vector_or_is_refused(form, read, expected):
+def test_a_feature_reads_the_parts(form, read, expected):
     feature = features.Feature("mine", lambda step: read(step.next_observation))
-    env = Env.create(Formed(form)).set({"features": [feature]})
-    if expected is None:
-        with pytest.raises(InputError, match="'mine' indexes the observation"):
-            play(env, 1)
-    else:
-        assert play(env, 1).features.item() == expected
+    assert play(Env.create(Formed(form)).set({"features": [feature]}), 1).features == expected
 
 
-def test_masks_and_tables_may_read_the_flat_vector():
+@pytest.mark.parametrize("form", [as_tuple, as_dict])
+def test_a_function_written_for_the_flat_vector_is_told_what_it_gets(form):
     class Flat(Formed):
+        def legal_actions(self, observation):
+            return observation[2:] > 0
+
+    with pytest.raises(InputError, match=r"Flat\.legal_actions.* not as one flat vector"):
+        Env.create(Flat(form))
+    feature = features.Feature("mine", lambda step: step.observation[3])
+    with pytest.raises(InputError, match=r"'mine' raised .* not as one flat vector"):
+        play(Env.create(Formed(form)).set({"features": [feature]}), 1)
+
+
+def test_masks_and_tables_read_the_parts():
+    class Tabled(Formed):
         def action_mask(self, state):
             """A helper, such as one that fills in the observation."""
 
         def legal_actions(self, observation):
-            return observation[2:] > 0
-
-        def afterstate(self, observation, action):
-            return observation.at[0].add(action)
+            return observation["b"] > 15
 
         def num_states(self, params):
             return 99
 
         def state_index(self, params):
-            return lambda observation: observation[1].astype(int)
+            return lambda observation: observation["a"].astype(int)
 
-    for form in (as_tuple, as_dict):
-        env, seen = Env.create(Flat(form)), jnp.array([1.0, 10, 20, -1])
-        assert env.spec.legal_actions(seen).tolist() == [True, False]
-        assert play(env, 1).mask is None  # so a buffer has the columns that it had in format 1
-        assert env.spec.afterstate(seen, 1).tolist() == [2, 10, 20, -1]
-        assert env.spec.state_index(seen) == 10
-        env.require_mask(None)
+    env, seen = Env.create(Tabled(as_dict)), jnp.array([1.0, 10, 20, -1])
+    assert env.spec.legal_actions(seen).tolist() == [False, True]
+    assert env.spec.state_index(seen) == 1
+    env.require_mask(None)
 
 
 def test_a_mask_is_carried_only_if_it_reads_what_may_be_rounded():

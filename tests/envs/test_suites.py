@@ -12,7 +12,7 @@ import pytest
 
 import espjax
 from espjax.envs import Env, probes, suites
-from espjax.envs.resets import only_where_done
+from espjax.envs.adapter.stepping import only_where_done
 from espjax.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Brax System", "ignore::DeprecationWarning")

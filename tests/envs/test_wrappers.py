@@ -3,6 +3,7 @@
 import functools
 import runpy
 from pathlib import Path
+from typing import NamedTuple
 
 import flax.struct
 import gymnasium
@@ -303,6 +304,36 @@ class CounterInFlag(Clock):
         return jnp.zeros(1), Turns(state.turn + 1), 1.0, done, {}
 
 
+@flax.struct.dataclass
+class StaticLimit:
+    max_steps_in_episode: int = flax.struct.field(pytree_node=False, default=3)
+
+
+class TupleLimit(NamedTuple):
+    max_steps_in_episode: int = 3
+
+
+class Diary(Clock):
+    """The limit sizes an array of the state."""
+
+    def reset_env(self, key, params):
+        return jnp.zeros(1), Motion(0, 0.0, jnp.zeros(params.max_steps_in_episode))
+
+    def step_env(self, key, state, action, params):
+        place = state.place + jnp.ones(params.max_steps_in_episode)
+        return jnp.zeros(1), Motion(state.time + 1, 0.0, place), 1.0, False, {}
+
+
+class Nested(GymnaxWrapper):
+    """Its parameters hold those of the environment inside it."""
+
+    def reset(self, key, params):
+        return self._env.reset(key, params["inner"])
+
+    def step(self, key, state, action, params):
+        return self._env.step(key, state, action, params["inner"])
+
+
 class OneStep(Clock):
     def step_env(self, key, state, action, params):
         return jnp.zeros(1), state.replace(time=state.time + 1), 1.0, False, {}
@@ -320,6 +351,11 @@ class OneStep(Clock):
         (LimitInFlag(end=9), Params(max_steps_in_episode=3), 3, "truncated"),
         (LimitInFlag(end=3), Params(max_steps_in_episode=3), 3, "terminated"),
         (CounterInFlag(), Params(max_steps_in_episode=3), 3, "truncated"),
+        (LimitInFlag(end=9), StaticLimit(), 3, "truncated"),
+        (LimitInFlag(end=3), StaticLimit(), 3, "terminated"),
+        (LimitInFlag(end=9), TupleLimit(), 3, "truncated"),
+        (Diary(), StaticLimit(), 3, "truncated"),
+        (Nested(LimitInFlag(end=9)), {"inner": Params(max_steps_in_episode=3)}, 3, "truncated"),
         (OneStep(), environment.EnvParams(), 1, "truncated"),
     ],
 )

@@ -1,8 +1,12 @@
 """The environments of other JAX suites, named `SUITE/NAME`.
 
 Each suite is an extra of its own name, and is imported only when one of its environments is asked
-for. Its module here has `names()`, `refusal(name)`, which says why espjax cannot train on one or
-else is empty, and `make(name)`, which gives a gymnax environment.
+for. Its module here has four functions:
+
+- `names()` lists its environments.
+- `refusal(name)` says why espjax cannot train on one, or is empty if it can.
+- `entry(name)` gives the objects that the suite has registered under the name.
+- `make(name)` gives a gymnax environment.
 """
 
 import importlib
@@ -51,6 +55,12 @@ def canonical(name: str) -> str:
     return match_name("environment", name, (f"{suite}/{own}" for own in _module(suite).names()))
 
 
+def entry(name: str) -> tuple:
+    """The objects that are registered under a canonical name now."""
+    suite, _, own = name.partition("/")
+    return _module(suite).entry(own)
+
+
 def make(name: str) -> Any:
     """The gymnax environment for a canonical name."""
     suite, _, own = name.partition("/")
@@ -65,7 +75,7 @@ def _module(suite: str) -> ModuleType:
         raise InputError(f"{suite}'s environments need an extra: {install_command(suite)}")
     try:
         return importlib.import_module(f"{__name__}.{suite}")
-    except (ImportError, AttributeError) as error:  # as when it uses what JAX has since removed
+    except (ImportError, AttributeError) as error:  # it may use something that JAX has removed
         raise InputError(
             f"{suite} is installed, but importing it failed: {error}. To get versions that work "
             f"together: {install_command(suite)}"

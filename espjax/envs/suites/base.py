@@ -43,8 +43,8 @@ class SuiteEnvironment(Environment):
     constructor, which are static. gymnax's `step` applies the limit and resets, so the suite's
     own wrappers, which lose the final observation, are not used.
 
-    All chance comes from the key of each step, never from one kept in the state. Otherwise the
-    rollouts with which an explanation is measured would all meet the same luck.
+    All randomness comes from the key of each step, never from a key kept in the state. Otherwise
+    the rollouts that an explanation starts from one state would all draw the same numbers.
     """
 
     def __init__(self, suite: str, own_name: str, limit: int, options: Mapping[str, Any]) -> None:
@@ -80,7 +80,7 @@ class SuiteEnvironment(Environment):
         options = tuple((name, getattr(params, name)) for name in self._options)
         if options not in self._built:
             try:
-                with jax.ensure_compile_time_eval():  # its arrays outlive any trace
+                with jax.ensure_compile_time_eval():  # it is kept, so it must hold no tracers
                     self._built[options] = self.build(**dict(options))
             except (ValueError, NotImplementedError) as error:
                 changed = (f"env.{k}={v}" for k, v in options if v != getattr(self._defaults, k))
@@ -107,7 +107,7 @@ class SuiteEnvironment(Environment):
 def constructor_options(
     constructor: Any, given: Mapping[str, Any], but: Collection[str]
 ) -> dict[str, Any]:
-    """A static setting for each argument whose value, `given` or default, is a number or a word."""
+    """A static setting for each argument whose `given` or default value is a number or a string."""
     arguments = inspect.signature(constructor).parameters.values()
     values = {argument.name: given.get(argument.name, argument.default) for argument in arguments}
     return {

@@ -1,7 +1,7 @@
 """brax's robots.
 
-Every episode starts from a state of its own, where brax's `AutoResetWrapper` goes back to the
-first one that it drew.
+Every episode starts from a newly drawn state. brax's own `AutoResetWrapper` would instead go back
+to the first state that it drew.
 """
 
 import contextlib
@@ -25,12 +25,16 @@ with contextlib.redirect_stdout(io.StringIO()):  # MuJoCo prints which optional 
 if not hasattr(mujoco.MjModel, "geom_solmix"):  # as after a plain `pip install brax`
     raise ImportError(f"it does not work with MuJoCo {mujoco.__version__}")
 
-_LIMIT = 1000  # that of `brax.envs.create`
+_LIMIT = 1000  # the default of `brax.envs.create`
 _BACKENDS = ("generalized", "spring", "positional", "mjx")
 
 
 def names() -> list[str]:
     return list(brax.envs._envs)
+
+
+def entry(name: str) -> tuple:
+    return (brax.envs._envs[name],)
 
 
 def refusal(name: str) -> str:
@@ -57,11 +61,12 @@ class Brax(SuiteEnvironment):
         return state.obs, state
 
     def advance(self, env: Any, key: jax.Array, native: PyTree, action: jax.Array) -> Outcome:
-        state = env.step(native.replace(metrics=dict(native.metrics)), action)  # which it updates
+        # brax updates the metrics in place, so it gets a copy.
+        state = env.step(native.replace(metrics=dict(native.metrics)), action)
         return Outcome(state.obs, state, jnp.asarray(state.reward), state.done > 0, state.metrics)
 
     def action_space(self, params: PyTree) -> spaces.Box:
-        # Robots whose motors have another range scale these themselves.
+        # Robots whose motors have another range rescale these actions themselves.
         return spaces.Box(-1.0, 1.0, (self.native(params).action_size,))
 
 
@@ -70,7 +75,7 @@ make = Brax
 
 @contextlib.contextmanager
 def _without_notices() -> Iterator[None]:
-    """Load brax's models without notices of deprecation, which MuJoCo also writes to a new file."""
+    """Silence the deprecation warnings of brax's models, which MuJoCo would also log to a file."""
     before = mujoco.get_mju_user_warning()
     mujoco.set_mju_user_warning(lambda _: None)
     try:

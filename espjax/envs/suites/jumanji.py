@@ -35,8 +35,13 @@ def names() -> list[str]:
     return sorted(jumanji.registered_environments())
 
 
+def entry(name: str) -> tuple:
+    registered = registration._REGISTRY[name]
+    return registered, registration.load(registered.entry_point)
+
+
 def refusal(name: str) -> str:
-    kind = registration.load(registration._REGISTRY[name].entry_point)
+    _, kind = entry(name)
     several = issubclass(kind, _SEVERAL_AGENTS)
     return "takes an action for each of several agents, and espjax trains one" if several else ""
 

@@ -11,13 +11,17 @@ from espjax.envs.suites.base import Outcome, SuiteEnvironment
 from espjax.settings import LARGEST_INT, setting
 from espjax.types import PyTree
 
-_LIMIT = 100  # that of `navix.make`
+_LIMIT = 100  # the default of `navix.make`
 _PICTURES = ("rgb", "rgb_first_person")
 _SYMBOLS = ("symbolic", "symbolic_first_person", "categorical", "categorical_first_person")
 
 
 def names() -> list[str]:
     return list(navix.registry())
+
+
+def entry(name: str) -> tuple:
+    return (navix.registry()[name],)
 
 
 def refusal(name: str) -> str:
@@ -56,7 +60,7 @@ make = Navix
 
 
 def _parts(env: Any, timestep: Any) -> tuple[jax.Array, PyTree]:
-    """The observation and the state, which keeps its large cache of tiles only to draw them."""
+    """The observation and the state. Its large cache of tiles is kept only for pictures."""
     state = timestep.state.replace(key=None)
     if env.observation_fn.__name__ in _PICTURES:
         return timestep.observation, state

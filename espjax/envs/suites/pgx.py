@@ -20,6 +20,10 @@ def names() -> list[str]:
     return list(pgx.available_envs())
 
 
+def entry(name: str) -> tuple:
+    return ()  # pgx has no registry, so its names never change
+
+
 def refusal(name: str) -> str:
     alone = name == "2048" or name.startswith("minatar-")
     return "" if alone else "is a game for several players, and espjax takes pgx's games for one"
@@ -68,6 +72,6 @@ class MinAtar(_Game):
 
     def start(self, env: Any, key: jax.Array) -> tuple[PyTree, PyTree]:
         observation, state = super().start(env, key)
-        if self.is_freeway:  # its only end is a clock that no observation shows, so it truncates
+        if self.is_freeway:  # its timer is not observed, so our time limit truncates instead
             state = state.replace(_terminate_timer=jnp.int32(LARGEST_INT))
         return observation, state

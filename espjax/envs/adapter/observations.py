@@ -14,12 +14,15 @@ from jax.dtypes import canonicalize_dtype
 from espjax.errors import InputError
 from espjax.types import PyTree
 
+Shape = tuple[int, ...] | None  # of a function's result, or None if that is an observation
+
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """An array keeps its shape. The parts of anything else are flattened and joined.
+class ObservationLayout:
+    """How an observation becomes the agents' array.
 
-    They come in JAX's order, in which a dictionary's keys are sorted.
+    A plain array keeps its shape. The parts of a nest are flattened and joined in JAX's order, in
+    which a dictionary's keys are sorted.
     """
 
     structure: Any
@@ -27,7 +30,7 @@ class Layout:
     dtype: np.dtype  # of the agents' array
 
     @classmethod
-    def of(cls, like: PyTree, binary: bool = False) -> "Layout":
+    def of(cls, like: PyTree, binary: bool = False) -> "ObservationLayout":
         leaves, structure = jax.tree.flatten(like)
         parts = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
         dtype = jnp.result_type(*(part.dtype for part in parts))
@@ -46,12 +49,12 @@ class Layout:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the agents' array."""
+        """The shape of the agents' array."""
         return self.parts[0].shape if self.is_array else (sum(part.size for part in self.parts),)
 
     @property
     def rounded(self) -> list[int]:
-        """The numbers of the parts of which the agents' array may hold less than they did."""
+        """The indices of the parts whose values the dtype of the agents' array may round."""
         exact = (self.dtype == bool or np.can_cast(part.dtype, self.dtype) for part in self.parts)
         return [index for index, is_exact in enumerate(exact) if not is_exact]
 
@@ -69,8 +72,17 @@ class Layout:
         )
         return jax.tree.unflatten(self.structure, leaves)
 
+    def reader(self, name: str, fn: Callable | None, shape: Shape) -> Callable | None:
+        """A function of the environment's own observation, adapted to take the agents' array."""
+        if fn is None or (self.is_array and self.parts[0].dtype == self.dtype):
+            return fn
+        return _Reader(self, name, fn, shape)
+
     def joined(self, given: Any) -> Any:
-        """A user's observation or batch, in either form, as [..., *shape]. It is not rounded."""
+        """An observation or a batch from the user, as one array [..., *shape] of any dtype.
+
+        It may be given as the environment gives it, or already as the agents' array.
+        """
         arrays = self._arrays(given)
         if len(arrays) == 1:
             return arrays[0]
@@ -79,7 +91,7 @@ class Layout:
         return np.concatenate(arrays, axis=-1)
 
     def rows(self, given: Any) -> PyTree:
-        """The same in the environment's own form, with one batch axis."""
+        """What `joined` takes, in the environment's own form with a single batch axis."""
         arrays = self._arrays(given)
         if len(arrays) < len(self.parts):
             arrays = jnp.split(arrays[0], np.cumsum([part.size for part in self.parts])[:-1], -1)
@@ -88,7 +100,7 @@ class Layout:
         return jax.tree.unflatten(self.structure, leaves)
 
     def typed(self, array: Any) -> Any:
-        """In the type that training saw, which matters: networks divide uint8 by 255."""
+        """`array` in the dtype that training saw. That matters, as networks divide uint8 by 255."""
         with np.errstate(invalid="ignore", over="ignore"):
             typed = array.astype(self.dtype, copy=False)
         if self.dtype.kind in "biu" and not _is_traced(array) and (typed != array).any():
@@ -99,15 +111,16 @@ class Layout:
         return typed
 
     def _arrays(self, given: Any) -> list[Any]:
-        """The agents' array alone, or each part flattened. A list may be either."""
+        """A list of the flattened parts, or of the agents' array alone if that was given."""
         xp = jnp if _is_traced(given) else np
         if self.is_array or hasattr(given, "dtype"):
             return self._as_array(xp, given)
+        # A Python list or tuple may hold the parts or the plain numbers. Try the likelier first.
         forms = [self._from_parts, self._as_array]
         for form in forms if type(given) is type(self.like) else reversed(forms):
             with contextlib.suppress(InputError):
                 return form(xp, given)
-        return self._from_parts(xp, given)  # for its error
+        return self._from_parts(xp, given)  # neither fits, and this one explains why
 
     def _as_array(self, xp: Any, given: Any) -> list[Any]:
         array = numbers("The observation", given, xp)
@@ -137,8 +150,41 @@ class Layout:
         return rows
 
 
+@dataclasses.dataclass(frozen=True)
+class _Reader:
+    """What `ObservationLayout.reader` returns. Unlike a closure, it compares by value."""
+
+    layout: ObservationLayout
+    name: str
+    fn: Callable
+    shape: Shape
+
+    def __call__(self, array: jax.Array, *more: jax.Array) -> jax.Array:
+        observation = self.layout.decode(array)
+        return call_user(self.name, lambda seen: self.fn(seen, *more), observation, self.shape)
+
+
+def call_user(name: str, fn: Callable, observation: PyTree, shape: Shape) -> jax.Array:
+    """The user's `fn(observation)` as an array of this shape. Errors call the function `name`."""
+    try:
+        result = fn(observation)
+    except (LookupError, AttributeError, TypeError) as error:
+        if hasattr(observation, "shape"):
+            raise
+        raise InputError(
+            f"{name} raised {error!r}. It gets the observation in parts, as the environment gives "
+            f"it, and not as one flat vector: {jax.tree.structure(observation)}."
+        ) from error
+    if shape is None:
+        return flattened(result)
+    result = jnp.asarray(result)
+    if result.size != math.prod(shape):
+        raise InputError(f"{name} has shape {result.shape}; give it {shape}.")
+    return result.reshape(shape)
+
+
 def part_at(tree: Any, path: tuple, inside: Callable[[Any], Any] = lambda node: node) -> Any:
-    """The part at a pytree's path, whether a name is a key or an attribute there."""
+    """The part of `tree` at a pytree path. A name may be a key or an attribute."""
     for entry in path:
         name = next(getattr(entry, kind) for kind in ("key", "name", "idx") if hasattr(entry, kind))
         tree = inside(tree)
@@ -152,7 +198,7 @@ def part_at(tree: Any, path: tuple, inside: Callable[[Any], Any] = lambda node: 
 
 def flattened(observation: PyTree) -> jax.Array:
     """An array as it is, and anything else as one vector."""
-    return Layout.of(observation).encode(observation)
+    return ObservationLayout.of(observation).encode(observation)
 
 
 def _is_traced(tree: PyTree) -> bool:
@@ -171,6 +217,7 @@ def numbers(what: str, value: Any, xp: Any = np) -> Any:
 
 
 def _leading(what: str, array: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The batch axes of an array that has to end in `shape`."""
     axes = array.ndim - len(shape)
     if axes < 0 or array.shape[axes:] != shape:
         raise InputError(

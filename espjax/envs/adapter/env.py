@@ -1,4 +1,4 @@
-"""The one adapter between gymnax and the rest of espjax."""
+"""`Env`, through which the rest of espjax uses any gymnax environment."""
 
 import dataclasses
 import functools
@@ -11,20 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from espjax import settings
-from espjax._jax.keys import standard_key
+from espjax._jax.keys import is_key, standard_key
 from espjax.envs import features as toolkit
-from espjax.envs import inspection, readers, registry, stepping, sticky, time_limits, wrapping
+from espjax.envs import registry, sticky, wrapping
+from espjax.envs.adapter import actions, checks, inspection, stepping, time_limits, trees
+from espjax.envs.adapter.generic_features import generic_features
+from espjax.envs.adapter.inspection import InspectedForm
+from espjax.envs.adapter.observations import ObservationLayout, call_user
 from espjax.envs.features import Feature
-from espjax.envs.generic_features import generic_features
-from espjax.envs.observations import Layout
 from espjax.envs.traits import Traits, traits_of
 from espjax.errors import InputError, match_name
 from espjax.types import Info, PyTree, Spec, Transition
 
-# What gymnax, its wrappers and ours put in `info`. The curves have all that in other columns.
+# What gymnax and the wrappers put in `info`. The curves already have other columns for these.
 _BOOKKEEPING = {
     *("discount", "terminated", "truncated", "final_observation", "final_state", "true_reward"),
-    stepping.LAST,
+    stepping.BEFORE_RESET,
     *(f"returned_episode{end}" for end in ("", "_returns", "_lengths", "_valid")),
 }
 _CHANCE = settings.Rule(float, low=0, high=1)
@@ -54,19 +56,20 @@ class Env(flax.struct.PyTreeNode):
     gymnax: Any = flax.struct.field(pytree_node=False)  # the environment, in its wrappers
     name: str = flax.struct.field(pytree_node=False)  # in results
     spec: Spec = flax.struct.field(pytree_node=False)  # what agents are told
-    form: inspection.Form = flax.struct.field(pytree_node=False, repr=False)  # its real types
+    form: InspectedForm = flax.struct.field(pytree_node=False, repr=False)  # what inspection found
     features: tuple[Feature, ...] = flax.struct.field(pytree_node=False, default=())  # of a step
-    feature_set: str | None = flax.struct.field(pytree_node=False, default="none")  # None: a list
+    # The name of the feature set, or None if the features were given as a list.
+    feature_set: str | None = flax.struct.field(pytree_node=False, default="none")
     # For image observations, the fewest steps between two truncations. It sizes their buffer.
     truncation_gap: int = flax.struct.field(pytree_node=False, default=1)
-    # Give the reward from before any shaping. Evaluation does.
+    # Whether steps give the reward from before any shaping, as they do in evaluations.
     unshaped: bool = flax.struct.field(pytree_node=False, default=False)
-    # Give the scalars of the environment's `info` with each transition. Evaluation does.
+    # Whether transitions carry the scalars of the environment's `info`, as they do in evaluations.
     reporting: bool = flax.struct.field(pytree_node=False, default=False)
 
     @classmethod
     def create(cls, env: Any, params: PyTree = None, name: str | None = None) -> "Env":
-        """Adapt an environment, or refuse it by name.
+        """Inspect an environment and adapt it. Raises `InputError` if it cannot be trained on.
 
         Args:
             env: a registered name, or a gymnax environment, wrapped or not.
@@ -75,7 +78,9 @@ class Env(flax.struct.PyTreeNode):
         """
         if isinstance(env, str):
             name, env = registry.canonical(env), registry.make(env)[0]
-        inspection.check_interface(env)
+        checks.interface(env)
+        if not wrapping.is_all_built_in(env):
+            inspection.forget()
         params = env.default_params if params is None else params
         blank = cls(params, env, name or _own_name(env), Spec(()), None)  # type: ignore[arg-type]
         return blank._with_params(params)
@@ -85,7 +90,7 @@ class Env(flax.struct.PyTreeNode):
         return traits_of(self.gymnax)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> ObservationLayout:
         """How its observations become the one array that agents read."""
         return self.form.layout
 
@@ -96,7 +101,7 @@ class Env(flax.struct.PyTreeNode):
 
     @property
     def gives_masks(self) -> bool:
-        """Whether its batches and transitions carry masks, as the agents' array cannot tell."""
+        """Whether its batches and transitions carry masks, since the agents' array lacks them."""
         return bool(self.traits.action_mask or self.form.rounds_mask)
 
     @property
@@ -108,39 +113,39 @@ class Env(flax.struct.PyTreeNode):
         return given | {"features": self.feature_set or self.features}
 
     def set(self, changes: Mapping[str, Any]) -> "Env":
-        """A copy with checked changes.
+        """A copy with these settings changed and checked.
 
         Args:
-            changes: values by the names in `settings`, which have no `env.` before them.
+            changes: values by their names in `settings`, without the prefix `env.`.
         """
         changes = dict(changes)
         for name in changes.keys() & self._derived(self.params).keys():
             raise InputError(f"env.{name} follows from other parameters; set those instead.")
         chosen = changes.pop("features", self.feature_set or self.features)
-        plain, chance = sticky.parted(self.gymnax)
-        if self.name.endswith("-MinAtar"):
-            chance = _CHANCE.read("env.sticky_actions", changes.pop("sticky_actions", chance))
+        env = self.gymnax
+        if self.name.endswith("-MinAtar") and "sticky_actions" in changes:
+            chance = _CHANCE.read("env.sticky_actions", changes.pop("sticky_actions"))
+            env = sticky.joined(sticky.parted(env)[0], chance)
         params = settings.replace(self.params, "env", changes) if changes else self.params
-        changed = self.replace(gymnax=plain)._with_params(params)._with_features(chosen)
-        return changed.replace(gymnax=sticky.joined(plain, chance))
+        return self.replace(gymnax=env)._with_params(params)._with_features(chosen)
+
+    def refreshed(self) -> "Env":
+        """This environment, inspected again if an attribute or a method of it was replaced."""
+        return self if self.form.revision == wrapping.Revision(self.gymnax) else self.set({})
 
     def wrapped(self, wrapper: Any, *arguments: Any, **options: Any) -> "Env":
         """This environment, with its parameters and features, inside a gymnax wrapper.
 
         Args:
             wrapper: a class that takes the environment first.
-            *arguments: for the wrapper.
-            **options: likewise.
+            *arguments: passed on to the wrapper.
+            **options: passed on to the wrapper.
         """
         env = wrapper(self.gymnax, *arguments, **options)
         return Env.create(env, self.params)._with_features(self.feature_set or self.features)
 
     def action_name(self, action: int) -> str:
-        """What explanations call an action.
-
-        Args:
-            action: its number.
-        """
+        """What explanations call the action with this number."""
         names = self.traits.action_names
         return names[action] if len(names) else f"action {action}"
 
@@ -165,7 +170,7 @@ class Env(flax.struct.PyTreeNode):
         """
         array = self.layout.typed(self.layout.joined(observation))
         if mask is None and self.gives_masks and not self.traits.action_mask:
-            # From the observation as it was given, which the array has rounded.
+            # The array may be rounded, so the mask is read from the observation as it was given.
             masks: Any = jax.vmap(self.mask_of)(self.layout.rows(observation), None)
             mask = masks.reshape(*array.shape[: array.ndim - len(self.layout.shape)], -1)
         return array, mask
@@ -175,7 +180,7 @@ class Env(flax.struct.PyTreeNode):
 
         Args:
             mask: what the user gave.
-            advice: another way out, for the message.
+            advice: a further remedy to add to the message.
         """
         if mask is None and self.traits.action_mask:
             raise InputError(
@@ -189,10 +194,10 @@ class Env(flax.struct.PyTreeNode):
         Args:
             action: [...], or [..., dimensions] if continuous.
         """
-        return inspection.applied(self.gymnax.action_space(self.params), self.spec.clip(action))
+        return actions.typed(self.gymnax.action_space(self.params), self.spec.clip(action))
 
     def mask_of(self, observation: PyTree, inner_state: PyTree) -> jax.Array | None:
-        """The legal actions in one state, if it `gives_masks`.
+        """The legal actions in one state, or None unless the environment `gives_masks`.
 
         Args:
             observation: as the environment gave it.
@@ -207,23 +212,19 @@ class Env(flax.struct.PyTreeNode):
         if traits.action_mask:
             mask &= jnp.asarray(traits.action_mask(inner_state, self.params), bool)
         if traits.legal_actions:
-            legal = readers.call("legal_actions", traits.legal_actions, mask.shape, observation)
+            legal = call_user("legal_actions", traits.legal_actions, observation, mask.shape)
             mask &= legal.astype(bool)
         return mask | ~mask.any()
 
     @functools.partial(jax.jit, static_argnames="count")
     def reset(self, key: jax.Array, count: int) -> EnvBatch:
-        """Start a batch of episodes.
-
-        Args:
-            key: for all of them.
-            count: how many.
-        """
+        """Start a batch of `count` episodes."""
 
         def one(key: jax.Array) -> EnvBatch:
             observation, state = self.gymnax.reset(self._key(key), self.params)
             leaves, structure = jax.tree.flatten(state)
-            leaves = [leaf.astype(leaf.dtype) for leaf in map(jnp.asarray, leaves)]  # not weak
+            # A weakly typed leaf would change its type in the first step, and so recompile.
+            leaves = [leaf.astype(leaf.dtype) for leaf in map(jnp.asarray, leaves)]
             for index, dtype in enumerate(self.form.state_dtypes):
                 if not is_key(leaves[index]):
                     leaves[index] = leaves[index].astype(dtype)
@@ -238,12 +239,11 @@ class Env(flax.struct.PyTreeNode):
         """Step every environment, and reset those whose episode ended.
 
         Args:
-            key: for all of them.
             position: from `reset`, or from the last step.
             action: [envs], or [envs, dimensions] if continuous.
 
         Returns:
-            Where they then stand, and the transitions [envs].
+            The new position, and the transitions [envs].
         """
         keys = jax.random.split(key, len(action))
         return jax.vmap(self._step_one)(keys, position, action)
@@ -252,9 +252,9 @@ class Env(flax.struct.PyTreeNode):
         self, key: jax.Array, position: EnvBatch, action: jax.Array
     ) -> tuple[EnvBatch, Transition]:
         applied = self.applied(action).reshape(self.gymnax.action_space(self.params).shape)
-        observation, state, reward, terminated, truncated, info = stepping.stepper(
-            self.gymnax
-        ).step(self._key(key), position.state, applied, self.params)
+        arguments = stepping.Arguments(self._key(key), position.state, applied, self.params)
+        result = stepping.step(self.gymnax, self.form.convention, arguments)
+        observation, state, reward, terminated, truncated, info = result
         if self.traits.finite_horizon:
             terminated |= truncated
         if self.unshaped:
@@ -285,7 +285,7 @@ class Env(flax.struct.PyTreeNode):
             )
             features, discounts = toolkit.read(self.features, step)
             transition = transition.replace(features=features, feature_discounts=discounts)
-        moved = self._batch(observation, stepping.cast(state, position.state))
+        moved = self._batch(observation, trees.cast(state, position.state))
         return moved._replace(carry=position.carry), transition
 
     def _batch(self, observation: PyTree, state: PyTree) -> EnvBatch:
@@ -306,8 +306,8 @@ class Env(flax.struct.PyTreeNode):
         }
 
     def _key(self, key: jax.Array) -> jax.Array:
-        home = type(wrapping.innermost(self.gymnax)).__module__
-        return key if home.startswith(("gymnax.", "espjax.")) else standard_key(key)
+        """The user's environments get a standard key, as some samplers accept no other."""
+        return key if wrapping.is_built_in(wrapping.innermost(self.gymnax)) else standard_key(key)
 
     def _derived(self, params: PyTree) -> dict[str, Any]:
         return self.traits.derived_params(params) if self.traits.derived_params else {}
@@ -348,7 +348,3 @@ def _own_name(env: Any) -> str:
     plain = registry.make(name)[0]
     same = type(plain) is type(env) and repr(vars(plain)) == repr(vars(env))
     return name if same else f"{kind}({name})"
-
-
-def is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)

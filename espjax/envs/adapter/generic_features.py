@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from espjax.envs.adapter.observations import flattened
 from espjax.envs.features import Feature, Step, reward
-from espjax.envs.observations import flattened
 
 _MOST_PARTS = 16
 Summary = Callable[[jax.Array], jax.Array]
@@ -45,7 +45,7 @@ def _summaries(shape: tuple[int, ...], names: tuple[str, ...]) -> list[tuple[str
 
 
 def _parts(size: int) -> list[tuple[str, slice]]:
-    """A few consecutive runs that cover `range(size)`, each with a label such as "4-7"."""
+    """A few consecutive slices that cover `range(size)`, each with a label such as "4-7"."""
     runs = np.array_split(np.arange(size), min(size, _MOST_PARTS))
     return [
         (f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}", slice(run[0], run[-1] + 1))

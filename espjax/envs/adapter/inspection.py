@@ -1,0 +1,173 @@
+"""What an environment really gives, found before training. Its declared spaces may differ."""
+
+import dataclasses
+import functools
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnax.environments import spaces
+
+from espjax.envs import sticky, wrapping
+from espjax.envs.adapter import actions, checks, conventions, stepping, time_limits, trees
+from espjax.envs.adapter.observations import ObservationLayout, call_user
+from espjax.envs.adapter.stepping import Arguments, Convention
+from espjax.envs.traits import traits_of
+from espjax.errors import InputError
+from espjax.types import PyTree, Spec
+
+
+@dataclasses.dataclass(frozen=True)
+class InspectedForm:
+    """All that the adapter needs to know of an environment's observations, states and `step`."""
+
+    layout: ObservationLayout
+    convention: Convention
+    state_dtypes: tuple[Any, ...]  # of each leaf, or empty if those of a reset are wide enough
+    regular: bool  # episodes are truncated at `max_steps_in_episode` and at no other time
+    limited: bool  # no episode can outlast `max_steps_in_episode`
+    indexed: bool  # no wrapper has changed the observations that index a table
+    rounds_mask: bool  # `legal_actions` reads a part that the agents' array may round
+    revision: wrapping.Revision = dataclasses.field(compare=False)  # of the inspected object
+
+
+def describe(env: Any, params: PyTree) -> tuple[Spec, InspectedForm]:
+    """What agents are told of the task, and what the adapter needs to know of it."""
+    traits, space = traits_of(env), env.action_space(params)
+    spec = actions.spec_of(space)
+    try:
+        form = _inspect(_Subject.of(env, params, space, spec.num_actions))
+    except TypeError as error:
+        if not (jax.enable_x64.value and re.search("(int|float)64", str(error))):
+            raise
+        raise InputError(
+            f"{type(env).__name__} mixes 32 and 64 bits in JAX's 64-bit mode; turn jax_enable_x64 "
+            f"off, or make its types agree. JAX says: {str(error).splitlines()[0]}"
+        ) from error
+    layout, count, index = form.layout, 0, None
+    if traits.num_states and traits.state_index and form.indexed:
+        count = traits.num_states(params)
+        index = layout.reader("state_index", traits.state_index(params), ())
+    elif layout.shape == () and form.indexed:
+        observed = env.observation_space(params)
+        if isinstance(observed, spaces.Discrete):
+            count, index = observed.n, jnp.int32
+    return dataclasses.replace(
+        spec,
+        observation_shape=layout.shape,
+        num_states=int(count),
+        state_index=index,
+        legal_actions=layout.reader("legal_actions", traits.legal_actions, (spec.num_actions,)),
+        afterstate=layout.reader("afterstate", traits.afterstate, None),
+    ), form
+
+
+def forget() -> None:
+    """Drop all earlier findings, as the user may have changed a global that they depend on."""
+    _inspect.cache_clear()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Subject:
+    """What is inspected. Parameters that differ only in traced values give equal subjects."""
+
+    env: Any
+    params: PyTree = dataclasses.field(compare=False)
+    num_actions: int
+    revision: wrapping.Revision
+    shapes: tuple
+
+    @classmethod
+    def of(cls, env: Any, params: PyTree, space: Any, num_actions: int) -> "_Subject":
+        leaves, structure = jax.tree.flatten(params)
+        types = tuple((np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
+        shapes = structure, types, tuple(space.shape), jax.enable_x64.value
+        return cls(env, params, num_actions, wrapping.Revision(env), shapes)
+
+
+@functools.lru_cache(maxsize=256)  # a sweep asks again for each of its settings
+def _inspect(subject: _Subject) -> InspectedForm:
+    env, params = wrapping.untraced_copy(subject.env), subject.params
+    traits, built_in = traits_of(env), wrapping.is_all_built_in(env)
+    binary, indexed = traits.binary_observations, True
+
+    convention, at_reset = _trace_first_step(env, params)
+    observation, state = at_reset
+    if jax.enable_x64.value or not built_in:
+        observation, state = _widened(env, convention, params, at_reset)
+    if not built_in:
+        checks.final_observations(env, convention, params)
+        checks.masks(env, params, observation, state, subject.num_actions)
+        indexed = checks.observation_readers(env, convention, params, observation)
+        binary = binary and _looks_binary(env, convention, params)
+
+    layout, game = ObservationLayout.of(observation, binary), sticky.parted(env)[0]
+    return InspectedForm(
+        layout,
+        convention,
+        state_dtypes=() if _dtypes(state) == _dtypes(at_reset[1]) else _dtypes(state),
+        regular=time_limits.is_regular(game, state if game is env else state.env_state),
+        limited=built_in and not wrapping.defines(wrapping.layers(env)[-1], "is_truncated"),
+        indexed=indexed,
+        rounds_mask=_reads_rounded(traits.legal_actions, layout, subject.num_actions),
+        revision=subject.revision,
+    )
+
+
+def _trace_first_step(env: Any, params: PyTree) -> tuple[Convention, PyTree]:
+    """How to step the environment, and the shapes of the observation and state after a reset."""
+    space, found = env.action_space(params), []
+
+    def start(params: PyTree) -> PyTree:
+        key = jax.random.key(0)
+        observation, state = jax.tree.map(jnp.asarray, tuple(env.reset(key, params)))
+        found.append(conventions.find(env, Arguments(key, state, actions.zero(space), params)))
+        return observation, state
+
+    shapes = jax.eval_shape(start, params)
+    return found[0], _plain_types(shapes)
+
+
+def _widened(env: Any, convention: Convention, params: PyTree, types: PyTree) -> PyTree:
+    """The types of an observation and a state, widened until a step changes them no more.
+
+    A field that a reset gives as the integer 0 may become a float in the first step, and may turn
+    another field into a float in the second.
+    """
+    space = env.action_space(params)
+
+    def step(state: PyTree, params: PyTree) -> PyTree:
+        arguments = Arguments(jax.random.key(0), state, actions.zero(space), params)
+        return stepping.step(env, convention, arguments)[:2]
+
+    wider = trees.common_types(env, types, _plain_types(jax.eval_shape(step, types[1], params)))
+    return types if wider == types else _widened(env, convention, params, wider)
+
+
+def _looks_binary(env: Any, convention: Convention, params: PyTree) -> bool:
+    """A wrapper or a subclass inherits `binary_observations`, even if it rescales them."""
+    first = checks.try_step(env, params, lambda given: stepping.step(env, convention, given)[0])
+    return all(np.isin(part, (0, 1)).all() for part in jax.tree.leaves(first))
+
+
+def _reads_rounded(legal_actions: Any, layout: ObservationLayout, num_actions: int) -> bool:
+    """Whether `legal_actions` reads a part of the observation that the agents' array may round."""
+
+    def mask(chosen: dict[int, jax.Array]) -> jax.Array:
+        parts = (chosen.get(index, jnp.zeros_like(part)) for index, part in enumerate(layout.parts))
+        observation = jax.tree.unflatten(layout.structure, parts)
+        return call_user("legal_actions", legal_actions, observation, (num_actions,))
+
+    rounded = {index: layout.parts[index] for index in layout.rounded}
+    return bool(legal_actions and rounded) and trees.depends_on(mask, rounded)
+
+
+def _plain_types(shapes: PyTree) -> PyTree:
+    """Without JAX's note of which types are weak."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
+
+
+def _dtypes(tree: PyTree) -> tuple[Any, ...]:
+    return tuple(leaf.dtype for leaf in jax.tree.leaves(tree))
