@@ -11,14 +11,14 @@ _GRAVITY = 9.8
 
 
 class _Variable(NamedTuple):
-    """One of CartPole's four, and the words for it lying to one side."""
+    """One of CartPole's four state variables, with the names of its features."""
 
     field: str
     name: str
     unit: str
-    threshold: float  # the paper's
-    amount: str
-    safety: str
+    threshold: float  # from the ESP paper
+    amount: str  # the name of its change, with {} for the side
+    safety: str  # the name of its indicator, with {} for the side
 
     def changes(self) -> list[Feature]:
         """The change in how far it lies to each side of zero."""
@@ -52,13 +52,13 @@ _CART_POLE_VARIABLES = (
     ),
 )
 
-# The deltas come first: good play keeps every indicator at +1, whichever action is taken.
+# The deltas are the default, as good play keeps every indicator at +1 whichever action is taken.
 _CART_POLE = {
     "delta": tuple(f for variable in _CART_POLE_VARIABLES for f in variable.changes()),
     "indicator": tuple(f for variable in _CART_POLE_VARIABLES for f in variable.safe_sides()),
 }
 
-_GOAL_DISCOUNT = 0.99  # a goal lies about a hundred steps ahead, and has to be seen from there
+_GOAL_DISCOUNT = 0.99  # so that a goal about a hundred steps away still counts
 
 
 def _tip_height(state: Any) -> jax.Array:

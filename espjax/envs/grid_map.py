@@ -106,22 +106,22 @@ def load_map(source: str) -> GridMap:
         The map, with each cell's kind and reward `[rows, columns]`.
 
     Raises:
-        InputError: The text is no map, or a part of it would be lost. The message names the line
+        InputError: The text is no map, or a part of it would be ignored. The message names the line
             and the column.
     """
     if not isinstance(source, str):
         raise InputError(f"map={source!r} is not text; give a map, or one of {', '.join(MAPS)}.")
     name = source.strip()
-    # A single line has no legend, so a word in it cannot be cells.
+    # A single line has no legend, so a lowercase word in it must be a map's name.
     if "\n" not in name and "\r" not in name and re.search("[a-z]{3}", name.split(";")[0]):
         source = MAPS[match_name("map", name, MAPS)]
     return parse_map(source)
 
 
 def as_stored(source: str) -> str:
-    """The map on which a folder's runs were trained.
+    """The map on which a folder's runs were really trained.
 
-    Formats 1 and 2 hold maps that are refused today, of which a part was lost. Those are given
+    Earlier versions ignored a part of some maps that are refused today. Such a map is returned
     without that part.
     """
     try:
@@ -137,7 +137,7 @@ def is_mended(stored: str, asked: str) -> bool:
 
 
 def _bare(text: str) -> str:
-    """Without comments, spare spaces and the legend's entries that no cell uses."""
+    """A map's text without comments, spare spaces and legend entries that no cell uses."""
     lines = [line for line in _lines(text) if line.symbols]
     rows = [line.symbols for line in lines if "=" not in line.text]
     used = set().union(*rows)
@@ -200,11 +200,11 @@ def _read_row(row: _Line, codes: dict[str, int], width: int) -> list[int]:
 
 
 def _check_comments(lines: list[_Line], known: Collection[str]) -> None:
-    """Refuse cells or legend entries after a semicolon that was meant to part them."""
+    """Refuse a semicolon used as a separator, as the cells after it would become a comment."""
     for line in (line for line in lines if line.symbols):
         for piece in ("".join(piece.split()) for piece in line.comment.split(";")):
             cells = piece and all(c in known for c in piece) and not re.search("[a-z]{2}", piece)
-            # `G = 10 ; G = 5` only keeps an earlier value.
+            # In `G = 10 ; G = 5` the comment is a real one: it notes an earlier value.
             entry = _ENTRY.fullmatch(piece) and not line.symbols.startswith(piece[:2])
             if entry or (cells and "=" not in line.text):
                 raise _Token(";", line.number, len(line.text) + 1).error(
@@ -213,7 +213,7 @@ def _check_comments(lines: list[_Line], known: Collection[str]) -> None:
 
 
 def _check_tabs(lines: list[_Line], rows: list[_Line]) -> None:
-    """Refuse a spreadsheet's empty cells. Tabs do not count, so the map would close up."""
+    """Refuse a spreadsheet's empty cells. Tabs are ignored, so the cells after one would shift."""
     tabs = {row.text.count("\t") for row in rows}
     if not (any("\t" in row.text.strip() for row in rows) or (len(tabs) == 1 and tabs != {0})):
         return
@@ -269,7 +269,7 @@ def _read_bounce(words: list[_Token]) -> bool:
 
 
 def _read_cell(words: list[_Token], cell: Cell) -> Cell:
-    """A kind, a reward, or both in that order. A kind alone has its usual reward."""
+    """Read a kind, a reward, or both in that order. A kind alone has its usual reward."""
     if (kind := _KINDS.get(words[0].text.lower())) is not None:
         cell, words = next(usual for usual in SYMBOLS.values() if usual.kind == kind), words[1:]
     if not words:

@@ -50,7 +50,7 @@ class GridState(environment.EnvState):
 
 @dataclasses.dataclass(frozen=True)
 class CellIndex:
-    """Turns an observation into `row * columns + column`. Equal for grids of one shape."""
+    """Turns an observation into `row * columns + column`. Equal shapes compare equal."""
 
     rows: int
     columns: int
@@ -130,7 +130,7 @@ class GridWorld(environment.Environment[GridState, GridParams]):
                 raise InputError(f"env.{name}={chance} is not a probability; give 0 to 1.")
 
     def num_states(self, params: GridParams) -> int:
-        """Every cell counts, so a table of values reshapes to the grid."""
+        """One for every cell, walls included, so that a table of values reshapes to the grid."""
         return params.grid.kinds.size
 
     def state_index(self, params: GridParams) -> CellIndex:
@@ -178,9 +178,6 @@ class GridWorld(environment.Environment[GridState, GridParams]):
     ) -> tuple[jax.Array, jax.Array | None]:
         """The features of each outcome of the model, and any factors on their discounts.
 
-        Args:
-            features: a list of features.
-
         Returns:
             Two arrays [states, actions, outcomes, features]. The second is None if no feature
             decays.
@@ -207,7 +204,7 @@ class GridWorld(environment.Environment[GridState, GridParams]):
     def _move(
         self, state: GridState, action: jax.Array, veer: jax.Array, params: GridParams
     ) -> Step:
-        """The rules, for sampling and for the model alike."""
+        """The rules of one move. Both `step_env` and the exact model use them."""
         grid, here = params.grid, state.position
         walls = np.pad(grid.kinds == Kind.WALL, 1, constant_values=True)
         move = jnp.asarray(MOVES)[(action + veer) % len(MOVES)]

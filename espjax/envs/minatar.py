@@ -31,7 +31,7 @@ def _bricks_broken(name: str, row: int) -> Feature:
 
 
 def _ball_returned(step: Step) -> jax.Array:
-    """It came down to the paddle, and is on its way up. Directions 0 and 1 are upwards."""
+    """Whether the ball bounced off the paddle. Directions 0 and 1 are upwards."""
     came_down = (step.state.ball_y == 8) & (step.state.ball_dir >= 2)
     return came_down & (step.next_state.ball_dir < 2)
 
@@ -48,6 +48,7 @@ FEATURE_SETS = {"Breakout-MinAtar": {"rally": _BREAKOUT}}  # they read gymnax's 
 
 
 def names(env: Any) -> dict[str, Any]:
+    """The traits that name a game's actions and channels."""
     return {
         "action_names": tuple(_ACTIONS[action] for action in np.asarray(env.action_set)),
         "observation_names": _CHANNELS.get(env.name.removesuffix("-MinAtar"), ()),

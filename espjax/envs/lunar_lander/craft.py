@@ -1,7 +1,7 @@
 """The craft: a hull and two legs on one hinge. Metres, kilograms, seconds and radians.
 
 Its coordinates are the centre of mass of all three bodies, the hull's angle and each leg's
-splay, so the hinge holds by construction and no solver has to keep it together.
+splay (its outward angle). So the hinge holds by construction, and needs no solver.
 """
 
 from typing import NamedTuple
@@ -55,8 +55,8 @@ def balance(splay: float) -> float:
     return (HULL_BODY.mass * HULL_BODY.centre.y + 2 * LEG_BODY.mass * leg.y) / MASS
 
 
-# In these coordinates the mass matrix is diagonal to within 1%. The rest goes to the hull, which
-# makes the total exact with the legs closed.
+# In these coordinates the mass matrix is diagonal to within 1%. The hull's inertia absorbs the
+# remainder, so the total is exact when the legs are closed.
 LEG_INERTIA = _about_hinge(LEG_BODY)
 HULL_INERTIA = _about_hinge(HULL_BODY) - MASS * balance(LEAST_SPLAY) ** 2
 

@@ -20,12 +20,16 @@ def fire(
     main_power: Scalar,
     side_power: Scalar,
 ) -> Craft:
-    """Apply one step's impulse. It opposes the nozzle's offset, so scatter changes its size too."""
+    """Apply the engines' impulse for one step.
+
+    As in Gymnasium, the impulse is proportional to the nozzle's offset from the hinge. So the
+    random scatter of that offset changes its size as well as its direction.
+    """
     main = action == MAIN
     side = (action == RIGHT) * 1.0 - (action == LEFT) * 1.0
     main_nozzle = pose.on_hull(Vector(-scatter.y, -4 - 2 * scatter.x) * PIXEL)
     side_nozzle = pose.on_hull(Vector(-12 * side - 3 * scatter.y, -scatter.x) * PIXEL)
-    # Gymnasium's side engines do not quite turn with the hull: 17 pixels one way, 14 the other.
+    # Gymnasium places the side engines on an ellipse of 17 by 14 pixels, and not on a circle.
     side_mount = Vector(-17 * pose.hull_turn.y, 14 * pose.hull_turn.x) * PIXEL
     main_impulse = main_nozzle * (-main_power * main)
     side_impulse = side_nozzle * (-side_power * abs(side))

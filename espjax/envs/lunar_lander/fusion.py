@@ -9,11 +9,11 @@ Tree = TypeVar("Tree")
 
 
 def once(tree: Tree) -> Tree:
-    """The same finite values, each computed in one kernel and then read by its users.
+    """Return `tree` unchanged, but make XLA compute each of its arrays only once.
 
-    On a CPU, XLA copies a chain of cheap operations into every kernel that needs its result, and
-    drops `optimization_barrier` first. It never copies a division, and cannot prove that this
-    divisor is one. Integers must be below 2**24.
+    On a CPU, XLA repeats a chain of cheap operations in every kernel that needs its result, even
+    across an `optimization_barrier`. It never repeats a division, so we divide by a 1 that it
+    cannot optimise away. Values must be finite, and integers below 2**24.
     """
 
     def stored(value: jax.Array) -> jax.Array:

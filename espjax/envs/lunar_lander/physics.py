@@ -1,7 +1,7 @@
 """One step of the craft against its leg motors and the ground.
 
 Box2D makes 180 sweeps over single constraints, because a light leg under a heavy hull converges
-slowly. Here a leg's joint and contact are solved together in closed form, so a few sweeps do.
+slowly. Here a leg's joint and contact are solved together in closed form, so a few sweeps suffice.
 """
 
 from typing import NamedTuple
@@ -42,22 +42,25 @@ LIMIT_SLACK = 0.035  # how far a leg may stay beyond a joint limit
 
 MOTOR_SPEED = 0.3  # closing
 MOTOR_CAP = 40 * STEP  # on the impulse
-# Each of Box2D's sweeps corrects the motor as if it turned the leg alone about its own centre.
-# Under load 180 of them fall far short, which is what makes the legs springy. The gain is the
-# change in the motor's impulse per step and per unit of error in its speed.
+# Each of Box2D's sweeps corrects the motor as if it turned only the leg, about its own centre.
+# Under load, even 180 such sweeps do not converge, and that makes the legs springy. These gains
+# imitate it: they are the change in the motor's impulse per step and unit of error in its speed.
 LOADED_GAIN = 0.32
 FREE_GAIN = 20.0
 
 
 class Push(NamedTuple):
-    """What a unit impulse does to the momenta; also the weights of the speed that it opposes."""
+    """A constraint's Jacobian: what a unit impulse adds to each momentum.
+
+    The same numbers, as weights on the velocities, give the speed along the constraint.
+    """
 
     linear: Vector
     hull: jax.Array | float
     leg: jax.Array | float
 
     def coupling(self, other: "Push") -> jax.Array:
-        """The change in this speed for a unit impulse of the other push, on the same leg."""
+        """How much a unit impulse of `other` on the same leg changes this push's speed."""
         turning = self.hull * other.hull / HULL_INERTIA + self.leg * other.leg / LEG_INERTIA
         return self.linear.dot(other.linear) / MASS + turning
 
@@ -164,7 +167,7 @@ def _solve_leg(
     friction = jnp.clip(load.friction - slip * (1 / held(foot.friction)), -grip, grip)
     craft = _pushed(craft, leg, foot.friction, friction)
 
-    # Suppose that the ground holds the foot. If it would have to pull, it does nothing.
+    # Assume that the ground holds the foot still. It cannot pull, so its impulse is at least 0.
     rising, closing = _speed(craft, leg, foot.support), _speed(craft, leg, joint)
     lever = joint.coupling(foot.support)
     braced = joint_impulse(closing - lever * rising * support_mass, held(joint))
@@ -188,13 +191,13 @@ def _solve(craft: Craft, feet: list[Foot], supports: tuple[Support, ...]) -> lis
 
 
 def _remember(craft: Craft, leg: int, foot: Foot, load: Load, last: Support) -> Support:
-    # Against a limit the motor winds up, so a leg meets the ground already pushing.
+    # At a joint limit the motor's impulse builds up, so a leg is already pushing when it lands.
     shortfall = MOTOR_SPEED - _speed(craft, leg, _joint(leg))
     splay = craft.legs[leg].splay
     limited = (splay <= LEAST_SPLAY) | (splay >= MOST_SPLAY)
     motor = jnp.where(limited, last.motor + LOADED_GAIN * shortfall, load.joint)
 
-    # The flag follows the latest event, so sliding off one segment clears it even on the next.
+    # As in Gymnasium, leaving one segment clears the flag, even if the foot is on the next one.
     touching = foot.touching | (_next_gap(craft, leg, foot) < IMPACT_GAP)
     segments = once(jnp.where(touching, foot.segments, 0))
     began, ended = (segments & ~last.segments) > 0, (last.segments & ~segments) > 0

@@ -10,7 +10,7 @@ from espjax.envs.lunar_lander.engines import LEFT, MAIN, RIGHT
 
 
 def _while_flying(name: str, read: OfStep) -> Feature:
-    """The outcome replaces everything else on the last step."""
+    """A feature that is 0 on a terminating step, where only the outcome is paid."""
     return Feature(name, lambda step: jnp.where(step.terminated, 0.0, read(step)))
 
 

@@ -20,7 +20,7 @@ DRAWS = 7
 def generate(draws: jax.Array) -> jax.Array:
     """The heights of the segments' ends [SEGMENTS + 1], from uniform numbers [DRAWS] in 0 to 1."""
     hills = draws * (HEIGHT / 2)
-    # One hill lies beyond both edges of the screen.
+    # As in Gymnasium, the same height is used beyond both edges of the screen.
     rough = jnp.concatenate([hills[:4], jnp.full(5, PAD_LEVEL), hills[4:], hills[:1]])
     return 0.33 * (rough[:-2] + rough[1:-1] + rough[2:])
 
@@ -58,7 +58,7 @@ def bend_near(heights: jax.Array, x: jax.Array) -> Bend:
 
 
 def hull_gap(heights: jax.Array, pose: Pose) -> jax.Array:
-    """The hull's distance from the ground: a corner's from a slope, or a face's from a peak."""
+    """The least distance from the hull's corner to a slope, or from the hull's edge to a peak."""
     bend = bend_near(heights, pose.hinge.x)
     corners = [bend.gap(pose.hinge + pose.on_hull(corner)) for corner in HULL]
     peak = (bend.vertex - pose.hinge).turned(Vector(pose.hull_turn.x, -pose.hull_turn.y))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 @flax.struct.dataclass
 class Vector:
-    """Separate components, because a trailing axis of two vectorises badly under `vmap`."""
+    """A vector with separate fields, as a last axis of size two vectorises badly under `vmap`."""
 
     x: Any  # a number or an array
     y: Any
@@ -39,7 +39,7 @@ class Vector:
 
 def direction(angle: Any) -> Vector:
     """The unit vector at an angle."""
-    # XLA takes sin and cos for cheap and repeats them in every kernel that uses the result.
+    # XLA would repeat sin and cos in every kernel that uses them, so both come from one tan.
     half = jnp.tan(angle / 2)
     scale = 2 / (1 + half**2)
     return Vector(scale - 1, scale * half)

@@ -3,8 +3,8 @@
 An action of several parts, such as Minesweeper's row and column, is one discrete action here:
 `numpy.unravel_index(action, sizes)` gives the parts.
 
-jumanji reports every time limit as a termination. That is kept where the observation has a
-`step_count`, so that the horizon is part of the task. Elsewhere the limit truncates.
+jumanji reports every time limit as a termination. We keep that where the observation has a
+`step_count`, because the horizon is then part of the task. Elsewhere the limit truncates.
 """
 
 import math

@@ -41,7 +41,8 @@ def _damage_per_hit() -> np.ndarray:
     """[attackers, victims, 1, 1, 1], after armour."""
     raw = np.array([[6, 6, 6], [35, 20, 20], [5, 5, 35]], np.float32)
     net = raw - np.array([0, 4, 1], np.float32)
-    # An immortal's 100 shield takes at most 10 a hit, then come 75 hit points: average the two.
+    # An immortal has a shield of 100, which loses at most 10 a hit, and 75 hit points behind it.
+    # We use the average damage per hit over both.
     hits_to_kill = 100 / np.minimum(raw[:, IMMORTAL], 10) + 75 / net[:, IMMORTAL]
     net[:, IMMORTAL] = 175 / hits_to_kill
     return net[..., None, None, None]
@@ -53,8 +54,8 @@ DAMAGE = _damage_per_hit()
 class Army(NamedTuple):
     """Every cohort, youngest first. Each field is [kinds, ages, sides, lanes]."""
 
-    size: jax.Array  # a fraction is the unit under fire, which fights on until it is gone
-    health: jax.Array  # of each whole unit; blasts wear it down
+    size: jax.Array  # in units; a fraction is a wounded one, which still fights at full strength
+    health: jax.Array  # of each whole unit; only blasts lower it
     position: jax.Array  # from the cohort's own end
 
     @property
@@ -140,7 +141,7 @@ def _fight_as_more_lanes(size: int, batched: list[Any], *arguments: Any) -> tupl
 
 
 def _reduce(reduction: Callable[..., jax.Array], array: jax.Array, axis: Any) -> jax.Array:
-    # Fused into a reduction, the arithmetic on either side of it runs slower on a CPU.
+    # The barriers keep nearby arithmetic from being fused into the reduction, which slows a CPU.
     barrier = jax.lax.optimization_barrier
     return barrier(reduction(barrier(array), axis))
 
@@ -187,13 +188,17 @@ def _tick(battle: Battle, second: jax.Array, luck: jax.Array) -> Battle:
 def _suffer_blasts(
     army: Army, exposed: jax.Array, banelings: jax.Array, luck: jax.Array
 ) -> tuple[Army, jax.Array, jax.Array]:
-    """The army after as many `banelings` burst as its front needs; how many; damage by victim."""
+    """Let as many of the `banelings` burst as it takes to kill the army's front.
+
+    Returns:
+        The army afterwards, the number of blasts, and the damage to each kind.
+    """
     covered = jnp.minimum(1, BLAST_AREA * luck / jnp.maximum(_sum(exposed * AREA, (0, 1)), 1))
     lethal = jnp.maximum(1, jnp.ceil(army.health / DAMAGE[BANELING] - SLACK))  # blasts, for a unit
     enough = jnp.ceil(_max(lethal * (exposed > 0), (0, 1)) / covered - SLACK)
     blasts = jnp.minimum(banelings, enough)
     received = blasts * covered * (exposed > 0)  # by the average unit
-    # Blasts land on the same units until those die; too few to kill leave wounds.
+    # Blasts hit the same units until those die. If there are too few to kill, they only wound.
     kills = blasts >= lethal
     count = army.size * jnp.where(kills, jnp.maximum(0, 1 - received / lethal), 1.0)
     health = army.health - jnp.where(kills, 0.0, received * DAMAGE[BANELING])
@@ -212,7 +217,7 @@ def _suffer_shots(army: Army, exposed: jax.Array, shots: jax.Array) -> tuple[Arm
 
 
 def _besiege(battle: Battle, damage: jax.Array) -> Battle:
-    """Apply `damage` [kinds, sides, lanes] to the opposing bases, as far as they last."""
+    """Apply `damage` [kinds, sides, lanes] to the opposing bases, up to their remaining health."""
     total = _opposite(_sum(damage, 0))
     survives = total < battle.base_health
     stood = jnp.where(survives, 1.0, battle.base_health / jnp.maximum(total, SLACK))

@@ -24,10 +24,10 @@ _OPPONENTS = (*opponents.PLAYERS, "mixed", "pool")
 
 @flax.struct.dataclass
 class Pool:
-    """The weights of a policy's members."""
+    """The weights of several opponents that share one policy function."""
 
     weights: PyTree  # each leaf [members, ...]
-    checksum: int  # which a run folder records, so that it never resumes against other weights
+    checksum: int  # a run folder records it, so that it never resumes against other weights
 
 
 @flax.struct.dataclass
@@ -142,6 +142,9 @@ def _opponent_action(key: jax.Array, state: State, params: Params) -> jax.Array:
 
 
 def _checksum(weights: PyTree) -> int:
-    """31 bits, so that it is traced like the weights. Those made inside `jit` are never stored."""
+    """A checksum of 31 bits, which fits a traced int32.
+
+    Traced weights are left out. They come from self-play, and no folder records them.
+    """
     known = (leaf for leaf in jax.tree.leaves(weights) if not isinstance(leaf, jax.core.Tracer))
     return zlib.crc32(b"".join(np.asarray(leaf).tobytes() for leaf in known)) >> 1

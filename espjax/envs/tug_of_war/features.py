@@ -12,7 +12,7 @@ from espjax.envs.tug_of_war.rules import BASE_NAMES, KINDS, LANES, SIDES
 
 
 def _base_damage(step: Step) -> jax.Array:
-    """[attacking sides, lanes, kinds]: the enemy's bases come first."""
+    """The damage to bases [attacking sides, lanes, kinds]. So the enemy's bases come first."""
     return step.next_state.battle.base_damage.transpose(1, 2, 0)
 
 

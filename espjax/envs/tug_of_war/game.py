@@ -47,7 +47,7 @@ class State(environment.EnvState):
     @property
     def losing_base(self) -> jax.Array:
         """[sides, lanes]: 1 at the base that fell first, or else the weakest. Ties share the 1."""
-        # Standing bases have all stood for the whole wave, and fallen ones have no health.
+        # Health ranks the standing bases. Fallen ones have none, and rank by how long they stood.
         strength = self.battle.base_health + self.battle.base_seconds
         weakest = strength == strength.min()
         return weakest / weakest.sum()

@@ -33,8 +33,8 @@ def _single_kind_actions() -> np.ndarray:
 
 
 _SINGLE_KIND = _single_kind_actions()
-# Both are by the enemy's kind, and were tuned against the random player.
-_ANSWER = np.array([0.5, 0.25, 1.5], np.float32)  # minerals to spend against one of the enemy's
+# Both tables have an entry for each of the enemy's kinds, and were tuned against `random`.
+_ANSWER = np.array([0.5, 0.25, 1.5], np.float32)  # minerals to spend for each that the enemy spent
 _HABIT = np.array([0, 0, 100])  # when little threatens, buy marines, the counter to immortals
 
 

@@ -12,7 +12,7 @@ from espjax.envs.tug_of_war.rules import BUILDING_COSTS, KINDS, LANES, MAX_MINER
 
 
 class Purchase(NamedTuple):
-    """What an action adds, and takes."""
+    """What an action buys, and what that costs."""
 
     buildings: jax.Array  # [lanes, kinds]
     pylons: jax.Array  # []
@@ -20,14 +20,14 @@ class Purchase(NamedTuple):
 
 
 def _pylon_cost(owned: int, bought: int) -> int:
-    """More than anyone can hold, if that would be a pylon too many."""
+    """The price of further pylons. It is unaffordable if they would exceed the maximum."""
     if owned + bought > len(PYLON_COSTS):
         return MAX_MINERALS + 1
     return sum(PYLON_COSTS[owned : owned + bought])
 
 
 def _table() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """All that a full purse affords, ordered by the cost to a player without pylons."""
+    """Every purchase within `MAX_MINERALS`, ordered by its cost to a player without pylons."""
     pylon_counts = range(len(PYLON_COSTS) + 1)
     ranges = (range(MAX_MINERALS // cost + 1) for cost in BUILDING_COSTS)
     bundles = np.array(list(itertools.product(*ranges)))

@@ -67,7 +67,7 @@ _DIVISORS = np.array(
     [MAX_MINERALS, *(_PER_KIND * 2 + [3]) * 2, *_PER_KIND * 16, *[BASE_HEALTH] * 4, WAVES],
     np.float32,
 )
-# A compiler may or may not turn a division into this product; writing it keeps the bits the same.
+# Compilers may turn a division into this product. Using it ourselves gives the same bits always.
 _SCALES = 1 / _DIVISORS
 
 
