@@ -61,6 +61,10 @@ def _rewrapped(key: jax.Array, given: Any, wanted: Any) -> jax.Array:
     return jax.random.wrap_key_data(jax.random.key_data(key), impl=wanted)
 
 
+def is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
+
+
 def key_for(user: Any, key: jax.Array) -> jax.Array:
     """The key to hand to a function: a standard one, unless it is espjax's own."""
     return key if is_ours(user) or jax.random.key_impl(key) != _GENERATOR else standard_key(key)
