@@ -7,6 +7,7 @@ remedy for those slows the whole program, so only a program that has one gets it
 
 import functools
 import math
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,14 +21,18 @@ _UNORDERED = ("conv_general_dilated", "select_and_scatter_add")
 _LOWERINGS = {"gpu": ("cuda", "rocm")}
 
 
-def jit(fn: Callable, **jit_options: Any) -> Callable:
+def jit(fn: Callable, effort: int | None = None, **jit_options: Any) -> Callable:
     """`jax.jit` with these options. Inside another transformation, the outer one decides.
 
     Args:
-        fn: the function to compile.
+        effort: how hard a CPU's compiler optimises, if less than usual. At 1 it takes about half
+            the time. At 0 it takes a sixth, but the program is slower and rounds differently.
         **jit_options: those of `jax.jit`.
     """
     plain = jax.jit(fn, **jit_options)
+    on_cpu = plain
+    if effort is not None:
+        on_cpu = jax.jit(fn, compiler_options=_cpu_options(effort), **jit_options)
 
     @functools.lru_cache(maxsize=64)
     def suited(jaxpr: Any) -> Callable:
@@ -35,8 +40,11 @@ def jit(fn: Callable, **jit_options: Any) -> Callable:
 
     @functools.wraps(fn)
     def call(*arguments: Any, **named: Any) -> Any:
-        if jax.default_backend() != "gpu" or _is_tracing():
+        platform = jax.default_backend()
+        if platform not in ("cpu", "gpu") or _is_tracing():
             return plain(*arguments, **named)
+        if platform == "cpu":
+            return on_cpu(*arguments, **named)
         return suited(plain.trace(*arguments, **named).jaxpr)(*arguments, **named)
 
     return call
@@ -60,6 +68,15 @@ def bodies(equation: Any, platform: str) -> list[Any]:
     pairs = list(zip(inner, branches, strict=True))
     own = [body for body, platforms in pairs if names.intersection(platforms or ())]
     return own or [body for body, platforms in pairs if platforms is None]
+
+
+def _cpu_options(effort: int) -> dict[str, Any]:
+    """Options that the user has set in XLA_FLAGS stay as they are."""
+    wanted = {"xla_backend_optimization_level": effort, "xla_cpu_parallel_codegen_split_count": 1}
+    if jax.__version_info__ < (0, 11):
+        wanted["xla_cpu_use_fusion_emitters"] = False  # the older code generator is quicker
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in wanted.items() if name not in flags}
 
 
 def _equations(jaxpr: Any, platform: str) -> Iterator[Any]:

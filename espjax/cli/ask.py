@@ -33,8 +33,8 @@ def ask(
     import jax
 
     from espjax import api, presets
-    from espjax.explanations.pairs import propose
     from espjax.figures.pairs import pair_picture
+    from espjax.goals.segment_pairs import propose
     from espjax.store.answers import Questions
 
     questions = Questions.read(out)
@@ -49,7 +49,8 @@ def ask(
     env, answers = experiment.env, questions.answers
     if answers:
         answers.check(env)
-    proposed = jax.device_get(propose(experiment, state, questions.rounds, pairs, length, answers))
+    playing = experiment.agent, state, env, experiment.loop.goals.feedback
+    proposed = jax.device_get(propose(*playing, questions.rounds, pairs, length, answers))
 
     def picture(index: int) -> bytes:
         pair, positions = jax.tree.map(lambda array: array[index], proposed)

@@ -12,7 +12,7 @@ from espjax.cli import cache, choosing, common, output
 from espjax.errors import InputError
 
 if TYPE_CHECKING:
-    from espjax.store.audits import Record
+    from espjax.policies.audit_file import Record
 
 _MOST_DETAILED = 8  # runs whose findings are printed
 _MOST_STATES = 3
@@ -32,36 +32,35 @@ def audit(
 ) -> None:
     """Compare what agents believe and choose with what really happens; write DIR/audit.json."""
     cache.use_compilation_cache()
-    from espjax.analysis import audits
-    from espjax.store.audits import FILE, read
+    from espjax.policies import audit_file
 
     source = choosing.Source(folder, imports or (), step, features, opponents or (), changed_code)
     runs, counter, records = source.runs, output.Counter(), []
     chosen = choosing.matching(runs, seed, run_id)
     if len(chosen) < len(runs):
-        read(folder)  # if it is damaged, say so before the work
+        audit_file.read(folder)  # if it is damaged, say so before the work
     options = {"states": states, "rollouts": rollouts, "features": source.features}
     for run in chosen:
-        record = audits.audit_run(runs, run, step, progress=counter, **options)
+        record = audit_file.audit_run(runs, run, step, progress=counter, **options)
         for place, state in enumerate(record.get("worst", ()), 1):
             state["command"] = source.command("explain", "--run", run, "--worst", place)
         records.append(record | {"options": source.options})
         counter.clear()
         if "verdict" in record:
             print(f"Audited run {run} (seed {record['seed']}).", file=sys.stderr)
-    if not any(map(audits.is_judged, records)):
+    if not any(map(audit_file.is_judged, records)):
         raise InputError(records[0]["left_out"])
     try:
-        audits.store(folder, runs, records)
+        audit_file.store(folder, runs, records)
     finally:  # a folder that cannot be written loses no score
-        _print_scores(audits.summary(runs, records)["settings"])
+        _print_scores(audit_file.summary(runs, records)["settings"])
         _print_notes(records)
         _print_verdicts([record for record in records if "verdict" in record])
-    print(f"\nStored in {folder.expanduser() / FILE}.")
+    print(f"\nStored in {folder.expanduser() / audit_file.FILE}.")
 
 
 def _print_scores(settings: Sequence["Record"]) -> None:
-    from espjax.analysis.audits import SCORES
+    from espjax.policies.audit_file import SCORES
 
     def known(rows: Sequence["Record"], names: Iterable[str]) -> list[str]:
         return [name for name in names if any(row[name] == row[name] for row in rows)]

@@ -18,7 +18,7 @@ from espjax.store.text import expand
 
 if TYPE_CHECKING:
     from espjax.experiment import Experiment
-    from espjax.explanations.subject import Features
+    from espjax.explanations.explainer import Features
     from espjax.runs import Run, Runs
 
 Seed = Annotated[int | None, typer.Option(metavar="S", help="The run with this seed.")]

@@ -12,9 +12,9 @@ from espjax.cli import cache, choosing, common, output
 from espjax.errors import InputError, StoreError
 
 if TYPE_CHECKING:
-    from espjax.explanations.review import Comparisons, Questions, Review
+    from espjax.explanations.review import ActionPairs, Decisions, Review
+    from espjax.policies.audit_file import Record
     from espjax.runs import Run
-    from espjax.store.audits import Record
 
 _KINDS = (".html", ".png", ".svg", ".pdf", ".json", ".csv")
 _MORE = 8  # times the rollouts, for --measure
@@ -70,28 +70,28 @@ def explain(
             "observation alone does not give; leave out --observation."
         )
     cache.use_compilation_cache()
-    from espjax.explanations import tables
-    from espjax.explanations.episode import EPSILON, Episode, play
+    from espjax.explanations.episode import EPSILON, Episode, observed, play_to_explain, underlying
+    from espjax.explanations.explainer import Explainer
     from espjax.explanations.review import Review
-    from espjax.explanations.subject import Subject
-    from espjax.store import audits, files
+    from espjax.policies import audit_file
+    from espjax.store import files
 
     source = choosing.Source(folder, imports or (), step, features, opponents or (), changed_code)
     run, label = choosing.choose(source.runs, seed, run_id, step, "esp")
-    subject, audited = Subject.of(run, source.features), _stored_audit(source, run)
+    explainer, audited = Explainer.of(run, source.features), _stored_audit(source, run)
     if worst:
         if worst > len(audited.get("worst", ())):
             raise InputError(
                 f"--worst {worst} is not in a stored audit. {_audit_note(source, run, audited)}"
             )
         state = audited["worst"][worst - 1]
-        episode = audits.worst_state(subject, state)
+        episode = audit_file.worst_state(explainer, state)
         if preferred is None and other is None:
             preferred, other = state["preferred"], state["other"]
     elif values is None:
-        episode = play(run, EPSILON, episode_number)
+        episode = play_to_explain(explainer, episode_number)
     else:
-        episode = Episode.of_observation(subject.env, values)
+        episode = Episode.of_observation(explainer.env, values)
     counter = output.Counter()
     review = Review(run, episode, source.features, rollouts * (_MORE if measure else 1), counter)
     questions = review.questions(preferred, other)
@@ -100,15 +100,15 @@ def explain(
     shown, verdict = listed.take(0), _audit_note(source, run, audited)
     moment = f"State {worst} of the audit's worst" if worst else _moment(review, shown.times, at)
 
-    scene = subject.env, episode.at(shown.times)
+    scene = explainer.env, episode.at(shown.times)
     counter.clear()
     print(label)
     if episode.action is not None:
         print(f"An episode with {EPSILON:.0%} of its actions at random: {episode.summary}.")
     if values is None:
-        print(_with_values(moment, tables.observed(*scene)))
-    if worst and (underlying := tables.underlying(*scene)):
-        print(_with_values("Behind that observation, the environment holds", underlying))
+        print(_with_values(moment, observed(*scene)))
+    if worst and (hidden := underlying(*scene)):
+        print(_with_values("Behind that observation, the environment holds", hidden))
     print(f"\n{shown.why!r}\n\n{textwrap.fill(verdict, 100) if audited else verdict}\n", flush=True)
 
     for out in outs:
@@ -144,11 +144,11 @@ def _check_outs(outs: list[Path], every_step: bool) -> None:
 
 
 def _stored_audit(source: choosing.Source, run: "Run") -> "Record":
-    """Empty unless it is of this policy, these features and this opponent."""
-    from espjax.store import audits
+    """The run's audit. It is empty unless it was of this policy, features and opponent."""
+    from espjax.policies import audit_file
 
     try:
-        record = audits.read(source.folder).get(run.id, {})
+        record = audit_file.read(source.folder).get(run.id, {})
     except StoreError as error:
         print(error, file=sys.stderr)
         return {}
@@ -162,7 +162,7 @@ def _audit_note(source: choosing.Source, run: "Run", audited: "Record") -> str:
     return f"This run has no audit yet: {source.command('audit', '--run', run.id)}"
 
 
-def _index_at(review: "Review", questions: "Questions", time: int) -> int:
+def _index_at(review: "Review", questions: "ActionPairs", time: int) -> int:
     if not 0 <= time < len(review.episode):
         raise InputError(f"--at {time} is outside steps 0 to {len(review.episode) - 1}.")
     if time not in questions.times:
@@ -173,7 +173,7 @@ def _index_at(review: "Review", questions: "Questions", time: int) -> int:
 def _moment(review: "Review", time: Any, at: int | None) -> str:
     widest = (
         ", where the choice is clearest"
-        if review.subject.post_hoc
+        if review.explainer.post_hoc
         else ", where the Q gap is widest"
     )
     chance = ", after a random action" * review.episode.follows_chance(time)
@@ -186,7 +186,7 @@ def _with_values(lead: str, values: dict[str, str]) -> str:
 
 
 def _export(
-    kind: str, review: "Review", listed: "Comparisons", every_step: bool, verdict: str | None
+    kind: str, review: "Review", listed: "Decisions", every_step: bool, verdict: str | None
 ) -> str:
     from espjax.analysis import decisions
     from espjax.store import files

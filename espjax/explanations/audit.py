@@ -10,16 +10,16 @@ from jax.typing import ArrayLike
 from espjax import settings
 from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
-from espjax.explanations import lanes, preferences, scores
-from espjax.explanations.answers import Comparison
+from espjax.explanations import ranking, scores
+from espjax.explanations.answers import Measurement
 from espjax.explanations.episode import EPSILON, MOST_STEPS, Purpose, visit
 from espjax.explanations.evidence import beyond_noise
+from espjax.explanations.explainer import Explainer, Features, Trained
 from espjax.explanations.explanation import Explanation
 from espjax.explanations.findings import SOUND, UNSOUND, Case, Finding, findings
-from espjax.explanations.lanes import joined, take
-from espjax.explanations.measuring import Progress, Trials, first_alike, horizon, silent
+from espjax.explanations.rollouts import Player, joined, side_by_side, take, without_keys
 from espjax.explanations.scores import Sample, paired
-from espjax.explanations.subject import Features, Subject, Trained
+from espjax.explanations.trials import Progress, Trials, first_alike, horizon, silent
 from espjax.explanations.weights import reward_weights
 from espjax.settings import Rule
 from espjax.types import PyTree
@@ -28,7 +28,7 @@ STATES, ROLLOUTS = 1000, 16
 _WORST = 10
 _SUSPECTS, _SUSPECT_ROLLOUTS = 128, 8  # pairs that get a second look, with this many times more
 _SURPRISE_SAMPLES = 32
-_EXPLAINED = 0.01  # weights that leave less of the returns' differences over are the true ones
+_EXPLAINED = 0.01  # weights are true if they leave less than this share of the returns out
 _COUNT = Rule(int, low=1)
 
 
@@ -117,20 +117,20 @@ def audit(
         progress: called with what is being counted, how many are done, and their total.
     """
     states, rollouts = Rule(int, low=2).read("states", states), _COUNT.read("rollouts", rollouts)
-    subject = Subject.of(run, features)
-    random = _generator(subject, key)
-    sample = _sample(subject, states, rollouts, random, progress)
-    marks, true_weights = scores.of(sample), _true_weights(subject, sample.differences)
+    explainer = Explainer.of(run, features)
+    random = _generator(explainer, key)
+    sample = _sample(explainer, states, rollouts, random, progress)
+    marks, true_weights = scores.of(sample), _true_weights(explainer, sample.differences)
 
-    comparison = sample.comparison
-    looks = first_alike((comparison.envs.observation, comparison.envs.carry, comparison.actions))
+    measurement = sample.measurement
+    looks = first_alike((measurement.envs.observation, measurement.envs.carry, measurement.actions))
     surprise = _surprise(sample, random)
     why = _second_look(sample, surprise, random, progress)
     case = Case(why, sample.state, looks, np.fmax(np.abs(why.theta), np.abs(true_weights)))
     found = findings(case, marks, true_weights)
-    first = found[0] if found else Finding(SOUND, _all_is_well(subject), "")
+    first = found[0] if found else Finding(SOUND, _all_is_well(explainer), "")
     mean, variance, errors = marks.levels
-    varies = ~np.isnan(variance) | subject.post_hoc
+    varies = ~np.isnan(variance) | explainer.post_hoc
     std = np.sqrt(np.where(varies, variance, 0))
     columns = mean, std, errors, marks.correlations, why.theta.mean(axis=0), true_weights
     return Audit(
@@ -145,16 +145,16 @@ def audit(
         q_gap_mse=marks.gaps.value,
         regret=marks.regret.value,
         constant_features=tuple(np.array(why.feature_names, object)[~varies]),
-        post_hoc=subject.post_hoc,
-        gvf_epsilon=subject.epsilon,
+        post_hoc=explainer.post_hoc,
+        gvf_epsilon=explainer.epsilon,
         states=states,
         pairs=len(why),
-        horizon=horizon(max(*subject.discounts, subject.reward_discount)),
+        horizon=horizon(max(*explainer.discounts, explainer.reward_discount)),
         rollouts=sample.sums.shape[1],
         groups=why.groups,
         findings=tuple(found),
         features=tuple(map(FeatureAudit, why.feature_names, *(each.tolist() for each in columns))),
-        worst=_worst(case, surprise, comparison.envs),
+        worst=_worst(case, surprise, measurement.envs),
     )
 
 
@@ -176,81 +176,104 @@ def measure(
         key: a JAX random key. By default the run's seed decides.
         rollouts: of each state and action.
     """
-    subject, envs = Subject.of(run), jax.device_get(lanes.without_keys(position))
-    actions, rollouts = _checked(subject.env, envs, actions), _COUNT.read("rollouts", rollouts)
-    lots = _lots(_generator(subject, key), len(actions))
-    trials = Trials(subject, envs, actions, lots, Purpose.AUDIT, returns=False)
-    return trials.samples(rollouts, levels=True)[0][..., :-1].mean(axis=1)
+    explainer, envs = Explainer.of(run), jax.device_get(without_keys(position))
+    actions, rollouts = _checked(explainer.env, envs, actions), _COUNT.read("rollouts", rollouts)
+    seeds = _seeds(_generator(explainer, key), len(actions))
+    trials = Trials(explainer, envs, actions, seeds, Purpose.AUDIT, returns=False)
+    return trials.samples(rollouts, whole=True)[0][..., :-1].mean(axis=1)
 
 
-def _generator(subject: Subject, key: jax.Array | None) -> np.random.Generator:
-    return np.random.default_rng(subject.seed if key is None else np.asarray(jax.random.bits(key)))
+def _generator(explainer: Explainer, key: jax.Array | None) -> np.random.Generator:
+    return np.random.default_rng(
+        explainer.seed if key is None else np.asarray(jax.random.bits(key))
+    )
 
 
-def _lots(random: np.random.Generator, count: int) -> np.ndarray:
-    """Consecutive numbers, from an even one."""
+def _seeds(random: np.random.Generator, count: int) -> np.ndarray:
+    """Consecutive seeds. The first is even, so halving them gives each to two neighbours."""
     return 2 * random.integers(2**30) + np.arange(count)
 
 
 def _sample(
-    subject: Subject, states: int, rollouts: int, random: np.random.Generator, progress: Progress
+    explainer: Explainer,
+    states: int,
+    rollouts: int,
+    random: np.random.Generator,
+    progress: Progress,
 ) -> Sample:
-    envs = _visited(subject, states, random)
-    own = preferences.own_scores(subject, envs)
-    actions, legal = preferences.candidates(own, random)
+    envs = _visited(explainer, states, random)
+    own = ranking.own_scores(explainer, envs)
+    actions, legal = ranking.candidates(own, random)
     legal &= legal[:, 1:].any(axis=1, keepdims=True)
     if not legal.any():
         raise InputError(f"The agent never had a choice in {states} states; audit more of them.")
     state, pairs = np.nonzero(legal[:, 1:])[0], paired(actions, legal)
-    comparison = Comparison(subject, take(envs, state), pairs)
-    lots = _lots(random, states) // 2
-    trials = Trials(subject, envs, actions, lots, Purpose.AUDIT, progress=progress)
-    sums, peak = trials.samples(rollouts, levels=not subject.post_hoc)
+    measurement = Measurement(explainer, take(envs, state), pairs)
+    seeds = _seeds(random, states) // 2
+    trials = Trials(explainer, envs, actions, seeds, Purpose.AUDIT, progress=progress)
+    sums, peak = trials.samples(rollouts, whole=not explainer.post_hoc)
     for rollout in sums.swapaxes(0, 1):
-        comparison.evidence.add(np.arange(len(pairs)), paired(rollout, legal), peak)
-    values = own[state[:, None], pairs] if _values_are_of_its_policy(subject, envs) else None
-    return Sample(comparison, comparison.explanation(returns=True), sums, legal, values)
+        measurement.evidence.add(np.arange(len(pairs)), paired(rollout, legal), peak)
+    values = own[state[:, None], pairs] if _values_are_of_its_policy(explainer, envs) else None
+    return Sample(measurement, measurement.explanation(returns=True), sums, legal, values)
 
 
-def _visited(subject: Subject, count: int, random: np.random.Generator) -> EnvBatch:
+def _visited(explainer: Explainer, count: int, random: np.random.Generator) -> EnvBatch:
     """One state, drawn evenly, from each of `count` ε-greedy episodes."""
-    lots = _lots(random, math.ceil(count / lanes.width()))
-    blocks = [visit(subject, (Purpose.VISIT, lot), EPSILON, (0, MOST_STEPS)).envs for lot in lots]
+    seeds = _seeds(random, math.ceil(count / explainer.budget.width))
+
+    def states(seed: int) -> EnvBatch:
+        return visit(explainer, (Purpose.VISIT, seed), EPSILON, (0, MOST_STEPS)).envs
+
+    blocks = side_by_side(states, seeds.tolist(), first_alone=True)
     return take(joined(blocks), slice(count))
 
 
-def _values_are_of_its_policy(subject: Subject, envs: EnvBatch) -> bool:
+def _values_are_of_its_policy(explainer: Explainer, envs: EnvBatch) -> bool:
     """Whether the agent has Q-values, and they are of the policy that the rollouts follow."""
-    careless = settings.values(subject.agent).get("target_epsilon")
-    same = careless is None or math.isclose(careless, subject.epsilon, rel_tol=1e-6)
-    return same and preferences.kind(subject.agent, envs.carry) == "values"
+    target_epsilon = settings.values(explainer.agent).get("target_epsilon")
+    same = target_epsilon is None or math.isclose(target_epsilon, explainer.epsilon, rel_tol=1e-6)
+    return same and ranking.kind(explainer.agent, envs.carry) == "values"
 
 
-def _true_weights(subject: Subject, differences: np.ndarray) -> np.ndarray:
+def _true_weights(explainer: Explainer, differences: np.ndarray) -> np.ndarray:
     """The rewards' weights, if they account for the measured returns [pairs, rollouts, signals]."""
-    found, returns = reward_weights(subject), differences[..., -1]
+    found, returns = reward_weights(explainer), differences[..., -1]
     left_over = returns - differences[..., :-1] @ found.weights
     explained = scores.squared_mean(left_over) < _EXPLAINED * scores.squared_mean(returns)
     return found._replace(exact=found.exact or explained).known
 
 
 def _surprise(sample: Sample, random: np.random.Generator) -> np.ndarray:
-    """How far one step moves the agent's beliefs about either action, in units of Q: [pairs]."""
-    comparison, why = sample.comparison, sample.why
+    """The larger TD error of the two actions' GVFs, in units of Q: [pairs]."""
+    measurement, why = sample.measurement, sample.why
     if why.post_hoc:
         return np.zeros(len(why))
-    lots = _lots(random, len(why))
-    trials = Trials(comparison.subject, comparison.envs, comparison.actions, lots, Purpose.CHECK)
-    later = trials.next_beliefs(_SURPRISE_SAMPLES)
+    seeds = _seeds(random, len(why))
+    explainer = measurement.explainer
+    trials = Trials(explainer, measurement.envs, measurement.actions, seeds, Purpose.CHECK)
+
+    def targets(repeat: int) -> np.ndarray:
+        """One step's features, and then the agent's own GVFs: [pairs, 2, features]."""
+        steps = trials.first_steps(repeat)
+        rest = ranking.in_blocks(_gvfs, explainer, steps.envs.observation[1], steps.action[1])
+        whole = steps.signals[0, :, :-1] + steps.discounts[0, :, :-1] * rest
+        return whole.reshape(len(why), 2, -1)
+
+    later = np.stack([targets(n) for n in range(1 if explainer.exact else _SURPRISE_SAMPLES)], 1)
     moved = later.mean(axis=1) - np.stack([why.preferred_gvfs, why.other_gvfs], axis=1)
     sure = beyond_noise(moved, later.std(axis=1) / later.shape[1] ** 0.5, len(why.feature_names))
     return np.sum(np.abs(why.theta)[:, None] * sure, axis=-1).max(axis=1)
 
 
-def _blame(why: Explanation, surprise: np.ndarray) -> np.ndarray:
-    """As `why.doubt`, less what is inherited.
+def _gvfs(player: Player, observation: jax.Array, action: jax.Array) -> jax.Array:
+    return player.agent.gvfs(player.state, observation, action)
 
-    A wrong belief spreads to the states that lead to it. Only at its source is it upset at once.
+
+def _blame(why: Explanation, surprise: np.ndarray) -> np.ndarray:
+    """`why.doubt`, without the errors that a state only inherits from later ones.
+
+    A wrong belief spreads to the states that lead to it, but has a TD error only at its source.
     """
     misjudged = why.misjudged.sum(axis=-1)
     return np.maximum(np.sqrt(misjudged * np.minimum(surprise, misjudged)), why.regret)
@@ -260,20 +283,20 @@ def _second_look(
     sample: Sample, surprise: np.ndarray, random: np.random.Generator, progress: Progress
 ) -> Explanation:
     """The pairs that look worst are measured afresh, as they may only have been unlucky."""
-    comparison = sample.comparison
-    subject, envs, actions = comparison.subject, comparison.envs, comparison.actions
-    if subject.exact:
+    measurement = sample.measurement
+    explainer, envs, actions = measurement.explainer, measurement.envs, measurement.actions
+    if explainer.exact:
         return sample.why
     suspects = np.argsort(-_blame(_at_face_value(sample.why), surprise))[:_SUSPECTS]
-    comparison.evidence.table[suspects] = 0
-    lots, rollouts = _lots(random, len(actions)), _SUSPECT_ROLLOUTS * sample.sums.shape[1]
-    trials = Trials(subject, envs, actions, lots, Purpose.CHECK, progress=progress)
-    comparison.play(trials, suspects, range(rollouts), levels=False)
-    return comparison.explanation(returns=True)
+    measurement.evidence.table[suspects] = 0
+    seeds, rollouts = _seeds(random, len(actions)), _SUSPECT_ROLLOUTS * sample.sums.shape[1]
+    trials = Trials(explainer, envs, actions, seeds, Purpose.CHECK, progress=progress)
+    measurement.play(trials, suspects, range(rollouts), whole=False)
+    return measurement.explanation(returns=True)
 
 
 def _at_face_value(why: Explanation) -> Explanation:
-    """With no allowance for noise."""
+    """The explanation as if its measurements had no noise."""
     none = np.zeros_like(why.theta)
     return dataclasses.replace(why, measured_error=none, measured_gap_error=none[:, 0])
 
@@ -293,8 +316,8 @@ def _worst(case: Case, surprise: np.ndarray, envs: EnvBatch) -> tuple[WorstState
     return tuple(map(describe, order[np.sort(firsts)[:_WORST]].tolist()))
 
 
-def _all_is_well(subject: Subject) -> str:
-    if subject.post_hoc:
+def _all_is_well(explainer: Explainer) -> str:
+    if explainer.post_hoc:
         return "Another action seldom earns clearly more than the agent's choice."
     return "The agent's beliefs and choices stand up to measurement."
 

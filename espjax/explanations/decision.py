@@ -7,11 +7,12 @@ import numpy as np
 
 from espjax.envs import EnvBatch
 from espjax.errors import InputError
-from espjax.explanations import answers, lanes, preferences, requests
-from espjax.explanations.episode import EPSILON, batch_like, play
+from espjax.explanations import answers, ranking, requests
+from espjax.explanations.episode import play_to_explain
+from espjax.explanations.explainer import Explainer, Features, Trained
 from espjax.explanations.explanation import Explanation
 from espjax.explanations.review import Review
-from espjax.explanations.subject import Features, Subject, Trained
+from espjax.explanations.rollouts import masks
 from espjax.types import PyTree
 
 
@@ -51,34 +52,32 @@ def explain(
             action, or a diverged run. Also for a lone observation outside the observation space,
             unless the environment itself is seen to leave it.
     """
-    subject = Subject.of(run, features)
+    explainer = Explainer.of(run, features)
     if observation is None:
         if any(part is not None for part in (mask, state, carry)):
             raise InputError("A mask, a state or a carry needs its observation; give that too.")
-        review = Review(run, play(run, EPSILON), features, rollouts)
+        review = Review(run, play_to_explain(explainer), features, rollouts)
         questions = review.questions(preferred, other)
         return review.answers(questions.take(questions.widest(1))).why[0]
 
-    env = subject.env
+    env = explainer.env
     rows, leading = requests.read_observations(env, observation)
     roles = {"preferred": preferred, "other": other}
     asked = np.stack([requests.read_actions(env, *role, leading) for role in roles.items()], -1)
     requests.refuse_repeats(env, asked)
     mask = requests.read_mask(env.spec, env.read(observation, mask)[1], leading)
     if state is None:
-        answers.check_alone(subject, rows)
+        answers.check_alone(explainer, rows)
         env.require_mask(mask, ", or state=")
-        return answers.believed(subject, rows, asked, mask, leading).reshaped(leading)
+        return answers.believed(explainer, rows, asked, mask, leading).reshaped(leading)
 
-    like = batch_like(subject)
+    like = explainer.shapes
     states = requests.read_tree("state", state, like.state, leading)
     if env.gives_masks and mask is None:
-        mask = np.asarray(lanes.masks(env, rows, states))
+        mask = np.asarray(masks(env, rows, states))
     carries = requests.read_tree("carry", carry, like.carry, leading)
     envs = EnvBatch(rows, states, carries, mask if env.gives_masks else None)  # type: ignore[arg-type]
-    actions, allowed = jax.device_get(
-        preferences.pair(preferences.scores(subject, envs, mask), asked)
-    )
+    actions, allowed = jax.device_get(ranking.pair(ranking.scores(explainer, envs, mask), asked))
     requests.check_pairs(env, asked, actions, allowed, leading)
-    comparison = answers.Comparison(subject, envs, actions)
-    return comparison.settle(np.arange(len(rows)), rollouts, alone=not leading).reshaped(leading)
+    measurement = answers.Measurement(explainer, envs, actions)
+    return measurement.settle(np.arange(len(rows)), rollouts, alone=not leading).reshaped(leading)

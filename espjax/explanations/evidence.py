@@ -1,4 +1,4 @@
-"""What rollouts say of a difference, how surely, and whether that bears a belief out."""
+"""Means and standard errors of measured differences, and the verdict on a belief."""
 
 import statistics
 
@@ -10,20 +10,20 @@ CONFIRMED, WRONG_SIZE, CONTRADICTED, UNRESOLVED = VERDICTS = (
     "contradicted",
     "unresolved",
 )
-ROUNDING = 1e-6  # of a float32 sum's size: a smaller difference is none
-_FALSE_VERDICTS = 0.01  # the chance of any in one decision, were the noise normal
-_LOOKS = 8  # at the rollouts so far, each of which could give one
+ROUNDING = 1e-6  # a difference below this share of a float32 sum is only rounding
+_FALSE_VERDICTS = 0.01  # the chance that a decision gets any false verdict, under normal noise
+_LOOKS = 8  # how often the rollouts so far may be judged; each time risks a false verdict
 
 
 class Evidence:
-    """Running sums of the differences between two actions. Arrays are [comparisons, signals]."""
+    """Running sums of the differences between two actions. Arrays are [pairs, signals]."""
 
-    def __init__(self, comparisons: int, signals: int, exact: bool) -> None:
+    def __init__(self, pairs: int, signals: int, exact: bool) -> None:
         fields = [(name, float) for name in ("count", "total", "squares", "largest", "level")]
-        self.table, self.exact = np.zeros((comparisons, signals), fields), exact
+        self.table, self.exact = np.zeros((pairs, signals), fields), exact
 
     def add(self, rows: np.ndarray, sums: np.ndarray, peak: np.ndarray, level: float = 0) -> None:
-        """Count trials [trials, 2, signals]. `level` is the share of each in the mean level."""
+        """Count the sums [trials, 2, signals]. Each trial has the weight `level` in `level`."""
         difference = sums[:, 0] - sums[:, 1]
         difference[np.abs(difference) <= ROUNDING * np.abs(sums).max(axis=1)] = 0
         np.add.at(self.table["count"], rows, 1)
@@ -44,7 +44,7 @@ class Evidence:
 
     @property
     def level(self) -> np.ndarray:
-        """Midway between the two actions' sums."""
+        """The mean of the two actions' sums."""
         return self.table["level"]
 
     @property
@@ -55,15 +55,14 @@ class Evidence:
     def noise(self) -> np.ndarray:
         """An unbiased estimate of the variance of `mean`."""
         count = self.table["count"]
-        return np.maximum(self.table["squares"] / count - self.mean**2, 0) / np.maximum(
-            count - 1, 1
-        )
+        variance = np.maximum(self.table["squares"] / count - self.mean**2, 0)
+        return variance / np.maximum(count - 1, 1)
 
     @property
     def error(self) -> np.ndarray:
-        """The standard error of `mean`, allowing for something rare that no rollout met.
+        """The standard error of `mean`, allowing for a rare event that no rollout met.
 
-        That is taken to be as large as the largest difference or single step seen, or else 1.
+        The event is taken to be as large as the largest difference or single step seen, or else 1.
         """
         if self.exact:
             return np.zeros(self.table.shape)
@@ -77,7 +76,7 @@ def margin(features: int) -> float:
 
 
 def judge(belief: np.ndarray, measured: np.ndarray, error: np.ndarray) -> np.ndarray:
-    """The verdict on each belief [..., features]. All that the measurement allows must agree."""
+    """The verdict on each belief [..., features]. It must hold across the whole error bar."""
     reach, size = margin(belief.shape[-1]) * error, np.abs(belief)
     along = np.where(belief == 0, np.abs(measured), measured * np.sign(belief))
     low, high = along - reach, along + reach

@@ -7,21 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from espjax.explanations import evidence, tables, wording
-
-
-@dataclasses.dataclass(frozen=True)
-class Terms:
-    """What holds for all explanations of one run. Tuples have an entry for each feature."""
-
-    discounts: tuple[float, ...]
-    units: tuple[str, ...]
-    decays: bool = False  # whether steps can lower some feature's discount
-    epsilon: float = 0.0  # of the policy that follows the action
-    post_hoc: bool = False
-    fitted: bool = False  # the weights are a fit to measured returns
-    known_weights: tuple[float, ...] = ()  # as the rewards give them; NaN where they do not
-    groups: tuple[tuple[int, ...], ...] = ()  # features whose weights cannot be told apart
+from espjax.explanations import evidence, sentences
+from espjax.explanations.table import Estimate, Row, Table, Terms, number
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -49,7 +36,7 @@ class Explanation:
     drawbacks: np.ndarray  # [..., features], and its MSX-
     measured_delta: np.ndarray | None = None  # [..., features], `delta` as it really turns out
     measured_error: np.ndarray | None = None  # [..., features], its standard error
-    rollouts: np.ndarray | None = None  # [...], of each action
+    rollouts: np.ndarray | None = None  # [...], how many were played of each action
     measured_gap: np.ndarray | None = None  # [...], the difference in return, where it is summed
     measured_gap_error: np.ndarray | None = None  # [...], its standard error
     chosen: np.ndarray | None = None  # [...], the agent's own action, where Q does not show it
@@ -154,12 +141,53 @@ class Explanation:
     @property
     def sentence(self) -> Any:
         """The decision in words. For a batch, a list."""
-        return [one.sentence for one in self] if self.shape else wording.sentence(self)
+        if self.shape:
+            return [one.sentence for one in self]
+        return sentences.of(self.table, self.swapped().table)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The batch's axes; () for one decision."""
         return np.shape(self.preferred)
+
+    @functools.cached_property
+    def table(self) -> Table:
+        # One decision as plain numbers, from which all text and figures are made.
+        terms, margin = self.terms, evidence.margin(len(self.feature_names))
+
+        def estimate(value: Any, error: Any, index: Any = ()) -> Estimate | None:
+            if value is None:
+                return None
+            return Estimate(float(value[index]), float(error[index]), margin)
+
+        rows = tuple(
+            Row(
+                name=name,
+                unit=terms.units[i],
+                discount=terms.discounts[i],
+                gvfs=(float(self.preferred_gvfs[i]), float(self.other_gvfs[i])),
+                difference=float(self.delta[i]),
+                weight=float(self.theta[i]),
+                contribution=float(self.contributions[i]),
+                role="MSX" if self.reasons[i] else "MSX-" if self.drawbacks[i] else "",
+                measured=estimate(self.measured_delta, self.measured_error, i),
+                verdict="" if self.verdicts is None else str(self.verdicts[i]),
+                known_weight=terms.known_weights[i] if terms.known_weights else np.nan,
+            )
+            for i, name in enumerate(self.feature_names)
+        )
+        return Table(
+            actions=(self.preferred_name, self.other_name),
+            values=(float(self.preferred_q), float(self.other_q)),
+            gap=float(self.q_gap),
+            residual=float(self.residual),
+            rows=rows,
+            terms=terms,
+            rollouts=0 if self.rollouts is None else int(self.rollouts),
+            measured_gap=estimate(self.measured_gap, self.measured_gap_error),
+            regret=float(self.regret),
+            chosen="" if self.chosen is None else self.action_names[self.chosen],
+        )
 
     def swapped(self) -> "Explanation":
         """The same decisions, asked the other way round."""
@@ -197,7 +225,23 @@ class Explanation:
         return 0 not in self.shape
 
     def __repr__(self) -> str:
-        return tables.batch_summary(self) if self.shape else tables.report(self)
+        return self._summary() if self.shape else self.table.printed(self.sentence)
+
+    def _summary(self) -> str:
+        size = " x ".join(f"{length:,}" for length in self.shape)
+        text = f"Explanation of {size} decisions in {len(self.feature_names)} features"
+        if self:
+            text += (
+                f": median Q gap {number(np.median(self.q_gap))}, "
+                f"median MSX size {np.median(self.msx.sum(axis=-1)):g}, "
+                f"largest residual {number(np.abs(self.residual).max(), digits=2)}"
+            )
+        if self.verdicts is not None and self.reasons.any():
+            confirmed = np.mean(self.verdicts[self.reasons] == evidence.CONFIRMED)
+            text += f", {confirmed:.0%} of reasons confirmed"
+        if doubtful := np.sum(~self.holds):
+            text += f", {doubtful:,} tied or not preferred"
+        return f"<{text}. Index it to read one.>"
 
     def _map(self, fn: Callable[[np.ndarray], np.ndarray]) -> "Explanation":
         fields = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))

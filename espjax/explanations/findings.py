@@ -10,7 +10,8 @@ import numpy as np
 from espjax.explanations.evidence import beyond_noise
 from espjax.explanations.explanation import Explanation
 from espjax.explanations.scores import Scores, known
-from espjax.explanations.wording import listed, number, weight_fault
+from espjax.explanations.sentences import weight_fault
+from espjax.explanations.table import listed, number
 
 SOUND, DOUBTFUL, UNSOUND = "sound", "doubtful", "unsound"
 # Where a fault becomes doubtful, and where unsound. `Finding` lists them.
@@ -19,8 +20,8 @@ _WRONG_SHARE = 0.02, 0.5
 _RELATIVE_ERROR = 0.5, 0.9
 _REGRET = 0.25, 0.6
 _GVF_MSE = 1.0, 10.0
-_GROSS = 0.5  # of the usual size: an error beyond this counts against a state
-_MATTERS = 0.03  # of all worth: a weight that moves less is let be
+_GROSS = 0.5  # an error above this share of the usual difference counts against a state
+_MATTERS = 0.03  # a wrong weight is ignored if it moves less than this share of all worth
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,12 +56,12 @@ class Case:
 
     @functools.cached_property
     def worth(self) -> np.ndarray:
-        """Of the measured differences: [pairs, features]."""
+        """What the measured differences are worth: [pairs, features]."""
         return np.abs(self.weights * self.why.measured_delta)
 
     @functools.cached_property
     def hidden(self) -> np.ndarray:
-        """How far, beyond noise, each turns out from the median of those that look the same."""
+        """How much each pair's outcome differs from that of pairs with the same observation."""
         why, apart = self.why, np.zeros(len(self.look))
         assert why.measured_delta is not None and why.measured_error is not None
         for look in np.flatnonzero(np.bincount(self.look) > 1):
@@ -74,16 +75,16 @@ class Case:
 
     @property
     def confused(self) -> np.ndarray:
-        """Whether that is far."""
+        """Whether each pair turns out grossly unlike those with the same observation."""
         return self.hidden > _GROSS * self.worth.sum(axis=-1).mean()
 
     def share(self, faulty: np.ndarray) -> float:
-        """Of the states."""
+        """The share of the states that have a faulty pair."""
         return len(set(self.state[faulty])) / len(set(self.state))
 
 
 def findings(case: Case, scores: Scores, true_weights: np.ndarray) -> list[Finding]:
-    """The gravest first, but for a hidden variable, which would account for all the others."""
+    """The gravest come first. A hidden variable leads, since it would cause all the others."""
     found: list[Finding] = []
     if not case.why.post_hoc:
         found += _wrong_weights(case.why, true_weights)

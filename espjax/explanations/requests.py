@@ -10,11 +10,11 @@ from espjax.envs import Env
 from espjax.envs.observations import numbers
 from espjax.envs.probes import observation_bounds
 from espjax.errors import InputError, unknown
-from espjax.explanations.lanes import without_keys
+from espjax.explanations.rollouts import without_keys
 from espjax.types import PyTree, Spec
 
 DEFAULT = -1  # in place of an action: let the agent's values choose
-_SLACK = 1e-5  # of a bound's size, for rounding
+_SLACK = 1e-5  # rounding may take an observation past a bound by this share of it
 
 
 def read_observations(env: Env, observation: Any) -> tuple[np.ndarray, tuple[int, ...]]:
@@ -35,7 +35,8 @@ def read_observations(env: Env, observation: Any) -> tuple[np.ndarray, tuple[int
 def check_bounds(env: Env, rows: np.ndarray, extremes: Callable[[], np.ndarray]) -> None:
     """Refuse observations that the environment cannot give.
 
-    Some leave their own declared bounds. `extremes` gives those of real play [2, entries].
+    Some environments leave their own declared bounds, which then do not count. `extremes` gives
+    the lowest and highest value [2, entries] that real play reaches.
     """
     bounds = observation_bounds(env)
     slack = _SLACK * np.abs(bounds)
@@ -132,7 +133,7 @@ def check_pairs(
 
 
 def place(faults: np.ndarray, leading: tuple[int, ...]) -> str:
-    """The first observation at fault."""
+    """Name the first observation that has a fault."""
     index = np.unravel_index(faults.argmax(), leading)
     return f"observation {', '.join(map(str, index))}" if leading else "this observation"
 

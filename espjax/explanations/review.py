@@ -1,9 +1,4 @@
-"""Explaining the decisions of an episode: which steps, and which actions against which.
-
-Args:
-    preferred: an action's number or name.
-    other: likewise.
-"""
+"""Explaining the decisions of an episode: which steps, and which actions against which."""
 
 import dataclasses
 import functools
@@ -14,40 +9,40 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from espjax.errors import InputError
-from espjax.explanations import answers, preferences, requests
+from espjax.explanations import answers, ranking, requests
 from espjax.explanations.episode import Episode
+from espjax.explanations.explainer import Explainer, Features
 from espjax.explanations.explanation import Explanation
-from espjax.explanations.measuring import Progress, silent
-from espjax.explanations.subject import Features, Subject
+from espjax.explanations.trials import Progress, silent
 
-# Where actions are many, each step keeps as many as this number of contributions allows.
+# If there are many actions, a page keeps only as many as give this number of contributions.
 _MOST_CONTRIBUTIONS = 50_000
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 6, 16
 _STRETCHES = 50  # steps closer than this share of an episode count as one moment
 
 
-class Questions(NamedTuple):
-    """Why one action and not another, at steps of an episode."""
+class ActionPairs(NamedTuple):
+    """Pairs of actions to compare, each at one step of an episode."""
 
-    times: np.ndarray  # [questions]
-    actions: np.ndarray  # [questions, 2], preferred and other
-    gaps: np.ndarray  # [questions], by how much the agent prefers the first
+    times: np.ndarray  # [pairs]
+    actions: np.ndarray  # [pairs, 2], preferred and other
+    gaps: np.ndarray  # [pairs], by how much the agent prefers the first
 
-    def take(self, index: Any) -> "Questions":
-        return Questions(*(array[index] for array in self))
+    def take(self, index: Any) -> "ActionPairs":
+        return ActionPairs(*(array[index] for array in self))
 
     def widest(self, count: int = 5) -> list[int]:
         return peaks(self.times, np.abs(self.gaps), count)
 
 
-class Comparisons(NamedTuple):
+class Decisions(NamedTuple):
     """Explanations, and the step of the episode that each is about."""
 
-    times: np.ndarray  # [comparisons]
-    why: Explanation  # [comparisons]
+    times: np.ndarray  # [decisions]
+    why: Explanation  # [decisions]
 
-    def take(self, index: Any) -> "Comparisons":
-        return Comparisons(self.times[index], self.why[index])
+    def take(self, index: Any) -> "Decisions":
+        return Decisions(self.times[index], self.why[index])
 
     def widest(self, count: int = 5) -> list[int]:
         return peaks(self.times, np.abs(self.why.q_gap), count)
@@ -58,7 +53,7 @@ class Comparisons(NamedTuple):
 
 
 def peaks(times: np.ndarray, sizes: np.ndarray, count: int) -> list[int]:
-    """Which sizes are the largest, largest first. Neighbours of a larger one are passed over."""
+    """The indices of the largest sizes, largest first, skipping any close in time to a larger."""
     chosen: list[int] = []
     reach = times.max() // _STRETCHES
     for index in np.argsort(-sizes, kind="stable").tolist():
@@ -71,7 +66,7 @@ def peaks(times: np.ndarray, sizes: np.ndarray, count: int) -> list[int]:
 
 @dataclasses.dataclass(frozen=True)
 class Review:
-    """An agent, looking back on an episode. Answers are measured wherever its states are known."""
+    """Explains the steps of an episode, and measures the answers if its states are known."""
 
     run: Any  # with discrete actions
     episode: Episode  # as `play` gives it
@@ -83,30 +78,30 @@ class Review:
 
     def __post_init__(self) -> None:
         if self.episode.position.state is None:
-            answers.check_alone(self.subject, np.asarray(self.episode.position.observation))
-        if self.subject.post_hoc and not self.rollouts:
+            answers.check_alone(self.explainer, np.asarray(self.episode.position.observation))
+        if self.explainer.post_hoc and not self.rollouts:
             raise InputError("A post hoc explanation is all measurement; give it some rollouts.")
 
     @functools.cached_property
-    def subject(self) -> Subject:
-        return Subject.of(self.run, self.features)
+    def explainer(self) -> Explainer:
+        return Explainer.of(self.run, self.features)
 
     @functools.cached_property
     def scores(self) -> np.ndarray:
         """How the agent ranks the actions: [steps, actions], -inf for an illegal one."""
-        return preferences.scores(self.subject, self.episode.position)
+        return ranking.scores(self.explainer, self.episode.position)
 
-    def decisions(self, preferred: Any = None, other: Any = None) -> Comparisons:
+    def decisions(self, preferred: Any = None, other: Any = None) -> Decisions:
         """The answers to `questions`: their steps as `times`, and the explanations as `why`."""
         return self.answers(self.questions(preferred, other))
 
-    def questions(self, preferred: Any = None, other: Any = None) -> Questions:
-        """One for each step at which it can be asked.
+    def questions(self, preferred: Any = None, other: Any = None) -> ActionPairs:
+        """A pair of actions, given by name or number, for each step at which both are legal.
 
-        By default it is the paper's, of the best action with the worst legal one. An action that
+        By default, as in the paper, the best action is compared with the worst. An action that
         is given alone is compared with the best of the others.
         """
-        env, legal = self.subject.env, self.scores != -np.inf
+        env, legal = self.explainer.env, self.scores != -np.inf
         roles = {"preferred": preferred, "other": other}
         asked = np.stack([requests.read_actions(env, *role, ()) for role in roles.items()], -1)
         requests.refuse_repeats(env, asked)
@@ -117,58 +112,53 @@ class Review:
             needs = f" in which {names} would be legal" if given else ""
             raise InputError(f"The agent never had a choice{needs}; try other actions or states.")
 
-        def pair(ranking: list[int]) -> list[int]:
+        def pair(order: list[int]) -> list[int]:
             if not given:
-                return [ranking[0], ranking[-1]]
-            best = next((action for action in ranking if action not in given), ranking[0])
+                return [order[0], order[-1]]
+            best = next((action for action in order if action not in given), order[0])
             return [best if action == requests.DEFAULT else action for action in asked[0].tolist()]
 
         return self._questions([(time, *pair(self._ranking(time))) for time in times.tolist()])
 
-    def pairs(self, including: Questions) -> Questions:
+    def pairs(self, including: ActionPairs) -> ActionPairs:
         """Every two legal actions of every step, the better one first.
 
-        Of very many actions it takes those `including` compares, the one played, the worst, and
-        then the best.
-
-        Args:
-            including: questions that must be among them.
+        If there are very many, a step keeps those that `including` compares, the one played, the
+        worst, and then the best.
         """
         wanted = dict(zip(including.times.tolist(), including.actions.tolist(), strict=True))
         rows, most = [], self._candidates()
         for time in range(len(self.episode)):
-            ranking = self._ranking(time)
+            order = self._ranking(time)
             played = [] if self.episode.action is None else [self.episode.action[time]]
-            in_order = *wanted.get(time, ()), *played, ranking[-1], *ranking
+            in_order = *wanted.get(time, ()), *played, order[-1], *order
             kept = set(list(dict.fromkeys(in_order))[:most])
-            actions = [action for action in ranking if action in kept]
+            actions = [action for action in order if action in kept]
             rows += [(time, *pair) for pair in itertools.combinations(actions, 2)]
         return self._questions(rows)
 
-    def answers(self, questions: Questions) -> Comparisons:
+    def answers(self, questions: ActionPairs) -> Decisions:
         (times, actions, _), envs = questions, self.episode.at(questions.times)
         if envs.state is None or not self.rollouts:
-            why = answers.believed(self.subject, envs.observation, actions, envs.mask)
-            return Comparisons(times, why)
-        comparison = answers.Comparison(self.subject, envs, actions)
-        table = comparison.evidence.table
+            why = answers.believed(self.explainer, envs.observation, actions, envs.mask)
+            return Decisions(times, why)
+        measurement = answers.Measurement(self.explainer, envs, actions)
+        table = measurement.evidence.table
         keys = list(zip(times.tolist(), *actions.T.tolist(), strict=True))
         for row, key in enumerate(keys):
             if key in self._evidence:
                 table[row] = self._evidence[key]
-        why = comparison.settle(times, self.rollouts, len(self.episode) == 1, self.progress)
-        swapped = comparison.evidence.swapped()
+        why = measurement.settle(times, self.rollouts, len(self.episode) == 1, self.progress)
+        swapped = measurement.evidence.swapped()
         for row, (time, one, two) in enumerate(keys):
-            self._evidence[time, one, two], self._evidence[time, two, one] = (
-                table[row],
-                swapped[row],
-            )
-        return Comparisons(times, why)
+            self._evidence[time, one, two] = table[row]
+            self._evidence[time, two, one] = swapped[row]
+        return Decisions(times, why)
 
-    def _questions(self, rows: list[tuple]) -> Questions:
+    def _questions(self, rows: list[tuple]) -> ActionPairs:
         table = np.array(rows, np.int32)
         scores = self.scores[table[:, :1], table[:, 1:]]
-        return Questions(table[:, 0], table[:, 1:], scores[:, 0] - scores[:, 1])
+        return ActionPairs(table[:, 0], table[:, 1:], scores[:, 0] - scores[:, 1])
 
     def _ranking(self, time: int) -> list[int]:
         """The legal actions, best first."""
@@ -177,6 +167,6 @@ class Review:
         return legal[np.argsort(-scores[legal], kind="stable")].tolist()
 
     def _candidates(self) -> int:
-        features = len(self.subject.env.features)
+        features = len(self.explainer.env.features)
         affordable = math.isqrt(2 * _MOST_CONTRIBUTIONS // (features * len(self.episode)))
         return min(max(affordable, _FEWEST_CANDIDATES), _MOST_CANDIDATES)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from espjax.explanations.answers import Comparison
+from espjax.explanations.answers import Measurement
 from espjax.explanations.evidence import ROUNDING
 from espjax.explanations.explanation import Explanation
 
-_CLEAR = 3  # standard errors from zero: a smaller variance may be all noise
+_CLEAR = 3  # a variance within this many standard errors of zero may be all noise
 
 
 class Ratio(NamedTuple):
@@ -31,7 +31,7 @@ class Levels(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """NaN for what cannot be told, or what the agent holds no belief about."""
+    """A score is NaN if noise hides it, or if the agent holds no belief to score."""
 
     levels: Levels
     correlations: np.ndarray  # [features], of believed with true differences
@@ -46,34 +46,34 @@ class Scores(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Rollouts of k actions in each of some states. The first, the greedy one, meets each other."""
+    """Rollouts of k actions in some states. The first is greedy, and is paired with each other."""
 
-    comparison: Comparison  # [pairs]
+    measurement: Measurement  # [pairs]
     why: Explanation  # [pairs]
-    sums: np.ndarray  # [states, rollouts, k, features + 1]; states 2i and 2i + 1 share their luck
+    sums: np.ndarray  # [states, rollouts, k, features + 1]; states 2i and 2i + 1 share their seed
     legal: np.ndarray  # [states, k], false for padding
     values: np.ndarray | None  # [pairs, 2], the agent's Q, if it is of the policy that was played
 
     @property
     def state(self) -> np.ndarray:
-        """Of each pair."""
+        """The state that each pair belongs to."""
         return np.nonzero(self.legal[:, 1:])[0]
 
     @property
     def differences(self) -> np.ndarray:
-        """[pairs, rollouts, features + 1]."""
+        """The greedy action's sums less the other's: [pairs, rollouts, features + 1]."""
         both = paired(self.sums.swapaxes(1, 2), self.legal)
         return both[:, 0] - both[:, 1]
 
 
 def paired(table: np.ndarray, legal: np.ndarray) -> np.ndarray:
-    """[states, k, ...] as [pairs, 2, ...]."""
+    """Pair the first action with each other legal one: [states, k, ...] to [pairs, 2, ...]."""
     state, other = np.nonzero(legal[:, 1:])
     return np.stack([table[state, 0], table[state, other + 1]], axis=1)
 
 
 def of(sample: Sample) -> Scores:
-    why, evidence, legal = sample.why, sample.comparison.evidence, sample.legal
+    why, evidence, legal = sample.why, sample.measurement.evidence, sample.legal
     truth, noise = evidence.mean[:, :-1], evidence.noise[:, :-1]
     lost = regret(sample.sums[legal[:, 0], ..., -1])
     gaps = unknown = Ratio(math.nan, math.nan)
@@ -99,10 +99,14 @@ def of(sample: Sample) -> Scores:
 
 def levels(
     predicted: np.ndarray,  # [states, k, features]
-    samples: np.ndarray,  # [states, rollouts, k, features]; states 2i and 2i + 1 share their luck
+    samples: np.ndarray,  # [states, rollouts, k, features]; states 2i and 2i + 1 share their seed
     legal: np.ndarray,  # [states, k], false for padding
 ) -> Levels:
-    """Noise in a long sum can dwarf its true variance, but mostly cancels between two states."""
+    """Score the predicted GVFs themselves, and not their differences.
+
+    The noise in a long sum can dwarf its true variance. Most of it cancels between two states
+    that share a seed, so the variance is estimated from such couples.
+    """
     truth = samples.mean(axis=1)[legal]
     if samples.shape[1] == 1:
         variance, squared = truth.var(axis=0), np.mean((predicted[legal] - truth) ** 2, axis=0)
@@ -116,7 +120,7 @@ def levels(
 
 
 def correlations(guess: np.ndarray, truth: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """Pearson's of each column [pairs, features], as it would be were `truth` free of `noise`.
+    """Pearson's correlation for each column of [pairs, features], corrected for the `noise`.
 
     A constant guess scores 0; a constant truth has no score.
     """
@@ -151,7 +155,7 @@ def regret(returns: np.ndarray) -> Ratio:
 
 
 def _ratio(above: np.ndarray, below: np.ndarray, noisy: Any) -> Ratio:
-    """Of two means over the same samples."""
+    """The ratio of two means over the same samples, with its standard error."""
     if not _is_clear(below, noisy):
         return Ratio(math.nan, math.nan)
     ratio = above.mean() / below.mean()
@@ -160,7 +164,7 @@ def _ratio(above: np.ndarray, below: np.ndarray, noisy: Any) -> Ratio:
 
 
 def squared_mean(samples: np.ndarray) -> float:
-    """The mean over pairs of the square of the true mean of [pairs, rollouts]."""
+    """Estimate each pair's squared true mean from [pairs, rollouts], and average over pairs."""
     noise = samples.var(axis=1) / max(samples.shape[1] - 1, 1)
     return float(np.mean(samples.mean(axis=1) ** 2 - noise))
 
@@ -178,9 +182,9 @@ def _is_clear(terms: np.ndarray, noisy: Any) -> bool:
 
 
 def _variance(samples: np.ndarray, legal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Half the squared difference between the two states of a lot, and its standard error."""
+    """Half the squared difference between two states that share a seed, and its standard error."""
     ones, twos = slice(0, len(legal) - 1, 2), slice(1, None, 2)
-    weights = legal[ones, :, None] & legal[twos, None]  # [lots, k, k]
+    weights = legal[ones, :, None] & legal[twos, None]  # [couples, k, k]
     terms = np.zeros((len(weights), samples.shape[-1]))
     for action in range(legal.shape[1]):
         apart = samples[ones, :, action, None] - samples[twos]
@@ -191,6 +195,8 @@ def _variance(samples: np.ndarray, legal: np.ndarray) -> tuple[np.ndarray, np.nd
 
 def _squared_bias(errors: np.ndarray, legal: np.ndarray) -> np.ndarray:
     by_state = np.sum(errors * legal[:, None, :, None], axis=2) / legal.sum()
-    by_lot = np.add.reduceat(by_state, np.arange(0, len(legal), 2))  # [lots, rollouts, features]
-    noise = by_lot.var(axis=1, ddof=1).sum(axis=0) / errors.shape[1]
-    return np.maximum(by_lot.mean(axis=1).sum(axis=0) ** 2 - noise, 0)
+    by_couple = np.add.reduceat(
+        by_state, np.arange(0, len(legal), 2)
+    )  # [couples, rollouts, features]
+    noise = by_couple.var(axis=1, ddof=1).sum(axis=0) / errors.shape[1]
+    return np.maximum(by_couple.mean(axis=1).sum(axis=0) ** 2 - noise, 0)

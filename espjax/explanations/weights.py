@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from espjax.explanations.episode import Purpose, survey
-from espjax.explanations.lanes import take
-from espjax.explanations.measuring import Trials
-from espjax.explanations.preferences import candidates, own_scores
-from espjax.explanations.subject import Subject, once
+from espjax.explanations.explainer import Explainer, once
+from espjax.explanations.ranking import candidates, own_scores
+from espjax.explanations.rollouts import take
+from espjax.explanations.trials import Trials
 from espjax.types import FeatureSpec
 
-_EXACT = 1e-3  # of the rewards' size: a fit that leaves less over explains them
-_COLLINEAR = 1e-4  # a combination of features that varies less than this never varies
+_EXACT = 1e-3  # a fit is exact if its residual is below this share of the rewards
+_COLLINEAR = 1e-4  # a combination of features that varies less than this counts as constant
 _RETURNS_RIDGE = 0.03
 _FITTED_STATES, _FITTED_ROLLOUTS = 256, 8
 
@@ -23,7 +23,7 @@ class RewardWeights(NamedTuple):
     """A regression of single steps' rewards on their features."""
 
     weights: np.ndarray  # [features]
-    exact: bool  # the return's differences are exactly those of the GVFs, times these
+    exact: bool  # whether a difference in return is exactly the GVFs' differences times these
     groups: tuple[tuple[int, ...], ...]  # features whose weights cannot be told apart
     seen: np.ndarray  # [features], false for one that never occurred
 
@@ -35,12 +35,13 @@ class RewardWeights(NamedTuple):
 
 
 @once
-def reward_weights(subject: Subject) -> RewardWeights:
-    """What features declare is kept, unless the rewards prove it wrong."""
-    visits, features = survey(subject), subject.env.features
+def reward_weights(explainer: Explainer) -> RewardWeights:
+    """Fit the weights. Declared weights and signs are kept, unless the rewards disprove them."""
+    visits, features = survey(explainer), explainer.env.features
     if not np.isfinite(visits.signals).all():
         return RewardWeights(np.zeros(len(features)), False, (), np.zeros(len(features), bool))
-    # A column for a constant reward, then the rewards. The triangle stands for all the steps.
+    # The columns are the features, a constant and the reward. Least squares on the small R of
+    # their QR decomposition gives the same answers as on all the steps.
     steps = np.asarray(np.linalg.qr(np.insert(visits.signals.astype(float), -1, 1, axis=1), "r"))
     rewards, seen = steps[:, -1], np.abs(visits.signals[:, :-1]).max(axis=0) > 0
     undeclared = [FeatureSpec(feature.name) for feature in features]
@@ -61,27 +62,28 @@ def reward_weights(subject: Subject) -> RewardWeights:
     fits = (fit(*case) for case in itertools.product((features, undeclared), (False, True)))
     found = next((each for each in fits if each.exact), None) or fit(features, True)
     like_reward = [
-        discount == subject.reward_discount and not feature.decay
-        for feature, discount in zip(features, subject.discounts, strict=True)
+        discount == explainer.reward_discount and not feature.decay
+        for feature, discount in zip(features, explainer.discounts, strict=True)
     ]
     return found._replace(exact=found.exact and all(like_reward | (found.weights == 0)))
 
 
 @once
-def post_hoc_weights(subject: Subject) -> tuple[np.ndarray, bool]:
+def post_hoc_weights(explainer: Explainer) -> tuple[np.ndarray, bool]:
     """The weights of a linear combiner, and whether they had to be fitted to measured returns.
 
-    Only what the rewards' weights leave over is fitted. Declared weights and signs always hold.
+    Only the part of the returns that the rewards' weights leave out is fitted.
+    Declared weights and signs always hold.
     """
-    features, found = subject.env.features, reward_weights(subject)
+    features, found = explainer.env.features, reward_weights(explainer)
     weights = np.clip(found.weights, *_bounds(features))
     if found.exact and np.array_equal(weights, found.weights):
         return weights, False
-    envs = survey(subject).envs
+    envs = survey(explainer).envs
     envs = take(envs, slice(None, None, len(envs.observation) // _FITTED_STATES))
-    actions, _ = candidates(own_scores(subject, envs), np.random.default_rng(0))
-    trials = Trials(subject, envs, actions, np.arange(len(actions)), Purpose.FIT)
-    sums = trials.samples(_FITTED_ROLLOUTS, levels=False)[0].mean(axis=1)
+    actions, _ = candidates(own_scores(explainer, envs), np.random.default_rng(0))
+    trials = Trials(explainer, envs, actions, np.arange(len(actions)), Purpose.FIT)
+    sums = trials.samples(_FITTED_ROLLOUTS, whole=False)[0].mean(axis=1)
     gaps = (sums[:, :1] - sums[:, 1:]).reshape(-1, sums.shape[-1])
     gaps = gaps[np.isfinite(gaps).all(axis=1)]
     return _least_squares(gaps[:, :-1], gaps[:, -1], features, weights, _RETURNS_RIDGE), True
@@ -101,7 +103,7 @@ def _least_squares(
     inputs: np.ndarray,  # [samples, features]
     targets: np.ndarray,  # [samples]
     features: Sequence[FeatureSpec],
-    prior: np.ndarray,  # [features], for what the samples leave open
+    prior: np.ndarray,  # [features], the weights to keep where the samples do not decide
     ridge: float,
 ) -> np.ndarray:
     low, high = _bounds(features)
@@ -120,7 +122,7 @@ def _least_squares(
 
 
 def _adds_something(inputs: np.ndarray, features: Sequence[FeatureSpec]) -> np.ndarray:
-    """False for a column that earlier, free ones make up, so that those take its weight."""
+    """False for a column that is a combination of earlier ones, which then take its weight."""
     basis, adds = np.zeros((len(inputs), 0)), np.ones(len(features), bool)
     for index, (column, feature) in enumerate(zip(inputs.T, features, strict=True)):
         rest = column - basis @ (basis.T @ column)
@@ -132,7 +134,7 @@ def _adds_something(inputs: np.ndarray, features: Sequence[FeatureSpec]) -> np.n
 
 
 def _groups(inputs: np.ndarray, features: int) -> tuple[tuple[int, ...], ...]:
-    """The sets of columns that are tied by a combination that is always zero."""
+    """The sets of collinear columns."""
     sizes = np.linalg.norm(inputs, axis=0)
     scaled = inputs / np.where(sizes > 0, sizes, 1)
     variances, directions = np.linalg.eigh(scaled.T @ scaled)

@@ -12,10 +12,9 @@ from rich.cells import cell_len
 
 from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
-from espjax.explanations import tables
 from espjax.explanations.evidence import VERDICTS
 from espjax.explanations.explanation import Explanation
-from espjax.explanations.wording import number
+from espjax.explanations.table import Table, number, total
 from espjax.figures import fonts
 from espjax.figures.drawings import draw_position
 
@@ -49,10 +48,9 @@ def decision_figure(
     """
     if why.shape:
         raise InputError(f"This explains a batch of shape {why.shape}; draw one, such as why[0].")
-    shown, rest = tables.shown_features(why)
-    labels = [
-        "\n".join(fonts.wrap(why.feature_names[i], _LONGEST_LABEL, max_lines=2)) for i in shown
-    ]
+    table = why.table
+    shown, rest = table.shown_rows()
+    labels = ["\n".join(fonts.wrap(row.name, _LONGEST_LABEL, max_lines=2)) for row in shown]
     labels += [f"{len(rest)} other features"] * bool(rest)
     panels = [_draw_gvfs, _draw_worth, *[_draw_differences] * (why.measured_delta is not None)]
 
@@ -81,8 +79,8 @@ def decision_figure(
         for index, draw in enumerate(panels):
             ax = axes(left + index * (_PANEL + _GAP), _PANEL)
             _draw_rows(ax, labels if index == 0 else [""] * len(labels))
-            draw(ax, why, shown, rest)
-        _draw_legend(figure, why)
+            draw(ax, table)
+        _draw_legend(figure, table)
     fonts.add_fonts(figure)
     return figure
 
@@ -105,32 +103,34 @@ def _draw_rows(ax: Axes, labels: list[str]) -> None:
         ax.text(-0.03, row, label, transform=ax.get_yaxis_transform(), ha="right", va="center")
 
 
-def _draw_gvfs(ax: Axes, why: Explanation, shown: list[int], rest: list[int]) -> None:
-    heading = "What follows" if why.post_hoc else "What it expects"
+def _draw_gvfs(ax: Axes, table: Table) -> None:
+    heading = "What follows" if table.terms.post_hoc else "What it expects"
     _head(ax, heading, "discounted sums (GVFs), each row to its own scale")
-    gvfs = np.stack([why.preferred_gvfs, why.other_gvfs])[:, shown]
+    gvfs = np.array([row.gvfs for row in table.shown_rows()[0]]).T
     # Features have different units: on one scale, the one that decides is often invisible.
     sizes = np.abs(gvfs).max(axis=0)
     texts = [[number(value, digits=4) for value in side] for side in gvfs]
     _bars(ax, texts, gvfs / np.where(sizes > 0, sizes, 1), STRONG, room=0.23)
 
 
-def _draw_differences(ax: Axes, why: Explanation, shown: list[int], rest: list[int]) -> None:
-    assert why.measured_delta is not None and why.verdicts is not None
+def _draw_differences(ax: Axes, table: Table) -> None:
     _head(ax, "Is it right?", "differences, with bars scaled by their weight")
-    deltas = np.stack([why.delta, why.measured_delta])[:, shown] * np.abs(why.theta[shown])
-    texts = np.array([[number(value, True) for value in why.delta], tables.measured_texts(why)])
-    first = int(why.post_hoc)  # there is then no belief
-    _bars(ax, texts[first:, shown], deltas[first:], (_MUTED, _MEASURED)[first:], room=0.3)
-    for row, verdict in enumerate(why.verdicts[shown]):
+    shown = [(row, row.measured) for row in table.shown_rows()[0] if row.measured]
+    deltas = np.array([(row.difference, measured.value) for row, measured in shown]).T
+    deltas *= [abs(row.weight) for row, _ in shown]
+    texts = np.array([(number(row.difference, True), str(measured)) for row, measured in shown]).T
+    first = int(table.terms.post_hoc)  # there is then no belief
+    _bars(ax, texts[first:], deltas[first:], (_MUTED, _MEASURED)[first:], room=0.3)
+    for row, verdict in enumerate(row.verdict for row, _ in shown):
         colour, place = _VERDICT_COLOURS[verdict], ax.get_yaxis_transform()
         ax.text(1.03, row, verdict, color=colour, transform=place, va="center", size=8.5)
 
 
-def _draw_worth(ax: Axes, why: Explanation, shown: list[int], rest: list[int]) -> None:
-    _head(ax, "What that is worth", f"contributions to the Q gap of {number(why.q_gap, True)}")
-    worth = [*why.contributions[shown], *[why.contributions[rest].sum()] * bool(rest)]
-    roles = [*tables.roles(why)[shown], *[""] * bool(rest)]
+def _draw_worth(ax: Axes, table: Table) -> None:
+    _head(ax, "What that is worth", f"contributions to the Q gap of {number(table.gap, True)}")
+    shown, rest = table.shown_rows()
+    worth = [row.contribution for row in shown] + [total(rest)] * bool(rest)
+    roles = [row.role for row in shown] + [""] * bool(rest)
     for row, (value, role) in enumerate(zip(worth, roles, strict=True)):
         colour = (STRONG if role else PALE)[int(value < 0)]
         ax.barh(row, value, 0.6, color=colour, hatch=_HATCHES.get(role), edgecolor="white", lw=0)
@@ -150,7 +150,7 @@ def _bars(ax: Axes, texts: Any, lengths: np.ndarray, colours: tuple[str, ...], r
 
 
 def _fit(ax: Axes, values: np.ndarray, room: float, least: float) -> None:
-    """Limits that leave a share `room` beside the bars for their numbers, or `least` if none."""
+    """Leave a share `room` of the width for numbers on a side with bars, and else `least`."""
     low, high = min(values.min(), 0), max(values.max(), 0)
     before, after = (room if low < 0 else least), (room if values.max() >= 0 else least)
     span = (high - low or 1) / (1 - before - after)
@@ -170,19 +170,18 @@ def _head(ax: Axes, heading: str, note: str) -> None:
     ax.annotate(note, (0, 1), (0, 7), color=_MUTED, size=8.5, **place)
 
 
-def _draw_legend(figure: Figure, why: Explanation) -> None:
-    actions = (why.preferred_name, why.preferred_q), (why.other_name, why.other_q)
+def _draw_legend(figure: Figure, table: Table) -> None:
     entries = [
         (Patch(color=colour), f"{name} (Q = {number(q, digits=4)})")
-        for colour, (name, q) in zip(STRONG, actions, strict=True)
+        for colour, name, q in zip(STRONG, table.actions, table.values, strict=True)
     ]
-    if why.measured_delta is not None:
-        policy = f" at ε = {why.gvf_epsilon:g}" * bool(why.gvf_epsilon)
-        entries += [(Patch(color=_MUTED), "believed")] * (not why.post_hoc)
+    if table.rollouts:
+        policy = f" at ε = {table.terms.epsilon:g}" if table.terms.epsilon else ""
+        entries += [(Patch(color=_MUTED), "believed")] * (not table.terms.post_hoc)
         entries += [(Patch(color=_MEASURED), f"measured{policy}")]
-    roles = tables.roles(why)
-    for role in (role for role in _HATCHES if role in roles):
-        colour = STRONG[int(why.contributions[roles == role][0] < 0)]
+    signs = {row.role: row.contribution < 0 for row in table.rows}
+    for role in (role for role in _HATCHES if role in signs):
+        colour = STRONG[signs[role]]
         hatched = Patch(facecolor=colour, hatch=_HATCHES[role], edgecolor="white", lw=0)
         entries.append((hatched, f"{role}: {_MEANINGS[role]}"))
     columns = (len(entries) + 1) // 2

@@ -9,16 +9,16 @@ import jinja2
 import numpy as np
 
 from espjax.envs import Env, EnvBatch
-from espjax.explanations import tables
-from espjax.explanations.explanation import Explanation
-from espjax.explanations.review import Comparisons, Questions, Review
-from espjax.explanations.wording import number
+from espjax.explanations import sentences
+from espjax.explanations.episode import observed, underlying
+from espjax.explanations.review import ActionPairs, Decisions, Review
+from espjax.explanations.table import MOST_ROWS, Table, number
 from espjax.figures import drawings, frames
 
 
 def episode_page(
     review: Review,
-    questions: Questions | None = None,
+    questions: ActionPairs | None = None,
     opening: int | None = None,
     *,
     title: str = "",
@@ -28,12 +28,13 @@ def episode_page(
 
     Args:
         review: the run and its episode.
-        questions: what each step compares until the reader picks; `review.questions()`.
-        opening: the index of the one shown first; the one with the widest gap.
+        questions: what each step compares until the reader picks. By default,
+            `review.questions()`.
+        opening: the index of the one shown first. By default, that with the widest gap.
         title: says which run this is.
         audit: says how its audit went.
     """
-    env, episode = review.subject.env, review.episode
+    env, episode = review.explainer.env, review.episode
     questions = review.questions() if questions is None else questions
     opening = questions.widest(1)[0] if opening is None else opening
     pairs, decisions = review.answers(review.pairs(questions)), review.answers(questions)
@@ -56,8 +57,8 @@ def episode_page(
         epsilon=episode.epsilon,
         post_hoc=why.post_hoc,
         measured=why.verdicts is not None,
-        gvf_note=tables.gvf_note(why),
-        weight_note=tables.weight_note(why) * why.post_hoc,
+        gvf_note=why[opening].table.gvf_note(),
+        weight_note=why[opening].table.weight_note() * why.post_hoc,
         sentence=why[opening].sentence,
         widest=jumps(decisions.widest(), np.abs(why.q_gap)),
         doubtful=jumps(decisions.most_doubtful(), why.doubt),
@@ -69,7 +70,7 @@ def episode_page(
             "postHoc": why.post_hoc,
             "measured": why.verdicts is not None,
             "opening": int(times[opening]),
-            "mostRows": tables.MOST_ROWS,
+            "mostRows": MOST_ROWS,
             "frameRate": frames.frame_rate(len(episode)),
         },
         packed=_packed(
@@ -78,9 +79,9 @@ def episode_page(
     )
 
 
-def _steps(review: Review, decisions: Comparisons, pairs: Comparisons) -> list[dict[str, Any]]:
+def _steps(review: Review, decisions: Decisions, pairs: Decisions) -> list[dict[str, Any]]:
     """Numbers go as text, so the page shows the very digits that its sentences quote."""
-    env, episode = review.subject.env, review.episode
+    env, episode = review.explainer.env, review.episode
     steps: list[dict[str, Any]] = [
         {
             "played": None if episode.action is None else int(episode.action[time]),
@@ -94,7 +95,7 @@ def _steps(review: Review, decisions: Comparisons, pairs: Comparisons) -> list[d
     ]
     for done, (time, why) in enumerate(zip(*pairs, strict=True)):
         review.progress("comparisons written", done, len(pairs.times))
-        steps[time]["pairs"][f"{why.preferred},{why.other}"] = _pair(why)
+        steps[time]["pairs"][f"{why.preferred},{why.other}"] = _pair(why.table, why.swapped().table)
         scores = review.scores[time]
         for action in int(why.preferred), int(why.other):
             steps[time]["actions"][action] = 1 + int(np.sum(scores > scores[action]))
@@ -105,38 +106,33 @@ def _steps(review: Review, decisions: Comparisons, pairs: Comparisons) -> list[d
 
 
 def _values(env: Env, position: EnvBatch) -> dict[str, str]:
-    """Without a drawing, the picture is already of the observation."""
+    """The numbers under the picture: the observation, unless that is already the picture."""
     drawn = position.state is not None and drawings.lookup(env)
-    return tables.observed(env, position) if drawn else tables.underlying(env, position)
+    return observed(env, position) if drawn else underlying(env, position)
 
 
-def _pair(why: Explanation) -> dict[str, Any]:
-    both = why, why.swapped()
+def _pair(table: Table, reverse: Table) -> dict[str, Any]:
+    both, rows = (table, reverse), table.rows
+    method = [table.rollout_note()] if table.rollouts else []
     pair = {
-        "sentences": [each.sentence for each in both],
-        "methods": [
-            " ".join([*tables.rollout_notes(why), *tables.group_notes(each)]) for each in both
-        ],
-        "q": _texts(np.array([why.preferred_q, why.other_q]), digits=4),
-        "gvfs": [_texts(gvfs, digits=4) for gvfs in (why.preferred_gvfs, why.other_gvfs)],
-        "gap": number(why.q_gap, signed=True),
-        "residual": number(abs(why.residual), digits=2),
-        "delta": _texts(why.delta, signed=True),
-        "theta": _texts(why.theta, signed=True),
-        "worth": _texts(why.contributions, signed=True),
-        "roles": tables.roles(why).tolist(),
+        "sentences": [sentences.of(table, reverse), sentences.of(reverse, table)],
+        "methods": [" ".join([*method, *each.group_notes()]) for each in both],
+        "q": [number(value, digits=4) for value in table.values],
+        "gvfs": [[number(row.gvfs[side], digits=4) for row in rows] for side in (0, 1)],
+        "gap": number(table.gap, signed=True),
+        "residual": number(abs(table.residual), digits=2),
+        "delta": [number(row.difference, signed=True) for row in rows],
+        "theta": [number(row.weight, signed=True) for row in rows],
+        "worth": [number(row.contribution, signed=True) for row in rows],
+        "roles": [row.role for row in rows],
     }
-    if why.measured_delta is None or why.measured_error is None or why.verdicts is None:
+    if not (measured := [row.measured for row in rows if row.measured]):
         return pair
     return pair | {
-        "measured": _texts(why.measured_delta, signed=True),
-        "errors": _texts(why.measured_error, digits=1),
-        "verdicts": why.verdicts.tolist(),
+        "measured": [number(each.value, signed=True) for each in measured],
+        "errors": [number(each.error, digits=1) for each in measured],
+        "verdicts": [row.verdict for row in rows],
     }
-
-
-def _texts(values: np.ndarray, **style: Any) -> list[str]:
-    return [number(value, **style) for value in values.tolist()]
 
 
 def _packed(data: Any) -> str:

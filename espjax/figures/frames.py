@@ -15,13 +15,17 @@ from PIL import Image
 
 from espjax.envs import Env
 from espjax.explanations.episode import Episode
-from espjax.explanations.measuring import Progress, silent
+from espjax.explanations.trials import Progress, silent
 from espjax.figures import fonts
 from espjax.figures.drawings import draw_position
 
 _INCHES = (4.8, 3.6)
 _MOST_FRAMES = 250  # of a GIF, whose frames are all in memory at once
-_SECONDS, _SLOWEST, _FASTEST = 8, 3, 50  # how long an episode plays, within these frames a second
+_SECONDS, _SLOWEST, _FASTEST = (
+    8,
+    3,
+    50,
+)  # an episode's length on screen, and limits on its frame rate
 _LAST_FRAME_MS = 1500
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 
@@ -31,7 +35,7 @@ def frame_rate(frames: int) -> float:
 
 
 def svg_frames(env: Env, episode: Episode, progress: Progress = silent) -> list[str]:
-    """Frames repeat nearly all of each other's text, so together they compress very well."""
+    """An SVG of each step. They share most of their text, so together they compress well."""
     canvas = FigureCanvasSVG(Figure(_INCHES))
     ax = canvas.figure.add_axes((0.01, 0.01, 0.98, 0.98))
     frames = []
@@ -85,7 +89,7 @@ def _drawn(ax: Axes, env: Env, episode: Episode, times: Iterable[int]) -> Iterat
 
 
 def _coarser(path: re.Match[str]) -> str:
-    """A path to a tenth of a point. Further digits would be most of a compressed page."""
+    """Round a path to a tenth of a point. Further digits would be most of a compressed page."""
     return re.sub(r"(?<=\.\d)\d+", "", path[0])
 
 

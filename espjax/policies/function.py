@@ -13,7 +13,7 @@ from espjax.agents import Agent, AgentState
 from espjax.agents.base import over_batch
 from espjax.envs import Env
 from espjax.errors import InputError
-from espjax.explanations.subject import Features
+from espjax.explanations.explainer import Features
 from espjax.runs import Run
 from espjax.settings import Rule
 

@@ -21,8 +21,8 @@ import espjax
 from espjax import ops, rollout
 from espjax.explanations.episode import EPSILON, play
 from espjax.explanations.evidence import VERDICTS
-from espjax.explanations.lanes import joined, take
-from espjax.explanations.measuring import horizon
+from espjax.explanations.rollouts import joined, take
+from espjax.explanations.trials import horizon
 
 ENVS = {
     "default": ("CartPole-v1", "Acrobot-v1", "LunarLander-v3"),

@@ -20,7 +20,7 @@ from espjax.envs.features import Feature, terminal
 from espjax.errors import InputError
 from espjax.explanations import scores
 from espjax.explanations.audit import audit, measure
-from espjax.explanations.measuring import horizon
+from espjax.explanations.trials import horizon
 
 END, ACTIONS = 6, 12
 FEATURES = (

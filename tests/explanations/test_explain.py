@@ -11,11 +11,13 @@ import pytest
 import espjax
 from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
-from espjax.explanations import lanes, preferences
+from espjax.explanations import ranking, rollouts
 from espjax.explanations.episode import Episode, play
-from espjax.explanations.explanation import Explanation, Terms
+from espjax.explanations.explainer import Explainer
+from espjax.explanations.explanation import Explanation
 from espjax.explanations.requests import check_bounds
 from espjax.explanations.review import Review, peaks
+from espjax.explanations.table import Terms
 
 OBSERVATIONS = np.random.default_rng(0).uniform(-1, 1, (40, 6)).astype(np.float32)
 ONE = OBSERVATIONS[0]
@@ -108,8 +110,8 @@ def test_the_defaults_are_the_best_two_legal_actions(run):
 
 def test_any_batch_gives_each_decision_its_own_answer_from_two_programs(run, monkeypatch):
     flat = espjax.explain(run, OBSERVATIONS, "no torque")
-    traced = mock.Mock(wraps=preferences.pair)
-    monkeypatch.setattr(preferences, "pair", traced)
+    traced = mock.Mock(wraps=ranking.pair)
+    monkeypatch.setattr(ranking, "pair", traced)
     shaped = espjax.explain(run, OBSERVATIONS.reshape(5, 8, 6), 1)
     single = espjax.explain(run, OBSERVATIONS[19].tolist(), 1)
     empty = espjax.explain(run, OBSERVATIONS[:0])
@@ -244,12 +246,11 @@ def test_minatar_names_match_the_game(game, action, channel, moves):
 
 
 def test_playing_and_ranking_use_the_precision_of_run_act(run):
-    parts = run.experiment.agent, run.state, run.experiment.env
-    envs = jax.eval_shape(lanes.start, *parts, np.zeros(3, np.uint32))
-    block = lanes.Lanes.of(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), envs), (0, 0, 0), 0)
+    player = Explainer.of(run).player
+    block = rollouts.Rollouts.of(rollouts.start(player, (0, 0), 4), (0, 0, 0), 0)
     for program in (
-        jax.make_jaxpr(lanes.advance)(*parts, block, 0, np.zeros(7, np.float32)),
-        jax.make_jaxpr(preferences._scores)(*parts, OBSERVATIONS, None, None),
+        jax.make_jaxpr(rollouts._advance)(player, block, 0, np.zeros(7, np.float32)),
+        jax.make_jaxpr(ranking._compiled(ranking._scores))(player, OBSERVATIONS, None, None),
     ):
         assert str(program).count("dot_general") == str(program).count("=(Precision.HIGHEST") > 0
 

@@ -19,7 +19,7 @@ from espjax.analysis import decisions
 from espjax.envs import Env, EnvBatch, features
 from espjax.explanations.episode import Episode
 from espjax.explanations.review import Review
-from espjax.explanations.wording import number
+from espjax.explanations.table import number
 from espjax.figures import drawings
 from espjax.figures.decision import decision_figure, picture
 from espjax.figures.episode_page import episode_page

@@ -1,20 +1,30 @@
-"""Auditing the runs of a folder: the contents of audit.json."""
+"""Auditing the runs of a folder, and the file audit.json that keeps the results."""
 
+import base64
 import collections
 import dataclasses
+import io
+import json
 import math
 import statistics
+import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+
 from espjax.errors import InputError, StoreError
-from espjax.explanations.audit import audit
+from espjax.explanations.audit import WorstState, audit
+from espjax.explanations.episode import Episode
+from espjax.explanations.explainer import Explainer
 from espjax.runs import Runs
-from espjax.store import audits
-from espjax.store.audits import Record
+from espjax.store import files
 from espjax.store.folder import Folder
 
+Record = dict[str, Any]
+FILE = "audit.json"
 SCORES = (
     *("gvf_mse", "constant_mse", "delta_correlation", "msx_sign_agreement"),
     *("reason_mse", "q_gap_mse", "regret"),
@@ -33,16 +43,28 @@ def audit_run(runs: Runs, index: int, step: int | None, **options: Any) -> Recor
     except (InputError, StoreError) as error:
         return record | {"left_out": str(error)}
     scores = dataclasses.asdict(dataclasses.replace(result, worst=()))
-    return record | scores | {"worst": list(map(audits.worst_record, result.worst))}
+    return record | scores | {"worst": list(map(_worst_record, result.worst))}
+
+
+def read(folder: Path) -> dict[int, Record]:
+    """The latest audit of each run, by its id."""
+
+    def parse(text: str) -> dict[int, Record]:
+        return {int(record["run"]): record for record in json.loads(text)["runs"]}
+
+    path = folder.expanduser() / FILE
+    return files.read(path, parse) if path.exists() else {}
 
 
 def store(folder: Path, runs: Runs, records: Sequence[Record]) -> None:
-    """Write audit.json. Other runs keep their audits, and so does one that could not be read."""
+    """Write audit.json. A run that was not audited this time keeps its earlier audit."""
     whole = len(records) == len(runs)
     with Folder(folder).exclusive():
-        kept = {} if whole and all(map(is_judged, records)) else audits.read(folder)
+        kept = {} if whole and all(map(is_judged, records)) else read(folder)
         kept |= {r["run"]: r for r in records if is_judged(r) or r["run"] not in kept}
-        audits.write(folder, summary(runs, [kept[run] for run in runs.ids if run in kept]))
+        report = summary(runs, [kept[run] for run in runs.ids if run in kept])
+        plain = json.loads(json.dumps(report), parse_constant=lambda _: None)  # JSON has no NaN
+        files.write(folder.expanduser() / FILE, json.dumps(plain, indent=2) + "\n")
 
 
 def is_judged(record: Record) -> bool:
@@ -50,7 +72,7 @@ def is_judged(record: Record) -> bool:
 
 
 def summary(runs: Runs, records: Sequence[Record]) -> Record:
-    """The medians of each setting. Those across settings would describe none, and are NaN."""
+    """The medians of each setting. Overall ones are NaN if there are several settings."""
     groups = collections.defaultdict(list)
     for record in records:
         groups[runs.plan.runs[record["run"]][0], *record.get("options", ())].append(record)
@@ -86,3 +108,26 @@ def _medians(records: Sequence[Mapping], names: Iterable[str]) -> dict[str, floa
         return statistics.median([v for v in values if v is not None and v == v] or [math.nan])
 
     return {name: median(name) for name in names}
+
+
+def worst_state(explainer: Explainer, worst: Record) -> Episode:
+    """A state of a stored audit, as an episode of one step."""
+    like, structure = jax.tree.flatten(explainer.shapes)
+    try:
+        with np.load(io.BytesIO(base64.b64decode(worst["state"]))) as arrays:
+            leaves = [
+                array.astype(model.dtype).reshape(1, *model.shape[1:])
+                for array, model in zip(arrays.values(), like, strict=True)
+            ]
+    except (ValueError, KeyError, OSError, EOFError, zipfile.BadZipFile) as error:
+        raise StoreError(f"{FILE} does not hold a state of this task; audit again.") from error
+    return Episode(jax.tree.unflatten(structure, leaves))
+
+
+def _worst_record(worst: WorstState) -> Record:
+    """The state is a compressed .npz in base 64, which keeps its bits."""
+    file = io.BytesIO()
+    np.savez_compressed(file, *jax.tree.leaves((worst.observation, worst.state, worst.carry)))
+    fields = {name: vars(worst)[name] for name in ("preferred", "other", "doubt", "sentence")}
+    state = base64.b64encode(file.getvalue()).decode()
+    return {"observation": worst.observation.tolist(), **fields, "state": state}

@@ -1,4 +1,4 @@
-"""A trained run as it is looked into: with its own features, or with ones chosen afterwards."""
+"""A trained run, together with the features in which it is explained."""
 
 import dataclasses
 import functools
@@ -9,19 +9,20 @@ import jax
 import numpy as np
 
 from espjax.agents import Explainable
-from espjax.envs import Env
+from espjax.envs import Env, EnvBatch
 from espjax.envs.features import Feature
 from espjax.envs.probes import is_deterministic
 from espjax.errors import InputError
 from espjax.experiment import Experiment
+from espjax.explanations.rollouts import Budget, Player, batch_shapes
 
-Features = str | Sequence[Feature] | None  # a set's name, a list, or the run's own
+Features = str | Sequence[Feature] | None  # a set's name, a list, or None for the run's own
 T = TypeVar("T")
 
 
 @runtime_checkable
 class Trained(Protocol):
-    """What is read of a `Run`."""
+    """The parts of an `espjax.Run` that explanations read."""
 
     @property
     def experiment(self) -> Experiment: ...
@@ -32,16 +33,18 @@ class Trained(Protocol):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Subject:
+class Explainer:
+    """What all questions about one run share, if they are asked in the same features."""
+
     agent: Any
     state: Any
-    env: Env  # with the features that are spoken of
+    env: Env  # with those features
     seed: int
-    post_hoc: bool  # the agent has no GVFs of these features, so they have to be measured
+    post_hoc: bool  # the agent has no GVFs of those features, so they have to be measured
 
     @classmethod
-    def of(cls, run: Trained, features: Features = None) -> "Subject":
-        """Kept on the run, so that what is learned of it serves every later question."""
+    def of(cls, run: Trained, features: Features = None) -> "Explainer":
+        """It is kept on the run, so that later questions reuse what earlier ones found out."""
         check_is_run(run)
         agent, env = run.experiment.agent, run.experiment.env
         if not env.spec.discrete:
@@ -54,12 +57,26 @@ class Subject:
             raise InputError("An explanation needs at least one feature; try features='generic'.")
         own = env.features == run.experiment.env.features
         believes = own and isinstance(agent, Explainable) and run.experiment.agent.explains
-        subject = cls(agent, run.state, env, run.seed, post_hoc=not believes)
-        return vars(run).setdefault("_subjects", {}).setdefault(env.features, subject)
+        explainer = cls(agent, run.state, env, run.seed, post_hoc=not believes)
+        return vars(run).setdefault("_explainers", {}).setdefault(env.features, explainer)
+
+    @functools.cached_property
+    def player(self) -> Player:
+        """It is copied to the device once, and not at every call."""
+        return jax.device_put(Player(self.agent, self.state, self.env))
+
+    @functools.cached_property
+    def budget(self) -> Budget:
+        return Budget.of(self.player)
+
+    @functools.cached_property
+    def shapes(self) -> EnvBatch:
+        """The shapes and types of a batch of this task's states."""
+        return batch_shapes(self.player, self.budget.width)
 
     @functools.cached_property
     def epsilon(self) -> float:
-        """The chance of a random action in the policy that follows the one in question."""
+        """The chance of a random action in the policy that is played after the first action."""
         return 0.0 if self.post_hoc else _as_written(self.agent.gvf_epsilon)
 
     @functools.cached_property
@@ -68,7 +85,7 @@ class Subject:
 
     @functools.cached_property
     def discounts(self) -> tuple[float, ...]:
-        """Of each feature."""
+        """The discount of each feature."""
         if self.post_hoc:
             own = [feature.discount for feature in self.env.features]
             return tuple(self.reward_discount if each is None else each for each in own)
@@ -76,18 +93,21 @@ class Subject:
 
     @functools.cached_property
     def exact(self) -> bool:
-        """Whether one rollout tells all."""
-        return not self.epsilon and is_deterministic(self.env)
+        """Whether chance plays no part, so that one rollout measures an action exactly."""
+        # Finding out takes a trace, so the answer is kept on the environment, which seeds share.
+        if "_deterministic" not in vars(self.env):
+            vars(self.env)["_deterministic"] = is_deterministic(self.env)
+        return not self.epsilon and vars(self.env)["_deterministic"]
 
 
-def once(fn: Callable[[Subject], T]) -> Callable[[Subject], T]:
-    """Compute something dear only once for each subject."""
+def once(fn: Callable[[Explainer], T]) -> Callable[[Explainer], T]:
+    """Compute something costly only once for each explainer."""
 
     @functools.wraps(fn)
-    def remembered(subject: Subject) -> T:
-        if fn.__name__ not in vars(subject):
-            vars(subject)[fn.__name__] = fn(subject)
-        return vars(subject)[fn.__name__]
+    def remembered(explainer: Explainer) -> T:
+        if fn.__name__ not in vars(explainer):
+            vars(explainer)[fn.__name__] = fn(explainer)
+        return vars(explainer)[fn.__name__]
 
     return remembered
 

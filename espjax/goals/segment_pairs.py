@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from espjax import rollout
 from espjax._jax.keys import Stream, stream_key
 from espjax.envs import Env, EnvBatch
-from espjax.experiment import Experiment
 from espjax.goals.preferences import CANDIDATES, RECENT_STEPS, Answers, draw_pairs
 from espjax.networks.reward import Segments
 
@@ -18,18 +17,20 @@ _ENVS = 8
 
 @functools.partial(jax.jit, static_argnames=("count", "length", "answers"))
 def propose(
-    experiment: Experiment,
+    agent: Any,
     state: Any,
+    env: Env,
+    feedback: Any,
     seed: int | jax.Array,
     count: int,
     length: int,
     answers: Answers | None = None,
 ) -> tuple[Segments, EnvBatch]:
-    """Pairs [count, 2, length] of an agent's play, exploration included, or without one of chance.
+    """Pairs of segments [count, 2, length] from an agent's play, exploration included.
 
-    With earlier `answers`, they are those on which an ensemble fitted to them disagrees most.
+    Without a `state`, the play is random. With earlier `answers`, the pairs are those on which an
+    ensemble of reward models, fitted to those answers, disagrees most.
     """
-    agent, feedback, env = experiment.agent, experiment.loop.goals.feedback, experiment.env
     reset_key, play_key, draw_key, fit_key = jax.random.split(stream_key(seed, Stream.INSPECT), 4)
 
     chance = rollout.Policy(lambda key, _, *seen: (None, _random_actions(env, key, *seen)))
