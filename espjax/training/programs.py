@@ -21,9 +21,7 @@ from espjax.training.machine import cores
 from espjax.training.tracing import ITERATION, Inputs, Traces, as_array
 from espjax.types import PyTree
 
-CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_parallel_codegen_split_count": 1}
-# For programs that run only briefly. The older code generator compiles in half the time.
-BRIEF = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_parallel_codegen_split_count": 1}
 # A batched QR, as in an orthogonal initialiser, waits for XLA's CPU threads from inside one of
 # them. As many of those at once as there are cores is a deadlock, so on a CPU runs start in turn.
 _start_in_turn = jax.custom_batching.sequential_vmap(tracing.start)
@@ -101,14 +99,17 @@ def _compiled(source: _Source, width: int, device: jax.Device, fused: bool, pace
             donate_argnums=(0,) if fn is tracing.advance else (),
         ).trace(*own, *shared)
         options = repeatable.options(traced.jaxpr, device.platform)
-        return pool.submit(traced.lower().compile, CPU_OPTIONS | cpu_options if is_cpu else options)
+        return pool.submit(
+            traced.lower().compile, _CPU_OPTIONS | cpu_options if is_cpu else options
+        )
 
+    brief = repeatable.cpu_options(effort=1)
     with traces.context():
         with recording() if fused else contextlib.nullcontext(()) as kernels:
             advance = compiling(
                 tracing.advance, (carry, inputs), (loop, ITERATION, ITERATION, pace)
             )
-        start = compiling(_start_in_turn if is_cpu else tracing.start, (inputs,), (loop,), **BRIEF)
-        evaluate = compiling(tracing.evaluate, (carry, inputs), (loop, ITERATION), **BRIEF)
+        start = compiling(_start_in_turn if is_cpu else tracing.start, (inputs,), (loop,), **brief)
+        evaluate = compiling(tracing.evaluate, (carry, inputs), (loop, ITERATION), **brief)
     pool.shutdown(wait=False)
     return Programs(start, advance, evaluate, carry, frozenset(kernels))

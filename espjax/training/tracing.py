@@ -113,6 +113,11 @@ def of(experiment: Experiment) -> Traces:
     return _traces.get(key) or _traces.setdefault(key, Traces(key[1], key[0]))
 
 
+def job() -> int:
+    """A number that changes with each job."""
+    return _job
+
+
 def begin_job() -> None:
     """Let go of the traces whose code may have changed since they were made."""
     global _job, _built_in_job
