@@ -59,7 +59,9 @@ def train(
 def prepared(experiment: Experiment, steps: int | None) -> Experiment:
     if not isinstance(experiment, Experiment):
         raise InputError(f"{experiment!r} is not an experiment; make one with espjax.preset.")
-    return experiment.checked({} if steps is None else {"loop.steps": steps})
+    experiment = experiment.checked({} if steps is None else {"loop.steps": steps})
+    experiment.env.check_observations()
+    return experiment
 
 
 def run_request(

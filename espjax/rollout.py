@@ -68,15 +68,19 @@ def overruled(
     return Policy(choice, initial_carry)
 
 
-def start(env: Env, policy: AnyPolicy, key: jax.Array, count: int) -> EnvBatch:
+def start(
+    env: Env, policy: AnyPolicy, key: jax.Array, count: int, after: EnvBatch | None = None
+) -> EnvBatch:
     """New episodes, each with the policy's first carry.
 
     Args:
         count: how many.
+        after: earlier environments, whose wrappers' running statistics go on in these episodes.
     """
     initial = _as_policy(policy).initial_carry
     carry = jax.tree.map(lambda x: jnp.full((count, *jnp.shape(x)), x, jnp.result_type(x)), initial)
-    return env.reset(key, count)._replace(carry=carry)
+    envs = env.reset(key, count) if after is None else env.restart(key, after, count)
+    return envs._replace(carry=carry)
 
 
 def step(
@@ -158,12 +162,14 @@ def assess(
     key: jax.Array,
     episodes: int,
     most_steps: int | jax.Array | None = None,
+    after: EnvBatch | None = None,
 ) -> Evaluation:
     """Play new episodes side by side, each to its end or until it is cut short.
 
     Args:
         most_steps: after which an episode is cut short. By default 10,000, or the environment's
             time limit if that is longer but at most 100,000. A limit beyond that stands for none.
+        after: as for `start`.
 
     Returns:
         Their scores, and what the environment reported.
@@ -181,7 +187,7 @@ def assess(
         meant = (env.time_limit > BRIEF_EPISODE) & (env.time_limit <= _LONGEST_LIMIT)
         most_steps = jnp.where(meant, env.time_limit, BRIEF_EPISODE)
     reset_key, play_key = jax.random.split(key)
-    envs = start(env, policy, reset_key, episodes)
+    envs = start(env, policy, reset_key, episodes, after)
     sums = accumulate(env.replace(reporting=True), policy, play_key, envs, signal, most_steps)
     _, steps, ended, *totals = sums.sum(axis=0)
     info: Info = {}

@@ -14,7 +14,6 @@ from espjax._jax.bit_width import in_32_bits
 from espjax._jax.keys import Stream, key_for, stream_key
 from espjax.agents import Explainable, HasQValues
 from espjax.agents.base import over_batch
-from espjax.envs import Env
 from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
 from espjax.store import folder
@@ -46,11 +45,11 @@ class Run:
                 `action_mask` reads the state.
 
         Returns:
-            [...] for discrete actions, else [..., dimensions].
+            [...] for discrete actions, else [..., *the Box's shape].
         """
         env = self.experiment.env
         env.require_mask(mask)
-        return _applied(env, self._call("greedy", *env.read(observation, mask)))
+        return env.applied(self._call("greedy", *env.read(observation, mask)))
 
     def act_and_remember(
         self, observation: Any, memory: Any = None, mask: Any = None
@@ -69,7 +68,7 @@ class Run:
         env.require_mask(mask)
         seen = _arrays(*env.read(observation, mask))
         action, memory = _step(self.experiment.agent, self.state, memory, *seen)
-        return _applied(env, action), memory
+        return env.applied(action), memory
 
     def q_values(self, observation: Any, mask: Any = None) -> jax.Array:
         """The agent's value of each action.
@@ -105,10 +104,6 @@ class Run:
 
 def _arrays(*given: Any) -> list[jax.Array | None]:
     return [None if each is None else jnp.asarray(each) for each in given]
-
-
-def _applied(env: Env, action: jax.Array) -> jax.Array:
-    return action if env.spec.discrete else env.applied(action)
 
 
 @functools.partial(repeatable.jit, static_argnums=0)

@@ -49,12 +49,13 @@ class Step(NamedTuple):
 
     observation: PyTree  # in which the action was chosen
     state: PyTree  # before the step
-    action: jax.Array  # [], or [dimensions] if continuous
+    action: jax.Array  # [], or with the shape of its Box
     reward: jax.Array  # []
     next_observation: PyTree  # that the action led to
     next_state: PyTree  # after the step
     terminated: jax.Array  # [], false at a time limit
     params: PyTree  # the environment's
+    info: Mapping[str, Any] = {}  # what the step returned as its `info`
 
 
 OfStep = Callable[[Step], Any]  # gives a scalar
@@ -187,8 +188,16 @@ def _check_worth(feature: Feature) -> None:
 def read(features: Sequence[Feature], step: Step) -> tuple[jax.Array, jax.Array | None]:
     """The features' values [features], and their discount factors if any has a `decay`."""
 
+    def hint(error: Exception) -> str:
+        if isinstance(error, KeyError):
+            return f"The step's info has {', '.join(map(repr, step.info)) or 'no entries'}."
+        if step.next_state is None:
+            return "There is no next_state, as the environment's own `step` hides it in a reset."
+        return ""
+
     def value(name: str, reader: OfStep, size: int = 1) -> jax.Array:
-        return call_user(f"The feature {name!r}", lambda _: reader(step), step.observation, (size,))
+        label = f"The feature {name!r}"
+        return call_user(label, lambda _: reader(step), step.observation, (size,), hint)
 
     def entries(array: OfStep, run: list[tuple[str, Any]]) -> jax.Array:
         """Neighbouring features from one call of `each` compute their array only once."""

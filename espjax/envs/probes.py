@@ -40,7 +40,7 @@ def is_deterministic(env: Env) -> bool:
         return jnp.asarray(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(step.next_state)))
 
     def outcome(key: jax.Array, envs: EnvBatch) -> PyTree:
-        watched = env.replace(features=(Feature("state", whole_state),))
+        watched = env.replace(features=(*env.features, Feature("state", whole_state)))
         moved, step = watched.step(key, envs, jnp.zeros(1, jnp.int32))
         # The inner state may come from a random reset, so only the wrappers' states are returned.
         inner = set(map(id, jax.tree.leaves(env.inner_state(moved.state))))

@@ -206,7 +206,7 @@ class Loop(Holder):
 
         def play(env: Env) -> rollout.Evaluation:
             sizes = self.eval_episodes, self.eval_steps
-            return rollout.assess(env.replace(unshaped=True), policy, key, *sizes)
+            return rollout.assess(env.replace(unshaped=True), policy, key, *sizes, carry.position)
 
         def means(played: rollout.Evaluation) -> jax.Array:
             sound = ~broken & jnp.isfinite(played.scores).all()

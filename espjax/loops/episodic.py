@@ -1,10 +1,12 @@
 """Collect whole episodes with the current policy, for agents that learn from their returns."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from espjax import ops, rollout
-from espjax.envs import Env
+from espjax.envs import Env, EnvBatch
 from espjax.loops.base import Carry, Pace
 from espjax.loops.on_policy import OnPolicy
 from espjax.settings import setting
@@ -29,14 +31,19 @@ class Episodic(OnPolicy):
         self, env: Env, policy: rollout.AnyPolicy, key: jax.Array, hoist: bool = False
     ) -> Transition:
         """Transitions [time, environments], with weight 1 on the episodes to learn from."""
+        return self._collect(env, policy, key, hoist, None)[1]
+
+    def _collect(
+        self, env: Env, policy: Any, key: jax.Array, hoist: bool, after: EnvBatch | None
+    ) -> tuple[EnvBatch, Transition]:
         reset_key, play_key = jax.random.split(key)
-        envs = rollout.start(env, policy, reset_key, self.num_envs)
-        _, batch = rollout.unroll(env, policy, play_key, envs, self.rollout_length, hoist)
+        envs = rollout.start(env, policy, reset_key, self.num_envs, after)
+        envs, batch = rollout.unroll(env, policy, play_key, envs, self.rollout_length, hoist)
         # Many environments declare a limit far beyond their episodes; at most half is held back.
         half = self.rollout_length // 2
         reserve = jnp.minimum(env.time_limit, half)
         early = ops.episode_starts(batch.done) <= self.rollout_length - reserve
-        return batch.replace(weight=early.astype(jnp.float32))
+        return envs, batch.replace(weight=early.astype(jnp.float32))
 
     def batch_like(self, like: Transition) -> Transition:
         batch = super().batch_like(like)
@@ -45,7 +52,11 @@ class Episodic(OnPolicy):
     def play(
         self, env: Env, policy: rollout.Policy, key: jax.Array, pace: Pace, carry: Carry
     ) -> tuple[Carry, Transition, Transition]:
-        batch = self.collect(env, policy, key, pace.in_blocks)
+        if env.keeps_statistics:  # which go on in the next rollout, and in evaluations
+            envs, batch = self._collect(env, policy, key, pace.in_blocks, carry.position)
+            carry = carry.replace(position=envs)
+        else:
+            batch = self.collect(env, policy, key, pace.in_blocks)
         ends = batch.done & (batch.weight == 1)
         tally = carry.tally.replace(running=jnp.zeros_like(carry.tally.running))
         tally = tally.add(batch.replace(terminated=ends, truncated=ends))

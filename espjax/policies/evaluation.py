@@ -138,6 +138,11 @@ def _batches(
 def _changed(experiment: Experiment, changes: Mapping[str, Any]) -> Env:
     """Only the environment is checked again, since nothing trains."""
     env, known = experiment.env, [path for path in experiment.settings if path.startswith("env.")]
+    if env.keeps_statistics:
+        raise InputError(
+            f"A wrapper in {env.name} keeps running statistics, which a stored policy lacks. "
+            "Use the scores in the curves, or let the agent normalize in place of the wrapper."
+        )
     for path in (path for path in changes if path not in known):
         if not hasattr(env.params, path.removeprefix("env.")):  # a derived one has its own error
             raise unknown(f"setting of {env.name}:", path, known)

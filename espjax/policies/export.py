@@ -23,11 +23,11 @@ def export(run: Run) -> bytes:
     of any size, on a CPU, GPU or TPU. It needs only `jax` and `flatbuffers`. JAX promises to read
     an export for six months, so keep the run folder too.
 
-    The observations are the environment's own, with a leading axis: [batch, ...]. Dictionaries,
-    tuples and lists keep their form. Any other container becomes a dictionary of its arrays by
-    their dotted paths, since its class is not at hand. Normalising is included, and so are
-    masks that follow from the observation. Where the mask comes from the environment's state, it
-    is a second argument: `call(observations, masks)`, [batch, actions] and true where legal.
+    The observations are the environment's own, with a leading axis: [batch, ...]. Tuples, lists
+    and dictionaries with string keys keep their form. Any other container becomes a dictionary of
+    its arrays by their dotted paths, as an export cannot hold it. Normalising is included, and so
+    are masks that follow from the observation. Where the mask comes from the environment's state,
+    it is a second argument: `call(observations, masks)`, [batch, actions] and true where legal.
 
     An agent with memory is called as `actions, memory = call(observations, memory, first)`, with
     any masks second. Where `first` [batch] is true an episode begins, and `memory`
@@ -95,5 +95,7 @@ def _plain(tree: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
 
 
 def _is_plain(structure: Any) -> bool:
-    kind = (structure.node_data() or [dict])[0]
+    kind, keys = structure.node_data() or (tuple, ())
+    if kind is dict and not all(isinstance(key, str) for key in keys):
+        return False
     return kind in (dict, tuple, list, type(None)) and all(map(_is_plain, structure.children()))

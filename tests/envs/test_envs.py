@@ -9,7 +9,7 @@ from envs_for_tests import Clock, OldClock, Params, play
 from gymnax import wrappers
 
 import espjax
-from espjax.envs import Env, features
+from espjax.envs import Env, features, probes
 from espjax.errors import InputError
 from espjax.training import programs
 
@@ -63,6 +63,26 @@ def test_regions_partition_a_value():
     parts = features.regions(["early", "middle", "late"], lambda state: state.time, [2, 4])
     steps = play(Env.create(Clock()).set({"features": parts}), 5)
     assert (steps.features == np.eye(3)[[0, 1, 1, 2, 2]]).all()
+
+
+class Selling(Clock):
+    def step_env(self, key, state, action, params):
+        *rest, _ = super().step_env(key, state, action, params)
+        return *rest, {"sold": 2.0 * state.time, "noise": jax.random.uniform(key)}
+
+
+def from_info(env, name):
+    feature = features.Feature(name, lambda step: step.info[name])
+    return Env.create(env, Params(max_steps_in_episode=3)).set({"features": [feature]})
+
+
+@pytest.mark.parametrize("env", [Selling(), wrappers.LogWrapper(Selling())])
+def test_a_feature_reads_the_info_of_its_step(env):
+    assert play(from_info(env, "sold"), 5).features.ravel().tolist() == [0, 2, 4, 0, 2]
+    assert probes.is_deterministic(from_info(env, "sold"))
+    assert not probes.is_deterministic(from_info(env, "noise"))
+    with pytest.raises(InputError, match=r"KeyError\('bought'\).* info has .*'sold'"):
+        play(from_info(env, "bought"), 1)
 
 
 def test_features_need_distinct_names():

@@ -4,6 +4,7 @@ import collections
 
 import flax.struct
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -63,9 +64,53 @@ def test_an_observation_reads_as_training_saw_it(form):
         read = env.read(each)[0]
         assert (read.tolist(), read.dtype) == (flat, trained_on.dtype)
     batch = jax.vmap(make)(jnp.arange(3))
-    for read in (env.read(batch)[0], jax.jit(env.read)(batch)[0]):
+    listed = [make(jnp.int32(time)) for time in range(3)]
+    for read in (env.read(batch)[0], jax.jit(env.read)(batch)[0], env.read(listed)[0]):
         np.testing.assert_array_equal(read, trained_on)
     assert jax.tree.all(jax.tree.map(np.array_equal, env.layout.decode(trained_on[2]), given))
+
+
+def test_a_list_of_observations_is_not_mistaken_for_their_parts():
+    def pair(kind):
+        return lambda t: kind([jnp.full(2, t), jnp.full(2, 10 * t)])
+
+    listed = [pair(tuple)(1), pair(tuple)(2)]
+    assert Env.create(Formed(pair(tuple))).read(listed)[0].tolist() == [
+        [1, 1, 10, 10],
+        [2, 2, 20, 20],
+    ]
+    with pytest.raises(InputError, match="a list of observations, or one whose parts are batches"):
+        Env.create(Formed(pair(list))).read([pair(list)(1), pair(list)(2)])
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [
+        (lambda t: {"floor": t}, "int32"),
+        (lambda t: (jnp.uint8(t), jnp.uint8(t)), "uint8"),
+        (lambda t: [jnp.full((3, 3, 1), t, jnp.uint8), t / 2], "float32"),
+    ],
+)
+def test_a_nest_is_one_vector_of_its_common_type(form, dtype):
+    env = Env.create(Formed(form))
+    assert (env.layout.dtype, len(env.spec.observation_shape), env.spec.num_states) == (dtype, 1, 0)
+    assert play(env, 3).observation[2, 0] == 2
+
+
+def test_a_dictionary_with_numbers_for_keys_is_exported():
+    run = untrained("dqn", Formed(lambda t: {1: t / 2, 0: t / 4}))
+    exported = jax.export.deserialize(espjax.export(run))
+    first, second = np.float32([[-9, 9, 0], [9, -9, 0]])
+    assert (exported.call({"0": first, "1": second}) == run.act({0: first, 1: second})).all()
+
+
+def test_features_get_binary_observations_in_their_own_type():
+    class Lamps(Formed):
+        binary_observations = True
+
+    both = features.Feature("lit", lambda step: step.observation[0] + step.next_observation[1])
+    env = Env.create(Lamps(lambda _: jnp.ones(2))).set({"features": [both]})
+    assert env.layout.dtype == bool and play(env, 1).features == 2
 
 
 def test_a_wrong_observation_is_named():
@@ -280,6 +325,20 @@ class Dial(Clock):
         assert action.dtype == self.space.dtype
         observation, state, _, terminated, info = super().step_env(key, state, 0, params)
         return observation, state, action.sum(), terminated, info
+
+
+@pytest.mark.parametrize("shape", [(), (2, 1), (2, 2)])
+def test_actions_have_the_shape_of_their_box(shape):
+    high = np.arange(1.0, 1 + np.prod(shape)).reshape(shape)
+    shaped = features.Feature("shaped", lambda step: step.action.shape == shape)
+    run = untrained("ppo", Dial(spaces.Box(high, high, shape)), **{"env.features": [shaped]})
+    np.testing.assert_array_equal(run.act([0.0]), high)
+    actions, env, key = run.act(np.zeros((3, 1))), run.experiment.env, jax.random.key(0)
+    assert actions.shape == run.act_and_remember(np.zeros((3, 1)))[0].shape == (3, *shape)
+    assert jax.export.deserialize(espjax.export(run)).out_avals[0].shape[1:] == shape
+    _, steps = env.step(key, env.reset(key, 3), actions)
+    assert (steps.reward == high.sum()).all() and steps.features.all()
+    assert steps.action.shape == (3, high.size)
 
 
 def test_a_box_of_integers_gets_the_nearest_ones():

@@ -1,5 +1,6 @@
 """brax, navix, jumanji and pgx, each against its own interface."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from envs_for_tests import play
 
 import espjax
 from espjax.envs import Env, probes, suites
@@ -63,13 +65,16 @@ def own_jumanji(name, limit, **options):
 
     def seen(state, step):
         ends = step.last() & (step.discount == 0), step.last() & (step.discount > 0)
+        if hides_clock:
+            ends = step.last(), ~step.last() & (state.step_count == limit)
         return Seen(state, step.observation, step.reward, *ends, step.observation.action_mask)
 
     def advance(key, state, action):
         parts = jnp.argwhere(jnp.ones(shape), size=np.prod(shape))[action]  # in the mask's order
         return seen(*env.step(state.replace(key=key), parts.squeeze()))
 
-    env = jumanji.make(name, time_limit=limit, **options)
+    hides_clock = name == "Tetris-v0"  # whose observed `step_count` is always 0
+    env = jumanji.make(name, time_limit=limit + hides_clock, **options)
     shape = env.observation_spec.action_mask.shape
     return lambda key: seen(*env.reset(key)), advance
 
@@ -104,7 +109,7 @@ def assert_observes(observation, own):
         ("brax/inverted_pendulum", 6, {}, BOTH),
         ("navix/Navix-Dynamic-Obstacles-5x5-v0", 6, {"observation": "symbolic_first_person"}, BOTH),
         ("jumanji/Snake-v1", 20, {"num_rows": 3, "num_cols": 4}, ENDED),
-        ("jumanji/Tetris-v0", 4, {"num_rows": 6, "num_cols": 5}, ENDED),
+        ("jumanji/Tetris-v0", 4, {"num_rows": 6, "num_cols": 5}, BOTH),
         ("pgx/2048", 110, {}, BOTH),
         ("pgx/minatar-breakout", 10, {}, BOTH),
     ],
@@ -169,6 +174,50 @@ def test_a_hidden_clock_truncates_though_the_suite_calls_it_an_end():
     )
     assert not terminated.any()
     assert np.flatnonzero(truncated).tolist() == [2500]  # pgx's timer runs from 2,500 to -1
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(100, 1 - 0.9 * 5 / 100), (5, 1 - 0.9)])
+def test_navix_charges_for_the_time_taken(monkeypatch, limit, expected):
+    import navix
+
+    room = functools.partial(navix.registry()["Navix-Empty-5x5-v0"], penality_coeff=0.9)
+    monkeypatch.setitem(navix.registry(), "Hurry-v0", room)
+    env, key = Env.create("navix/Hurry-v0").set({"max_steps_in_episode": limit}), jax.random.key(0)
+    position = env.reset(key, 1)
+    for name in ("forward", "forward", "rotate cw", "forward", "forward"):
+        position, step = env.step(key, position, np.array([env.traits.action_names.index(name)]))
+    assert step.terminated[0] and step.reward[0] == pytest.approx(expected)
+
+
+def test_the_reward_of_a_registered_jumanji_game_reads_the_true_limit(monkeypatch):
+    from jumanji import environments, registration
+
+    class Hurried(environments.Maze):
+        def step(self, state, action):
+            state, step = super().step(state, action)
+            return state, step.replace(reward=state.step_count / self.time_limit)
+
+    monkeypatch.setitem(globals(), "Hurried", Hurried)
+    entry = registration.EnvSpec("Hurried-v0", f"{__name__}:Hurried")
+    monkeypatch.setitem(registration._REGISTRY, "Hurried-v0", entry)
+    steps = play(Env.create("jumanji/Hurried-v0").set({"max_steps_in_episode": 2}), 3)
+    assert steps.reward.tolist() == [0.5, 1, 0.5]
+
+
+def test_a_brax_argument_with_a_whole_default_takes_any_number(monkeypatch):
+    import brax.envs
+
+    class Weighted(brax.envs._envs["fast"]):
+        def __init__(self, weight=1, links=2, delay: int = 1):
+            super().__init__()
+            self.given = weight, list(range(links)), delay
+
+    monkeypatch.setitem(brax.envs._envs, "weighted", Weighted)
+    for weight in (0, 0.5, -2):
+        env = Env.create("brax/weighted").set({"weight": weight, "links": 3, "delay": 0})
+        assert env.gymnax.native(env.params).given == (weight, [0, 1, 2], 0)
+    with pytest.raises(InputError, match=r"env\.delay=0\.5 is not a whole number"):
+        env.set({"delay": 0.5})
 
 
 def test_copies_of_a_state_meet_different_luck():

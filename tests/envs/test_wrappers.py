@@ -19,6 +19,7 @@ from gymnax.environments.misc import snake
 from gymnax.wrappers.purerl import GymnaxWrapper
 
 import espjax
+from espjax import rollout
 from espjax._jax.batches import unpack
 from espjax.envs import Env, features
 from espjax.errors import InputError
@@ -204,6 +205,43 @@ def test_a_repeated_action_ends_where_its_last_step_did():
     steps = play(Env.create(Halved(Twice(Clock())), Params(max_steps_in_episode=4)), 3)
     assert steps.next_observation.ravel().tolist() == [1, 2, 1]
     assert steps.truncated.tolist() == [False, True, False]
+
+
+class Totalled(GymnaxWrapper):
+    """It adds the number of all steps so far, of any episode, to observations and rewards."""
+
+    def reset(self, key, params=None):
+        observation, state = self._env.reset(key, params)
+        return observation, Counted(state, jnp.int32(0))
+
+    def step(self, key, state, action, params=None):
+        seen, inner, reward, *rest = self._env.step(key, state.env_state, action, params)
+        total = state.kept + 1
+        return seen + total, Counted(inner, total), reward + total, *rest
+
+
+@pytest.mark.parametrize("inner", [Stacked(Clock()), Cut(Clock())])
+def test_a_restart_keeps_statistics_and_nothing_else(inner):
+    params = Params(max_steps_in_episode=3)
+    assert not Env.create(inner, params).keeps_statistics
+    env = Env.create(Totalled(inner), params)
+    position = env.step(KEY, env.reset(KEY, 2), np.zeros(2, int))[0]
+    restarted = env.restart(KEY, position, 3)
+    assert len(restarted.observation) == 3 and (restarted.observation == 2).all()
+    steps = rollout.unroll(env, lambda *_: np.zeros(3, int), KEY, restarted, 3)[1]
+    assert steps.reward[:, 0].tolist() == [4, 5, 6]
+    assert steps.done[:, 0].tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "reinforce"])
+def test_evaluations_go_on_from_the_statistics_of_training(tiny, algorithm):
+    experiment = tiny(algorithm, Totalled(Clock()), params=Params(max_steps_in_episode=1))
+    runs = espjax.train(experiment.set({"loop.evaluations": 1}), progress=False)
+    # Each of 4 environments took 100 steps. A restart takes one, and so did each of 10 rollouts.
+    restarts = 1 + 10 * (algorithm == "reinforce")
+    assert runs.final["eval_return"][0] == 1 + (100 + restarts + 1)
+    with pytest.raises(InputError, match=r"Totalled\(Clock\) keeps running statistics"):
+        espjax.evaluate(runs)
 
 
 @pytest.mark.parametrize("scanned", [False, True])
@@ -458,6 +496,17 @@ class Backwards(Clock):
 def test_what_cannot_be_trained_rightly_is_refused_by_name(make, message):
     with pytest.raises(InputError, match=message):
         espjax.preset("ppo", make())
+
+
+def test_a_state_that_a_step_hides_is_not_given_to_features():
+    class Bypassing(GymnaxWrapper):
+        def step(self, key, state, action, params=None):
+            return Clock().step(key, state, action, params)
+
+    env = Env.create(Bypassing(Clock()), Params(max_steps_in_episode=2))
+    assert play(env, 3).next_observation.ravel().tolist() == [1, 2, 1]
+    with pytest.raises(InputError, match="There is no next_state"):
+        play(env.set({"features": TIMES}), 1)
 
 
 def test_a_wrapper_that_keeps_the_observations_keeps_their_mask():

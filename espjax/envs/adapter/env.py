@@ -14,7 +14,7 @@ from espjax import settings
 from espjax._jax.keys import is_key, standard_key
 from espjax.envs import features as toolkit
 from espjax.envs import registry, sticky, wrapping
-from espjax.envs.adapter import actions, checks, inspection, stepping, time_limits, trees
+from espjax.envs.adapter import actions, checks, inspection, stepping, time_limits, trees, trials
 from espjax.envs.adapter.generic_features import generic_features
 from espjax.envs.adapter.inspection import InspectedForm
 from espjax.envs.adapter.observations import ObservationLayout, call_user
@@ -23,10 +23,11 @@ from espjax.envs.traits import Traits, traits_of
 from espjax.errors import InputError, match_name
 from espjax.types import Info, PyTree, Spec, Transition
 
+_PRIVATE = ("final_state", stepping.BEFORE_RESET)  # what `stepping` adds to `info` for itself
 # What gymnax and the wrappers put in `info`. The curves already have other columns for these.
 _BOOKKEEPING = {
-    *("discount", "terminated", "truncated", "final_observation", "final_state", "true_reward"),
-    stepping.BEFORE_RESET,
+    *("discount", "terminated", "truncated", "final_observation", "true_reward"),
+    *_PRIVATE,
     *(f"returned_episode{end}" for end in ("", "_returns", "_lengths", "_valid")),
 }
 _CHANCE = settings.Rule(float, low=0, high=1)
@@ -62,6 +63,8 @@ class Env(flax.struct.PyTreeNode):
     feature_set: str | None = flax.struct.field(pytree_node=False, default="none")
     # For image observations, the fewest steps between two truncations. It sizes their buffer.
     truncation_gap: int = flax.struct.field(pytree_node=False, default=1)
+    # Whether a wrapper keeps running statistics across episodes, as one that normalizes does.
+    keeps_statistics: bool = flax.struct.field(pytree_node=False, default=False)
     # Whether steps give the reward from before any shaping, as they do in evaluations.
     unshaped: bool = flax.struct.field(pytree_node=False, default=False)
     # Whether transitions carry the scalars of the environment's `info`, as they do in evaluations.
@@ -83,7 +86,7 @@ class Env(flax.struct.PyTreeNode):
             inspection.forget()
         params = env.default_params if params is None else params
         blank = cls(params, env, name or _own_name(env), Spec(()), None)  # type: ignore[arg-type]
-        return blank._with_params(params)
+        return blank._with_params(params)._tried()
 
     @property
     def traits(self) -> Traits:
@@ -131,7 +134,12 @@ class Env(flax.struct.PyTreeNode):
 
     def refreshed(self) -> "Env":
         """This environment, inspected again if an attribute or a method of it was replaced."""
-        return self if self.form.revision == wrapping.Revision(self.gymnax) else self.set({})
+        unchanged = self.form.revision == wrapping.Revision(self.gymnax)
+        return self if unchanged else self.set({})._tried()
+
+    def check_observations(self) -> None:
+        """Raise `InputError` if a few random steps give an observation that it does not declare."""
+        trials.check_observations(self)
 
     def wrapped(self, wrapper: Any, *arguments: Any, **options: Any) -> "Env":
         """This environment, with its parameters and features, inside a gymnax wrapper.
@@ -189,12 +197,16 @@ class Env(flax.struct.PyTreeNode):
             )
 
     def applied(self, action: jax.Array) -> jax.Array:
-        """Actions as the environment gets them: within bounds, and whole for a Box of integers.
+        """Actions as the environment takes them: with the shape, bounds and type of its space.
 
         Args:
             action: [...], or [..., dimensions] if continuous.
         """
-        return actions.typed(self.gymnax.action_space(self.params), self.spec.clip(action))
+        if self.spec.discrete:
+            return action
+        space = self.gymnax.action_space(self.params)
+        shaped = self.spec.clip(action).reshape(*action.shape[:-1], *space.shape)
+        return actions.typed(space, shaped)
 
     def mask_of(self, observation: PyTree, inner_state: PyTree) -> jax.Array | None:
         """The legal actions in one state, or None unless the environment `gives_masks`.
@@ -232,6 +244,33 @@ class Env(flax.struct.PyTreeNode):
 
         return jax.vmap(one)(jax.random.split(key, count))
 
+    @functools.partial(jax.jit, static_argnames="count")
+    def restart(self, key: jax.Array, position: EnvBatch, count: int) -> EnvBatch:
+        """Start `count` episodes in which wrappers keep their statistics from `position`.
+
+        Only a wrapper knows which parts of its state outlast an episode. So the episodes of
+        `position` are truncated with one more step, and the wrappers restart as they always do.
+        """
+        fresh = self.reset(key, count)
+        if not self.keeps_statistics:
+            return fresh
+        afresh = self.form.episode_leaves or ()
+
+        def merged(state: PyTree, fresh: PyTree) -> PyTree:
+            (leaves, structure), new = jax.tree.flatten(state), jax.tree.leaves(fresh)
+            chosen = (new[index] if index in afresh else leaf for index, leaf in enumerate(leaves))
+            return jax.tree.unflatten(structure, chosen)
+
+        def one(key: jax.Array, state: PyTree, fresh: PyTree) -> EnvBatch:
+            action = actions.zero(self.gymnax.action_space(self.params))
+            given = stepping.Arguments(self._key(key), merged(state, fresh), action, self.params)
+            ended = stepping.step(self.gymnax, self.form.convention, given, stepping.Ending.FORCED)
+            return self._batch(ended.observation, merged(trees.cast(ended.state, state), fresh))
+
+        rows = jnp.arange(count) % len(position.observation)
+        states = jax.tree.map(lambda leaf: leaf[rows], position.state)
+        return jax.vmap(one)(jax.random.split(key, count), states, fresh.state)
+
     @jax.jit
     def step(
         self, key: jax.Array, position: EnvBatch, action: jax.Array
@@ -240,7 +279,7 @@ class Env(flax.struct.PyTreeNode):
 
         Args:
             position: from `reset`, or from the last step.
-            action: [envs], or [envs, dimensions] if continuous.
+            action: [envs]. If continuous, [envs, dimensions] or [envs, *the Box's shape].
 
         Returns:
             The new position, and the transitions [envs].
@@ -251,7 +290,8 @@ class Env(flax.struct.PyTreeNode):
     def _step_one(
         self, key: jax.Array, position: EnvBatch, action: jax.Array
     ) -> tuple[EnvBatch, Transition]:
-        applied = self.applied(action).reshape(self.gymnax.action_space(self.params).shape)
+        action = action.reshape(() if self.spec.discrete else -1)
+        applied = self.applied(action)
         arguments = stepping.Arguments(self._key(key), position.state, applied, self.params)
         result = stepping.step(self.gymnax, self.form.convention, arguments)
         observation, state, reward, terminated, truncated, info = result
@@ -260,6 +300,12 @@ class Env(flax.struct.PyTreeNode):
         if self.unshaped:
             reward = info.get("true_reward", reward)
         final, final_state = info["final_observation"], info.get("final_state")
+        seen = self.layout.decode(position.observation)
+        if trials.relies_on_declaration(self):
+            # Compiled code cannot raise. A reward of NaN gets the run flagged as diverged.
+            broken = trials.breaks_declaration(self, seen)
+            broken |= ~terminated & trials.breaks_declaration(self, final)
+            reward = jnp.where(broken, jnp.nan, reward)
         transition = Transition(
             position.observation,
             action,
@@ -272,16 +318,16 @@ class Env(flax.struct.PyTreeNode):
             info=self._scalars(info) if self.reporting else None,
         )
         if self.features:
-            plain = self.layout.is_array
             step = toolkit.Step(
-                position.observation if plain else self.layout.decode(position.observation),
+                seen,
                 self.inner_state(position.state),
-                action,
+                action.reshape(applied.shape),
                 transition.reward,
-                transition.next_observation if plain else final,
+                final,
                 final_state,
                 terminated,
                 self.params,
+                {name: value for name, value in info.items() if name not in _PRIVATE},
             )
             features, discounts = toolkit.read(self.features, step)
             transition = transition.replace(features=features, feature_discounts=discounts)
@@ -323,6 +369,9 @@ class Env(flax.struct.PyTreeNode):
         spec, form = inspection.describe(self.gymnax, params)
         gap = limit if len(spec.observation_shape) > 1 and form.regular else 1
         return self.replace(params=params, spec=spec, form=form, truncation_gap=gap)
+
+    def _tried(self) -> "Env":
+        return self.replace(keeps_statistics=trials.keeps_statistics(self))
 
     def _with_features(self, chosen: str | Sequence[Feature]) -> "Env":
         name = None

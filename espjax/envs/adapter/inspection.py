@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnax.environments import spaces
 
+from espjax._jax.keys import is_key
 from espjax.envs import sticky, wrapping
 from espjax.envs.adapter import actions, checks, conventions, stepping, time_limits, trees
 from espjax.envs.adapter.observations import ObservationLayout, call_user
@@ -30,6 +31,9 @@ class InspectedForm:
     limited: bool  # no episode can outlast `max_steps_in_episode`
     indexed: bool  # no wrapper has changed the observations that index a table
     rounds_mask: bool  # `legal_actions` reads a part that the agents' array may round
+    # The leaves of the wrappers' states that must start afresh in `Env.restart`. It is None if
+    # there are no others, and so no wrapper can keep statistics.
+    episode_leaves: tuple[int, ...] | None
     revision: wrapping.Revision = dataclasses.field(compare=False)  # of the inspected object
 
 
@@ -112,6 +116,7 @@ def _inspect(subject: _Subject) -> InspectedForm:
         limited=built_in and not wrapping.defines(wrapping.layers(env)[-1], "is_truncated"),
         indexed=indexed,
         rounds_mask=_reads_rounded(traits.legal_actions, layout, subject.num_actions),
+        episode_leaves=None if built_in else _episode_leaves(env, convention, params, state),
         revision=subject.revision,
     )
 
@@ -162,6 +167,34 @@ def _reads_rounded(legal_actions: Any, layout: ObservationLayout, num_actions: i
 
     rounded = {index: layout.parts[index] for index in layout.rounded}
     return bool(legal_actions and rounded) and trees.depends_on(mask, rounded)
+
+
+def _episode_leaves(
+    env: Any, convention: Convention, params: PyTree, state: PyTree
+) -> tuple[int, ...] | None:
+    """The wrappers' random keys, and whatever they use to end an episode, such as a counter."""
+    (leaves, structure), space = jax.tree.flatten(state), env.action_space(params)
+    inner = set(map(id, jax.tree.leaves(wrapping.innermost_state(env, state))))
+    own = [index for index, leaf in enumerate(leaves) if id(leaf) not in inner]
+    by_user = not all(map(wrapping.is_built_in, wrapping.layers(env)[:-1]))
+    if not (own and by_user and stepping.shows_final_state(convention)):
+        return None
+
+    def done(chosen: dict[int, jax.Array]) -> jax.Array:
+        parts = (chosen.get(index, jnp.zeros_like(leaf)) for index, leaf in enumerate(leaves))
+        state = jax.tree.unflatten(structure, parts)
+        arguments = Arguments(jax.random.key(0), state, actions.zero(space), params)
+        return stepping.step(env, convention, arguments).done
+
+    def end_episodes(*indices: int) -> bool:
+        return trees.depends_on(done, {index: leaves[index] for index in indices})
+
+    def is_random_key(leaf: jax.ShapeDtypeStruct) -> bool:
+        return is_key(leaf) or (leaf.shape, leaf.dtype) == ((2,), jnp.uint32)
+
+    any_ends = end_episodes(*own)  # seldom, and asking for all leaves at once takes one trace
+    found = [i for i in own if is_random_key(leaves[i]) or (any_ends and end_episodes(i))]
+    return None if found == own else tuple(found)
 
 
 def _plain_types(shapes: PyTree) -> PyTree:

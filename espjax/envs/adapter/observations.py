@@ -115,12 +115,23 @@ class ObservationLayout:
         xp = jnp if _is_traced(given) else np
         if self.is_array or hasattr(given, "dtype"):
             return self._as_array(xp, given)
-        # A Python list or tuple may hold the parts or the plain numbers. Try the likelier first.
-        forms = [self._from_parts, self._as_array]
-        for form in forms if type(given) is type(self.like) else reversed(forms):
-            with contextlib.suppress(InputError):
-                return form(xp, given)
-        return self._from_parts(xp, given)  # neither fits, and this one explains why
+        # A Python list or tuple may hold the parts, whole observations, or the agents' numbers.
+        listed = _if_valid(self._from_observations, xp, given)
+        parts_first = type(given) is type(self.like) and _if_valid(self._from_parts, xp, given)
+        if parts_first and listed:
+            raise InputError(
+                "This may be a list of observations, or one whose parts are batches; give each "
+                "part as one array [batch, ...]."
+            )
+        others = None if parts_first else listed or _if_valid(self._as_array, xp, given)
+        return others or self._from_parts(xp, given)
+
+    def _from_observations(self, xp: Any, given: Any) -> list[Any]:
+        items = given if isinstance(given, list | tuple) else ()
+        if not items or any(jax.tree.structure(item) != self.structure for item in items):
+            raise InputError("This is not a list of observations.")
+        each = [self._from_parts(xp, item) for item in items]
+        return [xp.stack(part) for part in zip(*each, strict=True)]
 
     def _as_array(self, xp: Any, given: Any) -> list[Any]:
         array = numbers("The observation", given, xp)
@@ -164,17 +175,29 @@ class _Reader:
         return call_user(self.name, lambda seen: self.fn(seen, *more), observation, self.shape)
 
 
-def call_user(name: str, fn: Callable, observation: PyTree, shape: Shape) -> jax.Array:
-    """The user's `fn(observation)` as an array of this shape. Errors call the function `name`."""
+def call_user(
+    name: str,
+    fn: Callable,
+    observation: PyTree,
+    shape: Shape,
+    hint: Callable[[Exception], str] = lambda _: "",
+) -> jax.Array:
+    """The user's `fn(observation)` as an array of this shape.
+
+    Errors call the function `name`. If it fails, `hint` may give a sentence on why.
+    """
     try:
         result = fn(observation)
     except (LookupError, AttributeError, TypeError) as error:
-        if hasattr(observation, "shape"):
+        why = hint(error)
+        if not hasattr(observation, "shape"):
+            why += (
+                " It gets the observation in parts, as the environment gives it, and not as one "
+                f"flat vector: {jax.tree.structure(observation)}."
+            )
+        if not why:
             raise
-        raise InputError(
-            f"{name} raised {error!r}. It gets the observation in parts, as the environment gives "
-            f"it, and not as one flat vector: {jax.tree.structure(observation)}."
-        ) from error
+        raise InputError(f"{name} raised {error!r}. {why.strip()}") from error
     if shape is None:
         return flattened(result)
     result = jnp.asarray(result)
@@ -199,6 +222,12 @@ def part_at(tree: Any, path: tuple, inside: Callable[[Any], Any] = lambda node: 
 def flattened(observation: PyTree) -> jax.Array:
     """An array as it is, and anything else as one vector."""
     return ObservationLayout.of(observation).encode(observation)
+
+
+def _if_valid(read: Callable[..., list[Any]], *arguments: Any) -> list[Any] | None:
+    with contextlib.suppress(InputError):
+        return read(*arguments)
+    return None
 
 
 def _is_traced(tree: PyTree) -> bool:

@@ -46,6 +46,11 @@ class Ending(enum.Enum):
     RESET = enum.auto()  # as in gymnax: both flags, and the start of the next episode
     HIDDEN = enum.auto()  # the last observation and state, with neither flag set
     TERMINATION_ONLY = enum.auto()  # the same, but with the true `terminated`
+    FORCED = enum.auto()  # as `RESET`, but the episode is truncated now even if it would go on
+
+    @property
+    def resets(self) -> bool:
+        return self in (Ending.RESET, Ending.FORCED)
 
 
 class Arguments(NamedTuple):
@@ -89,11 +94,11 @@ def step(
     """One step, with the right flags and `info["final_observation"]`."""
     if isinstance(convention, TimeLimit):
         last = _step_env(time_limits.modernized(env), convention, arguments)
-        if ending is Ending.RESET:
-            return _reset_if_done(env, last, arguments)
-        return last.hiding(ending)
+        if ending is Ending.FORCED:
+            last = last.with_flags(last.terminated, True)
+        return _reset_if_done(env, last, arguments) if ending.resets else last.hiding(ending)
     result = call_wrapper(env, convention, arguments, ending)
-    if ending is Ending.RESET:
+    if ending.resets:
         return _corrected(env, convention, arguments, result)
     # If the wrapper ended the episode itself, it has reset, and only its `info` shows the end.
     final = _reported_or_shown(result.done, result, result.observation)

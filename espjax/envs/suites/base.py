@@ -57,14 +57,17 @@ class SuiteEnvironment(Environment):
         self._built: dict[tuple, Any] = {}
 
     def build(self, **options: Any) -> Any:
-        """The suite's own environment, without a time limit."""
+        """The suite's own environment."""
         raise NotImplementedError
 
     def start(self, env: Any, key: jax.Array) -> tuple[PyTree, PyTree]:
         """The first observation, and the suite's own state."""
         raise NotImplementedError
 
-    def advance(self, env: Any, key: jax.Array, native: PyTree, action: jax.Array) -> Outcome:
+    def advance(
+        self, env: Any, key: jax.Array, state: SuiteState, action: jax.Array, limit: Any
+    ) -> Outcome:
+        """One step. The time `limit` must end no episode, but rewards may depend on it."""
         raise NotImplementedError
 
     @property
@@ -77,7 +80,7 @@ class SuiteEnvironment(Environment):
 
     def native(self, params: PyTree) -> Any:
         """The suite's own environment with these options, built once."""
-        options = tuple((name, getattr(params, name)) for name in self._options)
+        options = tuple((name, self._option(params, name)) for name in self._options)
         if options not in self._built:
             try:
                 with jax.ensure_compile_time_eval():  # it is kept, so it must hold no tracers
@@ -88,6 +91,11 @@ class SuiteEnvironment(Environment):
                 raise InputError(f"{self.name} cannot be built with {given}: {error}") from error
         return self._built[options]
 
+    def _option(self, params: PyTree, name: str) -> Any:
+        """A whole number is passed as an integer if the default is one, as it may be a size."""
+        value, default = getattr(params, name), getattr(self._defaults, name)
+        return int(value) if type(default) is int and value == int(value) else value
+
     def reset_env(self, key: jax.Array, params: PyTree) -> tuple[PyTree, SuiteState]:
         observation, native = self.start(self.native(params), key)
         return observation, SuiteState(native, jnp.int32(0))
@@ -95,7 +103,8 @@ class SuiteEnvironment(Environment):
     def step_env(
         self, key: jax.Array, state: SuiteState, action: jax.Array, params: PyTree
     ) -> tuple:
-        observation, native, *rest = self.advance(self.native(params), key, state.native, action)
+        env, limit = self.native(params), params.max_steps_in_episode
+        observation, native, *rest = self.advance(env, key, state, action, limit)
         return observation, SuiteState(native, state.time + 1), *rest
 
     def observation_space(self, params: PyTree) -> spaces.Space:
@@ -108,15 +117,17 @@ def constructor_options(
     constructor: Any, given: Mapping[str, Any], but: Collection[str]
 ) -> dict[str, Any]:
     """A static setting for each argument whose `given` or default value is a number or a string."""
-    arguments = inspect.signature(constructor).parameters.values()
-    values = {argument.name: given.get(argument.name, argument.default) for argument in arguments}
-    return {
-        name: settings.setting(
-            value,
-            f"The argument `{name}` of {constructor.__name__}; see the suite's own manual.",
-            static=True,
-            low=1 if type(value) is int else -np.inf,  # all whole numbers are sizes or counts
-        )
-        for name, value in values.items()
-        if isinstance(value, bool | int | float | str) and name not in but
-    }
+    is_suites_own = constructor.__module__.startswith(("brax.", "jumanji."))
+    options = {}
+    for name, argument in inspect.signature(constructor).parameters.items():
+        value = given.get(name, argument.default)
+        if name in but or not isinstance(value, bool | int | float | str):
+            continue
+        rule: dict[str, Any] = {}
+        if type(value) is int and argument.annotation not in (int, "int"):
+            rule = {"kind": float}  # a weight may have a default such as 1
+        elif type(value) is int and is_suites_own:
+            rule = {"low": 1}  # the suites' own integers are all sizes or counts
+        doc = f"The argument `{name}` of {constructor.__name__}; see the suite's own manual."
+        options[name] = settings.setting(value, doc, static=True, **rule)
+    return options

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from gymnax.environments import spaces
 
-from espjax.envs.suites.base import Outcome, SuiteEnvironment, constructor_options
+from espjax.envs.suites.base import Outcome, SuiteEnvironment, SuiteState, constructor_options
 from espjax.settings import setting
 from espjax.types import PyTree
 
@@ -60,10 +60,12 @@ class Brax(SuiteEnvironment):
         state = env.reset(key)
         return state.obs, state
 
-    def advance(self, env: Any, key: jax.Array, native: PyTree, action: jax.Array) -> Outcome:
+    def advance(
+        self, env: Any, key: jax.Array, state: SuiteState, action: jax.Array, limit: Any
+    ) -> Outcome:
         # brax updates the metrics in place, so it gets a copy.
-        state = env.step(native.replace(metrics=dict(native.metrics)), action)
-        return Outcome(state.obs, state, jnp.asarray(state.reward), state.done > 0, state.metrics)
+        after = env.step(state.native.replace(metrics=dict(state.native.metrics)), action)
+        return Outcome(after.obs, after, jnp.asarray(after.reward), after.done > 0, after.metrics)
 
     def action_space(self, params: PyTree) -> spaces.Box:
         # Robots whose motors have another range rescale these actions themselves.

@@ -3,10 +3,11 @@
 An action of several parts, such as Minesweeper's row and column, is one discrete action here:
 `numpy.unravel_index(action, sizes)` gives the parts.
 
-jumanji reports every time limit as a termination. We keep that where the observation has a
-`step_count`, because the horizon is then part of the task. Elsewhere the limit truncates.
+jumanji reports every time limit as a termination. We keep that where the observation's
+`step_count` runs, because the horizon is then part of the task. Elsewhere the limit truncates.
 """
 
+import copy
 import math
 from typing import Any
 
@@ -17,7 +18,13 @@ import numpy as np
 from gymnax.environments import spaces
 from jumanji import environments, registration, specs
 
-from espjax.envs.suites.base import DEFAULT_LIMIT, Outcome, SuiteEnvironment, constructor_options
+from espjax.envs.suites.base import (
+    DEFAULT_LIMIT,
+    Outcome,
+    SuiteEnvironment,
+    SuiteState,
+    constructor_options,
+)
 from espjax.errors import InputError
 from espjax.settings import LARGEST_INT
 from espjax.types import PyTree
@@ -55,7 +62,8 @@ class Jumanji(SuiteEnvironment):
         registered = registration._REGISTRY[name].kwargs
         options = constructor_options(type(own), registered, but=("time_limit", "debug"))
         super().__init__("jumanji", name, getattr(own, "time_limit", DEFAULT_LIMIT), options)
-        self.finite_horizon = "step_count" in observed and hasattr(own, "time_limit")
+        has_clock = "step_count" in observed and hasattr(own, "time_limit")
+        self.finite_horizon = has_clock and _clock_runs(own)
         self.action_names = _ACTION_NAMES.get(type(own).__name__, ())
         if "action_mask" in observed:
             self.legal_actions = _legal_actions
@@ -69,18 +77,38 @@ class Jumanji(SuiteEnvironment):
         state, timestep = env.reset(key)
         return timestep.observation, state.replace(key=None)
 
-    def advance(self, env: Any, key: jax.Array, native: PyTree, action: jax.Array) -> Outcome:
+    def advance(
+        self, env: Any, key: jax.Array, state: SuiteState, action: jax.Array, limit: Any
+    ) -> Outcome:
         if env.action_spec.shape:
             action = jnp.stack(jnp.unravel_index(action, _sizes(env)))
-        state, timestep = env.step(native.replace(key=key), action)
-        ends = timestep.reward, timestep.last(), timestep.extras or {}
-        return Outcome(timestep.observation, state.replace(key=None), *ends)
+        before = state.native.replace(key=key)
+        after, timestep = env.step(before, action)
+        terminated = timestep.last()
+        if not type(env).__module__.startswith("jumanji."):
+            # The user's rewards and observations may read the limit. jumanji's own do not.
+            limited = copy.copy(env)
+            limited.time_limit = limit
+            after, timestep = limited.step(before, action)
+        ends = timestep.reward, terminated, timestep.extras or {}
+        return Outcome(timestep.observation, after.replace(key=None), *ends)
 
     def action_space(self, params: PyTree) -> spaces.Discrete:
         return spaces.Discrete(math.prod(_sizes(self.native(params))))
 
 
 make = Jumanji
+
+
+def _clock_runs(env: Any) -> bool:
+    """Whether a step changes the observed `step_count`. In Tetris it is always 0."""
+
+    def runs(key: jax.Array) -> jax.Array:
+        state, first = env.reset(key)
+        second = env.step(state, env.action_spec.generate_value())[1]
+        return first.observation.step_count != second.observation.step_count
+
+    return bool(jax.jit(runs)(jax.random.key(0)))
 
 
 def _sizes(env: Any) -> tuple[int, ...]:

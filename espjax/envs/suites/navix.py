@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import navix
 from gymnax.environments import spaces
 
-from espjax.envs.suites.base import Outcome, SuiteEnvironment
-from espjax.settings import LARGEST_INT, setting
+from espjax.envs.suites.base import Outcome, SuiteEnvironment, SuiteState
+from espjax.settings import setting
 from espjax.types import PyTree
 
-_LIMIT = 100  # the default of `navix.make`
 _PICTURES = ("rgb", "rgb_first_person")
 _SYMBOLS = ("symbolic", "symbolic_first_person", "categorical", "categorical_first_person")
 
@@ -34,22 +33,25 @@ class Navix(SuiteEnvironment):
         own = navix.make(name)
         choices = dict.fromkeys([own.observation_fn.__name__, *_SYMBOLS, *_PICTURES])
         observation = setting(own.observation_fn.__name__, doc, choices=choices)
-        super().__init__("navix", name, _LIMIT, {"observation": observation})
+        super().__init__("navix", name, own.max_steps, {"observation": observation})
         self.action_names = tuple(action.__name__.replace("_", " ") for action in own.action_set)
 
     def build(self, **options: Any) -> Any:
         chosen, changed = options["observation"], {}
         if chosen != self.default_params.observation:
             changed["observation_fn"] = getattr(navix.observations, chosen)
-        return navix.make(self.own_name, max_steps=LARGEST_INT, **changed)
+        return navix.make(self.own_name, **changed)
 
     def start(self, env: Any, key: jax.Array) -> tuple[PyTree, PyTree]:
         return _parts(env, env.reset(key))
 
-    def advance(self, env: Any, key: jax.Array, native: PyTree, action: jax.Array) -> Outcome:
+    def advance(
+        self, env: Any, key: jax.Array, state: SuiteState, action: jax.Array, limit: Any
+    ) -> Outcome:
         zero = jnp.int32(0)
-        before = navix.Timestep(zero, zero, zero, zero, zero, native.replace(key=key))
-        after = env._step(before, action)  # `step` would also reset, and under `vmap` always
+        before = navix.Timestep(state.time, zero, zero, zero, zero, state.native.replace(key=key))
+        # navix's `step` would also reset. Reaching its limit only truncates, which we ignore.
+        after = env.replace(max_steps=limit)._step(before, action)
         return Outcome(*_parts(env, after), after.reward, after.is_termination(), {})
 
     def action_space(self, params: PyTree) -> spaces.Discrete:

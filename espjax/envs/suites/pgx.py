@@ -41,9 +41,11 @@ class _Game(SuiteEnvironment):
         state = env.init(key)
         return state.observation, state
 
-    def advance(self, env: Any, key: jax.Array, native: PyTree, action: jax.Array) -> Outcome:
-        state = env.step(native, action, key)
-        return Outcome(state.observation, state, state.rewards[0], state.terminated, {})
+    def advance(
+        self, env: Any, key: jax.Array, state: SuiteState, action: jax.Array, limit: Any
+    ) -> Outcome:
+        after = env.step(state.native, action, key)
+        return Outcome(after.observation, after, after.rewards[0], after.terminated, {})
 
     def action_space(self, params: PyTree) -> spaces.Discrete:
         return spaces.Discrete(len(self.action_names))
