@@ -1,6 +1,6 @@
 """What only shows in play: undeclared observations, and wrappers that keep statistics.
 
-Both are looked for in a few random steps, and only in the user's own environments.
+Both are looked for in a few random steps, and only where the user's own code is involved.
 """
 
 import functools
@@ -10,13 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from espjax._jax.keys import Stream, is_key, stream_key
 from espjax.envs import wrapping
+from espjax.envs.adapter.time_limits import modernized
 from espjax.envs.features import Feature
 from espjax.errors import InputError
 from espjax.types import PyTree, Transition
 
 if TYPE_CHECKING:
     from espjax.envs.adapter.env import Env, EnvBatch
+
+# A trial runs once and briefly, so optimizing it would only take time.
+_quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def relies_on_declaration(env: "Env") -> bool:
@@ -48,10 +53,10 @@ def check_observations(env: "Env") -> None:
     )
 
     def play(env: "Env") -> Transition:
-        key = jax.random.key(0)
+        key = stream_key(0, Stream.INSPECT)
         return _play(env, key, env.reset(key, 32), 32)[1]
 
-    steps = jax.jit(play)(env.replace(features=watch))
+    steps = _quick_jit(play)(env.replace(features=watch))
     broken = np.asarray(steps.features, bool)
     if not broken.any():
         return
@@ -78,16 +83,48 @@ def keeps_statistics(env: "Env") -> bool:
         return False
 
     def episode(env: "Env", position: "EnvBatch", seed: jax.Array) -> tuple["EnvBatch", tuple]:
-        key = jax.random.key(seed)
+        key = stream_key(seed, Stream.INSPECT)
         position, steps = _play(env, key, env.restart(key, position, 4), 8)
         return position, (steps.observation, steps.reward)
 
     def episodes(env: "Env") -> tuple:
-        first, seeds = env.reset(jax.random.key(0), 4), jnp.array([1, 2, 3, 1, 2])
+        first, seeds = env.reset(stream_key(0, Stream.INSPECT), 4), jnp.array([1, 2, 3, 1, 2])
         return jax.lax.scan(functools.partial(episode, env), first, seeds)[1]
 
-    played = jax.jit(episodes)(env.replace(keeps_statistics=True, unshaped=True, features=()))
+    changes = {"keeps_statistics": True, "unshaped": True, "features": ()}
+    played = _quick_jit(episodes)(env.replace(gymnax=_around_noise(env.gymnax), **changes))
     return not all(np.array_equal(part[1], part[4], equal_nan=True) for part in played)
+
+
+def _around_noise(env: Any) -> Any:
+    """The same wrappers, around noise with the shapes of their environment's steps.
+
+    Real dynamics, such as a robot's, could take most of a minute to compile.
+    """
+    if name := wrapping.inner_name(env):
+        return wrapping.rebuilt(env, **{name: _around_noise(vars(env)[name])})
+    shapes: dict[str, PyTree] = {}
+
+    def noise(method: str, key: jax.Array, *arguments: Any, **named: Any) -> PyTree:
+        if method not in shapes:
+            real = getattr(modernized(env), method)
+            shapes[method] = jax.eval_shape(lambda: real(key, *arguments, **named))
+        phase = 100 * jax.random.uniform(key)
+
+        def fill(like: jax.ShapeDtypeStruct) -> jax.Array:
+            if is_key(like):
+                return jnp.zeros_like(like)
+            wave = jnp.sin(phase * jnp.arange(1, like.size + 1)).reshape(like.shape)
+            return (1 + wave).astype(like.dtype)
+
+        return jax.tree.map(fill, shapes[method])
+
+    def step_env(*arguments: Any, **named: Any) -> tuple:
+        observation, state, reward, _, info = noise("step_env", *arguments, **named)
+        return observation, state, reward, False, info
+
+    reset_env = functools.partial(noise, "reset_env")
+    return wrapping.rebuilt(env, step_env=step_env, reset_env=reset_env, costly_reset=False)
 
 
 def _state_number(env: "Env", array: jax.Array) -> jax.Array:
