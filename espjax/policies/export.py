@@ -25,9 +25,9 @@ def export(run: Run) -> bytes:
     of any size, on a CPU, GPU or TPU. It needs only `jax` and `flatbuffers`. JAX promises to read
     an export for six months, so keep the run folder too.
 
-    The observations are the environment's own, with a leading axis: [batch, ...]. Dictionaries,
-    tuples and lists keep their form. Any other container becomes a dictionary of its arrays by
-    their dotted paths, because the loader does not have its class. The policy includes the
+    The observations are the environment's own, with a leading axis: [batch, ...]. Tuples, lists and
+    dictionaries with string keys keep their form. Any other container becomes a dictionary of its
+    arrays by their dotted paths, because an export cannot hold it. The policy includes the
     normaliser, and any mask that follows from the observation. A mask that comes from the state is
     a second argument, `call(observations, masks)`, which is [batch, actions] and true where legal.
 
@@ -120,5 +120,7 @@ def _plain(tree: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
 
 
 def _is_plain(structure: Any) -> bool:
-    kind = (structure.node_data() or [dict])[0]
+    kind, keys = structure.node_data() or (tuple, ())
+    if kind is dict and not all(isinstance(key, str) for key in keys):
+        return False
     return kind in (dict, tuple, list, type(None)) and all(map(_is_plain, structure.children()))
