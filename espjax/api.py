@@ -141,7 +141,7 @@ def load(
     @functools.cache
     def checked(config: int) -> Experiment:
         # An environment computes other numbers in the other of JAX's two modes.
-        comparable = plan.settings(config)[X64] == jax.enable_x64.value
+        comparable = plan.settings(config).get(X64, False) == jax.enable_x64.value
         if check_code and comparable and (code := plan.code_of(config)):
             identity.check(code, config, rebuild, OF_A_POLICY, TO_LOAD)
         return rebuild(config)

@@ -7,6 +7,7 @@ Args:
 """
 
 from espjax.analysis.cautions import notes
+from espjax.analysis.conclusions import conclusion
 from espjax.analysis.formatting import to_csv, to_latex, to_markdown
 from espjax.analysis.learning import area, speed
 from espjax.analysis.results import Results, collect
@@ -24,6 +25,7 @@ from espjax.analysis.tables import (
     comparison,
     diverged,
     improvement,
+    seeds,
     settings,
     summary,
     unfinished,
@@ -38,6 +40,7 @@ __all__ = [
     "best",
     "collect",
     "comparison",
+    "conclusion",
     "diverged",
     "improvement",
     "iqm",
@@ -46,6 +49,7 @@ __all__ = [
     "notes",
     "performance_profile",
     "probability_of_improvement",
+    "seeds",
     "settings",
     "speed",
     "summary",

@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from espjax.analysis import labels
 from espjax.store.plan import Settings
+from espjax.store.warm_start import WarmStart
 
 NEAR = 0.95  # an evaluation counts for a step if it came after at least this share of that step
 
@@ -38,6 +39,16 @@ class Arm:
     # The settings that distinguish it from the method's other arms on this environment.
     shown: dict[str, str] = dataclasses.field(default_factory=dict)
     task: str = ""  # names its environment, parameters and budget. Only equal tasks are compared
+    warm_start: WarmStart = dataclasses.field(default_factory=WarmStart)
+
+    @property
+    def earlier_steps(self) -> int:
+        """The steps that its warm start is known to have had. They count towards all its steps."""
+        return self.warm_start.steps or 0
+
+    @property
+    def budget(self) -> int:
+        return self.earlier_steps + self.settings["loop.steps"]
 
     @property
     def label(self) -> str:
@@ -91,15 +102,23 @@ def name_arms(arms: Mapping[int, Arm], scored_at: Mapping[int, int], step: int |
         for arm, settings in zip(peers, shown, strict=True):
             arm.shown = settings
     for group in grouped(arms, lambda arm: arm.env):
-        tasks = {n: (arms[n].env_key, step or _budget(arms[n], scored_at.get(n))) for n in group}
-        examples = {task: arms[number] for number, task in tasks.items()}
-        described = [
-            arm.at(filter(defines_task, arm.identity)) | {"loop.steps": budget}
-            for (_, budget), arm in examples.items()
-        ]
-        names = dict(zip(examples, labels.distinct(described), strict=True))
-        for number, task in tasks.items():
-            arms[number].task = labels.joined(arms[number].env, names[task])
+        cold = {arms[number].budget for number in group if not arms[number].earlier_steps}
+        budgets = {n: step or _budget(arms[n], scored_at.get(n), cold) for n in group}
+        _name_tasks({number: arms[number] for number in group}, budgets)
+
+
+def _name_tasks(arms: Mapping[int, Arm], budgets: Mapping[int, int]) -> None:
+    """Name the tasks of one environment by what distinguishes them."""
+    described, tasks = {}, {}
+    for number, arm in arms.items():
+        budget: Settings = {"loop.steps": budgets[number]}
+        if arm.warm_start.steps is None:  # it is comparable only with the same warm start
+            budget = {"loop.steps": f"{budgets[number]}+?", "start_from": arm.warm_start.digest}
+        tasks[number] = task = arm.env_key, *budget.values()
+        described[task] = arm.at(filter(defines_task, arm.identity)) | budget
+    names = dict(zip(described, labels.distinct(list(described.values())), strict=True))
+    for number, arm in arms.items():
+        arm.task = labels.joined(arm.env, names[tasks[number]])
 
 
 def shared_label(arms: Iterable[Arm]) -> str:
@@ -111,10 +130,16 @@ def shared_label(arms: Iterable[Arm]) -> str:
     return labels.joined(arms[0].method, shown)
 
 
-def _budget(arm: Arm, taken: int | None) -> int:
-    """`loop.steps`, or the steps really taken if the last whole iteration fell well short of it."""
-    asked = arm.settings["loop.steps"]
-    return asked if taken is None or taken >= NEAR * asked else int(taken)
+def _budget(arm: Arm, taken: int | None, cold: Iterable[int]) -> int:
+    """The steps asked for, or those really taken if the last iteration fell well short of them."""
+    if taken is not None and taken < NEAR * arm.budget:
+        return int(taken)
+    if not arm.earlier_steps:
+        return arm.budget
+    # Its earlier training may have stopped a little short too. So it takes the budget of the
+    # runs without a warm start, `cold`, if that is near enough.
+    longest = arm.budget + arm.earlier_steps * (1 / NEAR - 1)
+    return min((budget for budget in cold if arm.budget <= budget <= longest), default=arm.budget)
 
 
 def _key(identity: Settings, *names: str) -> str:

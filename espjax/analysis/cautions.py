@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from espjax.analysis import formatting, labels, selection, tables
 from espjax.analysis.arms import grouped
-from espjax.analysis.results import RUN, Results, Sources, collect, shared_steps
+from espjax.analysis.results import Results, Sources, collect, shared_steps
 from espjax.analysis.statistics import FEWEST_EQUAL, FEWEST_SEEDS
 
 _MOST_NAMES = 4
@@ -13,11 +13,12 @@ _MOST_NAMES = 4
 def notes(runs: Sources) -> list[str]:
     """A sentence or two on each thing that was left out, ranked last or not compared."""
     results = collect(runs)
-    return [*_on_runs(results), *_on_choices(results), *_on_tasks(results), *_on_steps(results)]
+    topics = _on_runs, _on_head_starts, _on_choices, _on_tasks, _on_steps
+    return [note for topic in topics for note in topic(results)]
 
 
 def _on_runs(results: Results) -> Iterator[str]:
-    runs, estimates = results.runs, results.estimates.dropna(subset="value")
+    runs = results.runs
     if count := runs["diverged_at"].count():
         yield (
             f"{count:,} of {len(runs):,} runs diverged. They rank below all others, so a figure "
@@ -28,13 +29,11 @@ def _on_runs(results: Results) -> Iterator[str]:
             f"{count:,} of {len(runs):,} runs are unfinished. They have no score, and are in the "
             "curves as far as they got."
         )
-    if "eval_cut" in results.metrics:
-        scored = runs[[*RUN, "step"]].dropna().astype(int).merge(results.curves)
-        if count := (scored["eval_cut"] > 0).sum():
-            yield (
-                f"{count:,} of {len(runs):,} runs are scored on episodes that were cut short. "
-                "Their returns are of the first loop.eval_steps steps."
-            )
+    if count := runs["cut"].sum():
+        yield (
+            f"{count:,} of {len(runs):,} runs are scored on episodes that were cut short. "
+            "Their returns are of the first loop.eval_steps steps."
+        )
     if results.repeats:
         yield f"{results.repeats:,} runs are copies of others, and count once."
     if split := {
@@ -44,12 +43,13 @@ def _on_runs(results: Results) -> Iterator[str]:
             "These have the same stored settings, but other curves for the same seed, so they "
             f"are not pooled: {_some(split)}. Their code, devices or versions differ."
         )
-    if few := estimates["low"].isna().sum():
+    summary = tables.summary(results)
+    if few := summary["seeds"].between(1, FEWEST_SEEDS - 1).sum():
         yield (
             f"{few:,} of {len(results.arms):,} settings have too few seeds for an interval, which "
             f"needs {FEWEST_SEEDS}."
         )
-    if formatting.few_and_equal(tables.summary(results)):
+    if formatting.few_and_equal(summary):
         yield (
             "Seeds that all score the same do not show how far off another might be. It takes "
             f"{FEWEST_EQUAL} of them to pin down the IQM."
@@ -58,6 +58,20 @@ def _on_runs(results: Results) -> Iterator[str]:
     values = {name: {own[name] for own in plans if name in own} for name in labels.differing(plans)}
     if changed := sorted(labels.text(name) for name in values if len(values[name]) > 1):
         yield f"The sources were trained with a different {', '.join(changed)}."
+
+
+def _on_head_starts(results: Results) -> Iterator[str]:
+    arms = results.arms.values()
+    if warm := {f"{a.label} ({a.earlier_steps:,} steps)" for a in arms if a.earlier_steps}:
+        yield f"These start from trained weights, and that earlier training counts: {_some(warm)}."
+    if unknown := {arm.label for arm in arms if arm.warm_start.steps is None}:
+        yield (
+            "These start from trained weights, and their folders do not say how long that earlier "
+            f"training was: {_some(unknown)}. So they have no speed or area, and are compared only "
+            "with runs from the same weights. Repeating their training commands records it."
+        )
+    if shown := {arm.label for arm in arms if arm.settings.get("loop.demonstrations")}:
+        yield f"These also learn from demonstrations, which count as no steps: {_some(shown)}."
 
 
 def _on_choices(results: Results) -> Iterator[str]:
@@ -91,7 +105,7 @@ def _on_tasks(results: Results) -> Iterator[str]:
                 "These differ in budget or parameters, so their final returns are not compared: "
                 f"{_some(tasks)}."
             )
-        if results.step is not None and any(a.settings["loop.steps"] > results.step for a in arms):
+        if results.step is not None and any(a.budget > results.step for a in arms):
             yield (
                 f"Runs on {env} are scored at step {results.step:,}, before their end. Schedules "
                 "follow a run's whole budget, so a shorter run would differ."
@@ -100,7 +114,8 @@ def _on_tasks(results: Results) -> Iterator[str]:
 
 def _on_steps(results: Results) -> Iterator[str]:
     """Suggest a step at which runs with unequal budgets, or unfinished ones, can be compared."""
-    by_env = grouped(results.arms, lambda arm: arm.env_key)
+    known = {n: arm for n, arm in results.arms.items() if arm.warm_start.steps is not None}
+    by_env = grouped(known, lambda arm: arm.env_key)
     unequal = any(len({results.arms[n].task for n in group}) > 1 for group in by_env)
     behind = (results.runs["score"].isna() & (results.runs["reached"] > 0)).any()
     if not (unequal or behind):

@@ -7,12 +7,13 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from espjax.analysis.statistics import FEWEST_EQUAL
+from espjax.analysis.statistics import FEWEST_EQUAL, FEWEST_SEEDS
 from espjax.store import files
 
-_STEPS = ("step", "steps", "from_step", "to_step")
+_STEPS = ("step", "steps", "earlier_steps", "from_step", "to_step")
 _GREEK = {
     letter: unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
     for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
@@ -38,15 +39,20 @@ _SIGNS = {
     '"': r"\texttt{\char34}",
 }
 _LATEX = str.maketrans(_SIGNS)
+_SCIENTIFIC = re.compile(r"(?<![\w=.])(\d\.\d{3})e\+?(-?)0*(\d+)\b")  # as `number` writes it
 
 
 def number(value: float, digits: int = 4) -> str:
-    """A number to `digits` significant figures, and to at most `digits` - 1 decimals."""
+    """A number to `digits` significant digits. Whole digits are kept up to a billion."""
     if math.isnan(value):
         return "–"
-    if not abs(value) < 1e9:
-        return f"{value:.{digits}g}"
-    return f"{value:z,.{max(0, digits - len(str(int(abs(value)))))}f}"
+    if value == 0:
+        return "0"
+    scientific = f"{value:.{digits - 1}e}"
+    if not 1e-5 <= abs(value) < 1e9:
+        return scientific
+    exponent = int(scientific.partition("e")[2])  # after rounding, which may raise it
+    return f"{value:,.{max(0, digits - 1 - exponent)}f}"
 
 
 class Bold(str):
@@ -78,7 +84,8 @@ def few_and_equal(table: pd.DataFrame) -> dict[Any, int]:
     seeds = table.get("seeds", table.get("runs"))
     if seeds is None or not {"iqm", "low", "high"} <= set(table):
         return {}
-    return seeds[(table["low"] == table["high"]) & (seeds < FEWEST_EQUAL)].to_dict()
+    equal = ~(table["low"] < table["high"]) & np.isfinite(table["iqm"])
+    return seeds[equal & seeds.between(FEWEST_SEEDS, FEWEST_EQUAL - 1)].to_dict()
 
 
 def right_aligned(table: pd.DataFrame) -> list[bool]:
@@ -119,7 +126,8 @@ def to_latex(table: pd.DataFrame) -> str:
     def escape(text: str) -> str:
         signed = re.sub(r"(?<![^\s\[])-(?=\d|inf)", "−", text)
         # Two hyphens would join into a dash.
-        return "-{}".join(part.translate(_LATEX) for part in re.split("-(?=-)", signed))
+        escaped = "-{}".join(part.translate(_LATEX) for part in re.split("-(?=-)", signed))
+        return _SCIENTIFIC.sub(r"$\1\\times10^{\2\3}$", escaped)
 
     header, *rows = (" & ".join(row) + r" \\" for row in _rows(table, escape, r"\textbf{%s}"))
     columns = "".join("r" if right else "l" for right in right_aligned(table))
@@ -152,6 +160,8 @@ def _pivoted(table: pd.DataFrame, cells: dict[str, list[str]]) -> pd.DataFrame:
             text += f" {interval}"
         elif interval.endswith("equal"):
             text += f" ({interval})"
+        if "cut" in table and table["cut"][row]:
+            text += " (episodes cut)"
         column = columns.setdefault(cells["task"][row], {})
         column[cells["method"][row]] = Bold(text) if best else text
     pivoted = pd.DataFrame(columns, dtype=object)
@@ -168,13 +178,13 @@ def _rows(table: pd.DataFrame, escape: Callable[[str], str], bold: str) -> list[
 
 def _interval(value: Any, low: float, high: float, column: str) -> str:
     if pd.isna(low):
-        return "–" if pd.isna(value) else "too few seeds"
+        return "–" if pd.isna(value) or value in (math.inf, -math.inf) else "too few seeds"
     return "–" if low == math.inf else f"[{_cell(low, column)}, {_cell(high, column)}]"
 
 
 def _cell(value: Any, column: str = "") -> str:
     if value is None or value is pd.NA:
-        return "–"
+        return "unknown" if column == "earlier_steps" else "–"
     if value == math.inf and column in ("steps", "seconds"):
         return "not reached"
     if column in _STEPS and isinstance(value, numbers.Real) and not math.isnan(value):

@@ -1,13 +1,16 @@
 """Which setting learns faster: the time to a threshold, and the area under the curve."""
 
+import bisect
+import collections
 import math
 import numbers
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
+from espjax.analysis.arms import NEAR
 from espjax.analysis.results import RETURN, RUN, Results, Sources, collect
 from espjax.analysis.statistics import iqm_interval, median_interval
 from espjax.analysis.tables import named
@@ -18,12 +21,23 @@ Threshold: TypeAlias = float | Mapping[str, float] | None
 _SHARE = 0.9  # of the way from the first return to the best final one
 
 
+class _Curve(NamedTuple):
+    """The evaluations of one run."""
+
+    steps: np.ndarray
+    returns: np.ndarray
+    seconds: np.ndarray  # of training since step 0, or NaN if they are not known
+
+
 def speed(runs: Sources, threshold: Threshold = None) -> pd.DataFrame:
     """How long each setting takes to reach a return.
 
-    A run reaches the threshold at its first evaluation with at least that return, so sparse
-    evaluations make a run look slower. A run that ends or diverges before then is censored: it
-    counts as slower than all that got there. Unfinished runs are left out.
+    Frequent evaluations would make a method look faster. So all settings on an environment are
+    read at the same steps, which are as sparse as the sparsest evaluations. A run's return there is
+    that of an evaluation within 5%, or else is interpolated.
+
+    A run that ends or diverges below the threshold is censored: it counts as slower than all that
+    got there. Unfinished runs are left out. The steps of a warm start include its earlier training.
 
     Args:
         threshold: the return, or one for each environment. By default it is 90% of the way from
@@ -33,24 +47,22 @@ def speed(runs: Sources, threshold: Threshold = None) -> pd.DataFrame:
     Returns:
         A row per setting, with its `threshold`, its `seeds`, and how many `reached` it. `steps`
         is the median, with a 95% interval from `steps_low` to `steps_high`; inf is "not reached".
-        `seconds` and its interval are the same for wall time, where the folder has recorded it.
-        That is the time of all runs that trained together, compilation included.
+        Where folders recorded it, `seconds` is the median training time, without compilation.
+        Runs that train together share one clock, so it has no interval, and `runs_at_once` says
+        how many they were.
     """
     results = collect(runs)
-    levels, curves = _thresholds(results, threshold), results.curves
-    first = curves[curves[RETURN] >= curves["arm"].map(levels)].drop_duplicates(RUN)
-    times = results.runs[RUN].merge(first, how="left")
-    finished = results.runs["score"].notna().to_numpy()
-    counts = pd.DataFrame({"seeds": finished, "reached": finished & times["step"].notna()})
-    table = levels.to_frame("threshold").join(counts.groupby(times["arm"]).sum())
-    for name, column in {"steps": "step", "seconds": "seconds"}.items():
-        if column in ("step", *results.metrics):
-            timed = curves[column].notna().groupby(curves["arm"]).all()
-            known = finished & times["arm"].isin(timed.index[timed])
-            estimates = results.estimated(
-                times[column].fillna(np.inf).where(known), median_interval
-            )
-            table[[name, f"{name}_low", f"{name}_high"]] = estimates
+    levels, curves = _thresholds(results, threshold), _finished_curves(results)
+    crossings = _crossings(results, curves, levels.to_dict())
+    steps = _by_run(results, {run: step for run, (step, _) in crossings.items()})
+    counts = pd.DataFrame({"seeds": steps.notna(), "reached": np.isfinite(steps)})
+    table = levels.to_frame("threshold").join(counts.groupby(results.runs["arm"]).sum())
+    table[["steps", "steps_low", "steps_high"]] = results.estimated(steps, median_interval)
+    if "seconds" in results.metrics:
+        seconds = _by_run(results, {run: time for run, (_, time) in crossings.items()})
+        unknown_time = (seconds.isna() & steps.notna()).groupby(results.runs["arm"]).any()
+        table["seconds"] = seconds.groupby(results.runs["arm"]).median().mask(unknown_time)
+        table["runs_at_once"] = _runs_at_once(results).groupby(results.runs["arm"]).max()
     return named(results, table.dropna(subset=["threshold", "steps"]))
 
 
@@ -67,22 +79,70 @@ def area(runs: Sources) -> pd.DataFrame:
     """
     results = collect(runs)
     curves, keys = _finished_curves(results), _env_keys(results)
-    ends = [(keys[arm], steps[0], steps[-1]) for (arm, _), (steps, _) in curves.items()]
+    ends = [(keys[arm], *curve.steps[[0, -1]]) for (arm, _), curve in curves.items()]
     spans = pd.DataFrame(ends, columns=["key", "from_step", "to_step"]).groupby("key")
     table = pd.Series(keys, name="key").to_frame()
     table = table.join(spans.agg({"from_step": "max", "to_step": "min"}), on="key").drop(
         columns="key"
     )
     span = dict(zip(table.index, table.to_numpy(float), strict=True))
-    means = {run: _mean_over(span[run[0]], *curve) for run, curve in curves.items()}
+    means = {run: _mean_over(span[run[0]], curve) for run, curve in curves.items()}
     values = _by_run(results, means)
     table["seeds"] = values.groupby(results.runs["arm"]).count()
     table[["iqm", "low", "high"]] = results.estimated(values, iqm_interval)
     return named(results, table.dropna(subset="iqm").astype({"from_step": int, "to_step": int}))
 
 
-def _mean_over(span: np.ndarray, steps: np.ndarray, returns: np.ndarray) -> float:
-    start, stop = span
+def _crossings(
+    results: Results, curves: Mapping[Any, _Curve], levels: Mapping[int, float]
+) -> dict[Any, tuple[float, float]]:
+    """The step and the seconds at which each run first reaches its arm's level, or inf."""
+    keys, schedules = _env_keys(results), collections.defaultdict(set)
+    for (arm, _), curve in curves.items():
+        schedules[keys[arm]].add((results.arms[arm].earlier_steps, tuple(curve.steps.tolist())))
+    grids = {key: _common_grid(own) for key, own in schedules.items()}
+    found = {}
+    for (arm, seed), (steps, returns, seconds) in curves.items():
+        grid = grids[keys[arm]]
+        nearest = steps[np.interp(grid, steps, np.arange(len(steps))).round().astype(int)]
+        at = np.where(abs(nearest - grid) <= (1 - NEAR) * grid, nearest, grid)
+        reached = np.interp(at, steps, returns, left=-np.inf) >= levels[arm]
+        if reached.any():
+            first = reached.argmax()
+            step = max(grid[first], results.arms[arm].earlier_steps)
+            found[arm, seed] = step, np.interp(at[first], steps, seconds)
+        else:
+            found[arm, seed] = np.inf, np.nan if np.isnan(seconds).any() else np.inf
+    return found
+
+
+def _common_grid(schedules: Collection[tuple[int, tuple[int, ...]]]) -> np.ndarray:
+    """Steps between any two of which every run that was training then has been evaluated.
+
+    Each schedule is the step at which some runs began, and the steps of their evaluations.
+    """
+    grid = [-1]
+    while left := [(began, steps) for began, steps in schedules if steps[-1] > grid[-1]]:
+        now = max(grid[-1], min(began for began, _ in left))
+        training = (steps for began, steps in left if began <= now)
+        grid.append(max(steps[bisect.bisect(steps, grid[-1])] for steps in training))
+    return np.array(grid[1:])
+
+
+def _runs_at_once(results: Results) -> pd.Series:
+    """For each run, the size of the wave that it trained in."""
+    sizes = {
+        (number, run): len(wave.runs)
+        for number, origin in enumerate(results.origins)
+        for wave in origin.plan.waves
+        for run in wave.runs
+    }
+    runs = zip(results.runs["origin"], results.runs["run"], strict=True)
+    return pd.Series([sizes.get(run) for run in runs], results.runs.index, "Int64")
+
+
+def _mean_over(span: np.ndarray, curve: _Curve) -> float:
+    (start, stop), (steps, returns, _) = span, curve
     if start >= stop:
         return np.nan
     if np.isneginf(returns[np.searchsorted(steps, stop)]):
@@ -91,11 +151,17 @@ def _mean_over(span: np.ndarray, steps: np.ndarray, returns: np.ndarray) -> floa
     return float(np.trapezoid(np.interp(at, steps, returns), at) / (stop - start))
 
 
-def _finished_curves(results: Results) -> dict[Any, tuple[np.ndarray, np.ndarray]]:
-    """The steps and returns of each finished run, by its arm and seed."""
-    rows = results.runs.loc[results.runs["score"].notna(), RUN].merge(results.curves)
-    steps, returns = rows["step"].to_numpy(), rows[RETURN].to_numpy()
-    return {run: (steps[own], returns[own]) for run, own in rows.groupby(RUN).indices.items()}
+def _finished_curves(results: Results) -> dict[Any, _Curve]:
+    """By arm and seed, the finished runs whose steps are known."""
+    known = [number for number, arm in results.arms.items() if arm.warm_start.steps is not None]
+    finished = results.runs["score"].notna() & results.runs["arm"].isin(known)
+    rows = results.runs.loc[finished, RUN].merge(results.curves)
+    # In folders of version 0.1.0, the clock has already counted the compilation at step 0.
+    at_start = rows["seconds"].where(rows["step"] == 0).groupby([rows["arm"], rows["seed"]])
+    columns = [rows["step"], rows[RETURN], rows["seconds"] - at_start.transform("first")]
+    arrays = [column.to_numpy() for column in columns]
+    by_run = rows.groupby(RUN).indices
+    return {run: _Curve(*(array[own] for array in arrays)) for run, own in by_run.items()}
 
 
 def _by_run(results: Results, values: Mapping[Any, float]) -> pd.Series:

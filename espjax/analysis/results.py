@@ -18,12 +18,14 @@ from espjax.analysis.arms import NEAR, Arm, name_arms
 from espjax.analysis.sources import Labels, Origin, Reading, Source, read_all
 from espjax.analysis.statistics import Estimate, iqm_interval
 from espjax.errors import InputError, unknown
+from espjax.store.warm_start import WarmStart
 
 Listed: TypeAlias = "Source | Sequence[Source]"
 Sources: TypeAlias = "Results | Listed | Mapping[str, Listed]"
 
 RETURN = "eval_return"
 RUN = ["arm", "seed"]  # the columns that identify a run
+_START = "loop.start_from"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +37,8 @@ class Results:
     Attributes:
         arms: the settings by number. An arm is the runs that differ only in their seeds.
         runs: a row per run, with its `arm`, `seed`, `origin`, `run`, `reached`, `ended`,
-            `diverged_at`, `step`, `score` and `chooses`. The score is -inf for a run that
-            diverged, and NaN for an unfinished one.
+            `diverged_at`, `step`, `score`, `cut` and `chooses`. The score is -inf for a run that
+            diverged, and NaN for an unfinished one. Steps include those of a warm start.
         curves: a row per evaluation, with `arm`, `seed`, `step` and the metrics. The return is
             -inf once a run has diverged.
         origins: the sources, in the order given.
@@ -176,7 +178,7 @@ def collect(
         if step is not None or choose_on is not None or labels:
             raise InputError("These runs are scored already; give `collect` the runs themselves.")
         return sources
-    return _scored(read_all(sources, labels or {}), step, choose_on)
+    return _scored(_with_warm_starts(read_all(sources, labels or {})), step, choose_on)
 
 
 def shared_steps(curves: pd.DataFrame) -> np.ndarray:
@@ -189,6 +191,21 @@ def shared_steps(curves: pd.DataFrame) -> np.ndarray:
     return steps
 
 
+def _with_warm_starts(read: Reading) -> Reading:
+    """Count the steps that each warm start had before it, as far as any source recorded them."""
+    plans = [origin.plan for origin in read.origins]
+    stored = {plan.settings(n).get(_START) for plan in plans for n in range(len(plan.configs))}
+    known = {start.digest: start for start in map(WarmStart.parse, stored) if start.steps}
+    for arm in read.arms.values():
+        start = WarmStart.parse(arm.settings.get(_START))
+        arm.warm_start = known.get(start.digest, start)
+    earlier = {number: arm.earlier_steps for number, arm in read.arms.items()}
+    runs, curves = read.runs, read.curves
+    reached = runs["reached"] + runs["arm"].map(earlier).where(runs["reached"] > 0, 0)
+    steps = curves["step"] + curves["arm"].map(earlier)
+    return read._replace(runs=runs.assign(reached=reached), curves=curves.assign(step=steps))
+
+
 def _scored(read: Reading, step: int | None, choose_on: Iterable[int] | None) -> Results:
     curves = read.curves.sort_values([*RUN, "step"], ignore_index=True)
     broken = curves.pop("diverged").astype(bool) | ~np.isfinite(curves[RETURN])
@@ -199,10 +216,12 @@ def _scored(read: Reading, step: int | None, choose_on: Iterable[int] | None) ->
     else:
         counting = _evaluations_near(step, read, curves)
         curves = curves[curves["step"] <= step]
-    last = counting.drop_duplicates(RUN, keep="last")[[*RUN, "step", RETURN]]
+    last = counting.drop_duplicates(RUN, keep="last")
+    last = last[[*RUN, "step", RETURN]].assign(cut=last.get("eval_cut", 0) > 0)
     lost = curves[np.isneginf(curves[RETURN])].groupby(RUN).agg(diverged_at=("step", "min"))
     runs = read.runs.merge(lost.reset_index(), how="left")
     runs = runs.merge(last.rename(columns={RETURN: "score"}), how="left")
+    runs["cut"] = runs["cut"].eq(True)
     finished = runs["score"].notna().groupby(runs["arm"])
     lower_half = finished.cumsum() <= finished.transform("sum") // 2
     runs["chooses"] = lower_half if choose_on is None else runs["seed"].isin(list(choose_on))
@@ -212,7 +231,7 @@ def _scored(read: Reading, step: int | None, choose_on: Iterable[int] | None) ->
 
 def _evaluations_near(step: int, read: Reading, curves: pd.DataFrame) -> pd.DataFrame:
     """The evaluations that count for this step. Every run that got this far must have one."""
-    longest = max(arm.settings["loop.steps"] for arm in read.arms.values())
+    longest = max(arm.budget for arm in read.arms.values())
     if 0 < step <= longest / NEAR:
         rows = curves[curves["step"].between(NEAR * step, step)]
         there = read.runs[read.runs["ended"] | (read.runs["reached"] >= step)]
@@ -222,7 +241,7 @@ def _evaluations_near(step: int, read: Reading, curves: pd.DataFrame) -> pd.Data
         name_arms(read.arms, {}, step)
         arm = min((read.arms[number] for number in set(missed)), key=lambda arm: arm.key)
         reason = (
-            f"{arm.label} on {arm.env}, with a budget of {arm.settings['loop.steps']:,} steps, "
+            f"{arm.label} on {arm.env}, with a budget of {arm.budget:,} steps, "
             f"has no evaluation at step {step:,} or up to {1 - NEAR:.0%} before it."
         )
     else:

@@ -63,14 +63,14 @@ def entries(results: Results) -> list[Entry]:
 
 
 def head_to_head(results: Results) -> list[list[Entry]]:
-    """Both arms of each method that has exactly two, from separate experiments.
+    """Both arms of each method that has exactly two, as in an ablation.
 
     Comparing these with each other involves no choice, so it uses all seeds.
     """
     pairs = []
     for group in candidates(results):
         arms = {number: results.arms[number] for number in group}
-        if len(arms) == len({arm.sweep_key for arm in arms.values()}) == 2:
+        if len(arms) == 2:
             both = [Entry(a.label, a.task, n, results.scores(n), [n], 0) for n, a in arms.items()]
             pairs.append([entry for entry in both if len(entry.scores)])
     return pairs

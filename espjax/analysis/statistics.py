@@ -16,6 +16,7 @@ from espjax.errors import InputError
 
 FEWEST_SEEDS = 5  # with four, even the whole range misses the median one time in eight
 FEWEST_EQUAL = 13  # this many equal scores show that three quarters of all runs would have it
+_FEW_SEEDS = 8  # with fewer, a bootstrap covers the truth too rarely
 _QUANTILE = 0.975
 _RESAMPLES = 2000
 _MOST_VALUES = 2**20  # that are resampled at a time, to bound the memory
@@ -24,7 +25,7 @@ _MOST_VALUES = 2**20  # that are resampled at a time, to bound the memory
 class Estimate(NamedTuple):
     """A value and its 95% interval.
 
-    The bounds are NaN with fewer than five seeds.
+    The bounds are NaN if the seeds are too few, as fewer than five always are.
 
     Attributes:
         value: the estimate, a number or an array.
@@ -55,14 +56,16 @@ def iqm_interval(*strata: ArrayLike) -> Estimate:
 
     The interval is from a bootstrap of 2,000 draws, which resamples the seeds within each stratum.
     Plain percentiles are too narrow for few seeds, so this is the expanded percentile interval,
-    which is wider by as much as a t-interval is wider than a normal one.
+    which is wider by as much as a t-interval is wider than a normal one. A bootstrap stays
+    within the range of the scores, which is too narrow for a single stratum of under eight seeds.
+    There the interval also spans Tukey and McLaughlin's t-interval for a trimmed mean.
 
     Scores with only two values count as successes and failures, as do scores that are all 0 or
     all 1. Their IQM follows from the success rate, which has an exact Clopper-Pearson interval.
 
-    If every seed has some other score, nothing shows how bad a failure would be, so both bounds
-    are that score. This is a 95% interval only from 13 seeds on. With fewer, a printed table says
-    "all 8 equal" in its place.
+    If every seed has some other score, nothing shows how bad a failure would be. Under eight seeds
+    the bounds are then NaN, and from eight on they are that score. It takes 13 to make this point
+    certain at 95% for any distribution, so until then a printed table says "all 8 equal".
 
     Args:
         *strata: as for `iqm`.
@@ -90,11 +93,16 @@ def iqm_interval(*strata: ArrayLike) -> Estimate:
     freedom = (seeds - 1).sum()
     tail = stats.norm.sf(stats.t.ppf(_QUANTILE, freedom) * np.sqrt(seeds.sum() / freedom))
     drawn = np.quantile(draws, [tail, 1 - tail], axis=-1, method="inverted_cdf")
-    return Estimate(value, *np.where(two_valued, exact, drawn))
+    low, high = np.where(two_valued, exact, drawn)
+    if seeds.sum() < _FEW_SEEDS:
+        margin = np.where(two_valued, 0, _trimmed_t_margin(samples[0]))
+        low, high = np.fmin(low, value - margin), np.fmax(high, value + margin)
+        low, high = np.where(low == high, np.nan, [low, high])
+    return Estimate(value, low, high)
 
 
 def median_interval(times: ArrayLike) -> Estimate:
-    """The time by which half of the runs have reached a goal, with its 95% interval.
+    """The median time that runs take to reach a goal, with its 95% interval.
 
     The bounds are order statistics, so they hold for any distribution, and no time is invented
     for a censored run. With five seeds they are the whole range, which covers at least 93.75%.
@@ -107,7 +115,7 @@ def median_interval(times: ArrayLike) -> Estimate:
     """
     ordered = np.sort(_scores(times))
     seeds = ordered.shape[-1]
-    value = ordered[..., (seeds - 1) // 2][()]
+    value = np.median(ordered, axis=-1)
     if seeds < FEWEST_SEEDS:
         return Estimate(value, value * np.nan, value * np.nan)
     outside = max(0, int(stats.binom.ppf(1 - _QUANTILE, seeds, 0.5)) - 1)
@@ -177,6 +185,16 @@ def _clopper_pearson(rate: Any, trials: Any) -> np.ndarray:
     wins, losses = rate * trials, (1 - rate) * trials
     low = np.where(wins > 0, special.betaincinv(wins, losses + 1, 1 - _QUANTILE), 0)
     return np.stack([low, np.where(losses > 0, special.betaincinv(wins + 1, losses, _QUANTILE), 1)])
+
+
+@np.errstate(invalid="ignore")
+def _trimmed_t_margin(ordered: np.ndarray) -> np.ndarray:
+    """Half the width of Tukey and McLaughlin's interval, for sorted scores [..., seeds]."""
+    seeds, cut = ordered.shape[-1], ordered.shape[-1] // 4
+    kept = seeds - 2 * cut
+    winsorized = ordered.clip(ordered[..., [cut]], ordered[..., [-1 - cut]])
+    error = np.sqrt(winsorized.var(axis=-1) * seeds / (kept * (kept - 1)))
+    return stats.t.ppf(_QUANTILE, kept - 1) * error
 
 
 def _effective_trials(samples: Sequence[np.ndarray]) -> float:

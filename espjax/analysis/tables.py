@@ -28,7 +28,8 @@ def summary(runs: Sources, metric: str = RETURN) -> pd.DataFrame:
 
     Returns:
         A row per setting, with its `steps`, `seeds`, `iqm`, `low` and `high`, and the numbers of
-        `diverged` and `unfinished` runs.
+        `diverged` and `unfinished` runs. Where they apply, `earlier_steps` is the part of `steps`
+        that a warm start had before, and `cut` counts the runs whose episodes were cut short.
     """
     results = collect(runs).measuring(metric)
     counts = results.runs.groupby("arm").agg(
@@ -40,7 +41,23 @@ def summary(runs: Sources, metric: str = RETURN) -> pd.DataFrame:
     table = results.estimates.set_axis(_IQM, axis=1).join(counts)
     table["unfinished"] = table.pop("planned") - table["seeds"]
     table = table.astype({"steps": "Int64"})[["steps", "seeds", *_IQM, "diverged", "unfinished"]]
-    return named(results, table)
+    if any(arm.warm_start.digest for arm in results.arms.values()):
+        earlier = [arm.warm_start.steps for arm in results.arms.values()]
+        table.insert(1, "earlier_steps", pd.array(earlier, "Int64"))
+    return named(results, _with_cut(results, table))
+
+
+def seeds(runs: Sources) -> pd.DataFrame:
+    """The score of every single run.
+
+    Returns:
+        A row per finished run, with its `seed`, the `step` at which it is scored, and its `score`,
+        which is -inf if it diverged.
+    """
+    results = collect(runs)
+    rows = results.runs.dropna(subset="score").astype({"step": int}).set_index("arm")
+    columns = ["seed", "step", "score", "cut"] if rows["cut"].any() else ["seed", "step", "score"]
+    return named(results, rows.loc[[arm for arm in results.arms if arm in rows.index], columns])
 
 
 def for_reading(results: Results) -> Results:
@@ -78,7 +95,7 @@ def winners(results: Results) -> pd.DataFrame:
         estimate = statistics.iqm_interval(entry.scores)
         rows[entry.arm] = [*counts, len(entry.scores), *estimate, np.isinf(entry.scores).sum()]
     columns = ["best_of", "tied", "choosing_seeds", "seeds", *_IQM, "diverged"]
-    table = pd.DataFrame(rows.values(), list(rows), columns)
+    table = _with_cut(results, pd.DataFrame(rows.values(), list(rows), columns))
     names = [shared_label(results.arms[arm] for arm in entry.tied) for entry in chosen]
     return named(results, table).assign(setting=pd.Series(names, dtype=str)).set_axis(table.index)
 
@@ -94,11 +111,13 @@ def comparison(runs: Sources) -> pd.DataFrame:
         A row per `method` and `task`, with its `seeds`, `iqm`, `low` and `high`. `best` marks the
         highest IQM of a task, unless it has no rival or reads the same as the next when printed.
     """
-    rows = [
-        [entry.method, entry.task, len(entry.scores), *statistics.iqm_interval(entry.scores)]
-        for entry in selection.entries(collect(runs))
-    ]
-    table = pd.DataFrame(rows, columns=["method", "task", "seeds", *_IQM]).assign(best=False)
+    results = collect(runs)
+    rows = {
+        e.arm: [e.method, e.task, len(e.scores), *statistics.iqm_interval(e.scores), False]
+        for e in selection.entries(results)
+    }
+    table = pd.DataFrame(rows.values(), list(rows), ["method", "task", "seeds", *_IQM, "best"])
+    table = _with_cut(results, table).reset_index(drop=True)
     for _, own in table.groupby("task")["iqm"]:
         if len(set(map(formatting.number, own.nlargest(2)))) == 2:
             table.loc[own.idxmax(), "best"] = True
@@ -109,7 +128,7 @@ def improvement(runs: Sources) -> pd.DataFrame:
     """The probability that a run of one method beats a run of another on the same task.
 
     A task is an environment with its parameters and a budget. A method with several settings
-    enters as in `best`. If it has just two, from separate experiments, those are compared too.
+    enters as in `best`. If it has just two, as in an ablation, those are compared too.
 
     Returns:
         A row per `task`, `method` and the method that it is `over`, with the `probability`, `low`
@@ -230,6 +249,12 @@ def named(results: Results, table: pd.DataFrame) -> pd.DataFrame:
     arms = [results.arms[arm] for arm in table.index]
     names = {"env": [arm.env for arm in arms], "setting": [arm.label for arm in arms]}
     return pd.DataFrame(names, dtype=str).join(table.reset_index(drop=True))
+
+
+def _with_cut(results: Results, table: pd.DataFrame) -> pd.DataFrame:
+    """Add to a table by arm the number of runs whose episodes were cut short, if there are any."""
+    cut = results.runs.groupby("arm")["cut"].sum()[table.index]
+    return table.assign(cut=cut) if cut.any() else table
 
 
 def _run_table(results: Results, rows: pd.DataFrame, step: str) -> pd.DataFrame:

@@ -52,8 +52,7 @@ def evaluate(
     changed = "".join(f", {path}={output.brief(value)}" for path, value in changes.items())
     print(f"Each greedy policy's mean return over {episodes:,} fresh episodes{changed}:")
     _print_scores(runs.plan, table)
-    if cut := (table["eval_cut"] > 0).sum():
-        print(f"{cut:,} of the runs had episodes cut short; --eval-steps N allows longer ones.")
+    output.print_cut(table, "--eval-steps")
     if out is not None:
         files.write(out.expanduser(), files.to_csv(table))
         print(f"Wrote {out}.")
@@ -62,13 +61,15 @@ def evaluate(
 def _print_scores(plan: "Plan", table: "pd.DataFrame") -> None:
     """A row for each run, or for each setting if the runs are many."""
     if len(table) <= output.MOST_ROWS:
-        shown = table.loc[:, :"eval_length"]
+        shown = table.loc[:, : "eval_cut" if (table["eval_cut"] > 0).any() else "eval_length"]
         fates = "They have no return.", "They are scored as last stored, if at all."
     else:
         done = table[~table["unfinished"]]
-        returns = output.by_setting(plan, done, done["diverged"])["eval_return"]
+        groups = output.by_setting(plan, done, done["diverged"])
+        returns = groups["eval_return"]
         shown = returns.agg(seeds="size", median="median", lowest="min", highest="max")
-        shown, fates = shown.reset_index(), (output.DIVERGED, "They are left out above.")
+        shown = shown.assign(**output.cut_column(groups)).reset_index()
+        fates = output.DIVERGED, "They are left out above."
     output.print_table(list(shown), map(output.cells, shown[: output.MOST_ROWS].itertuples(False)))
     if len(shown) > output.MOST_ROWS:
         print(f"and {len(shown) - output.MOST_ROWS:,} more settings; --out FILE.csv has every run.")

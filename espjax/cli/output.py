@@ -116,6 +116,22 @@ def by_setting(plan: "Plan", rows: "pd.DataFrame", diverged: "pd.Series") -> "Da
     return rows.groupby(["algorithm", "env", *plan.varied], dropna=False, sort=False)
 
 
+def print_cut(rows: "pd.DataFrame", setting: str) -> None:
+    """Say how many of these runs were scored on a part of their episodes, if any were."""
+    if "eval_cut" in rows and (count := (rows["eval_cut"] > 0).sum()):
+        print(
+            f"{count:,} of {counted(len(rows), 'run')} had episodes cut short, so their returns "
+            f"are incomplete. A higher {setting} allows longer ones."
+        )
+
+
+def cut_column(groups: "DataFrameGroupBy") -> dict[str, "pd.Series"]:
+    """A column that counts each group's runs with episodes cut short, if there are any."""
+    if "eval_cut" not in groups.obj or not (groups.obj["eval_cut"] > 0).any():
+        return {}
+    return {"cut short": groups["eval_cut"].agg(lambda shares: (shares > 0).sum()).astype(int)}
+
+
 def print_summary(runs: "Runs", out: Path | None, imports: Sequence[str] = ()) -> None:
     """Print the final returns of each setting, and the command to try next."""
     unfinished = runs.unfinished
@@ -123,6 +139,7 @@ def print_summary(runs: "Runs", out: Path | None, imports: Sequence[str] = ()) -
     broken = final["diverged"].astype(bool)
     if len(final):
         _print_returns(runs, by_setting(runs.plan, final, broken))
+    print_cut(final, "loop.eval_steps")
     if broken.any():
         print(
             f"{broken.sum():,} of {counted(len(final), 'run')} diverged: "
@@ -150,7 +167,7 @@ def _print_returns(runs: "Runs", groups: "DataFrameGroupBy") -> None:
         lowest=("eval_return", "min"),
         highest=("eval_return", "max"),
         diverged=("diverged", "sum"),
-    )
+    ).assign(**cut_column(groups))
     if len(table) > MOST_ROWS:
         print(f"The first {MOST_ROWS} of {len(table):,} settings:")
     shown = table.head(MOST_ROWS).reset_index()

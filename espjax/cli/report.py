@@ -14,7 +14,7 @@ _FEW_ROWS = 8  # for the speed and area tables of a large sweep
 
 
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders.")],
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="One or more run folders.")],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Write one self-contained page.")
     ] = None,
@@ -65,6 +65,7 @@ def report(
     ordered = for_reading(results)
     speed = analysis.speed(ordered, levels)  # first, as it may refuse a threshold
     few = MOST_ROWS if ordered is results else _FEW_ROWS
+    print(analysis.conclusion(results, levels), end="\n\n")
     output.print_frame(
         "Interquartile mean (IQM) of the return", analysis.summary(ordered), MOST_ROWS
     )
@@ -76,6 +77,7 @@ def report(
     for note in analysis.notes(results):
         print(note)
     if out is None and export is None:
+        print("Add --out FILE.html for a page with figures, or --export DIR for a paper's files.")
         return
     whole = figures.Report(results, levels)
     if out is not None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from espjax.figures.curves import learning_curves as learning_curves
     from espjax.figures.curves import losses as losses
+    from espjax.figures.curves import seed_curves as seed_curves
     from espjax.figures.reports import Report as Report
     from espjax.figures.scores import profiles as profiles
     from espjax.figures.scores import spread as spread
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "learning_curves": "curves",
     "losses": "curves",
+    "seed_curves": "curves",
     "sensitivity": "sweeps",
     "Report": "reports",
     "profiles": "scores",

@@ -1,6 +1,7 @@
 """Returns and losses over the course of training."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from espjax.figures import paper
 
 _NOT_LOSSES = (RETURN, "eval_length", "seconds")
 _MOST_POINTS = 200
+_MOST_SEEDS = 32
 
 
 @paper.drawing
@@ -49,6 +51,39 @@ def learning_curves(runs: Sources, metric: str = RETURN, *, ax: paper.Panels = N
         )
         paper.step_axis(own)
         paper.legend(own.figure if ax is None else own, names[env], list(colors.values()))
+    return figure
+
+
+@paper.drawing
+def seed_curves(runs: Sources, metric: str = RETURN, *, ax: paper.Panels = None) -> Figure:
+    """The curve of each single seed, in a panel for each setting that `learning_curves` draws.
+
+    A panel shows the first 32 seeds at most. A cross marks where a run diverged.
+
+    Args:
+        ax: your own axes to draw on, one for each setting.
+    """
+    results = collect(runs).measuring(metric)
+    colors = {arm: c for own in paper.colors_by_env(results).values() for arm, c in own.items()}
+    if ax is None:
+        figure: Figure
+        figure, axes = paper.panels(len(colors), 2 if len(colors) == 4 else 3, height=1.9)
+    else:
+        figure, axes = paper.user_axes(ax, len(colors), "setting")
+    first_on_env: dict[str, Axes] = {}
+    for own, (number, color) in zip(axes, colors.items(), strict=True):
+        arm, curves = results.arms[number], tables.seed_curves(results, number)
+        for _, curve in curves.iloc[:, :_MOST_SEEDS].items():
+            finite = curve[np.isfinite(curve)]
+            style: Any = {"color": color, "linewidth": 0.7, "alpha": 0.6, "markersize": 4}
+            marker = "x" if np.isneginf(curve).any() else "o" if len(finite) == 1 else None
+            own.plot(finite, marker=marker, markevery=slice(-1, None), **style)
+        title = arm.label if len(results.envs) == 1 else f"{arm.label} on {arm.env}"
+        own.set(xlabel="Environment steps", ylabel=paper.metric_name(results))
+        own.set_title(paper.escaped(title, 32), fontsize=8)
+        paper.step_axis(own)
+        if ax is None and first_on_env.setdefault(arm.env, own) is not own:
+            own.sharey(first_on_env[arm.env])
     return figure
 
 

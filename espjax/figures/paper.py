@@ -1,6 +1,7 @@
 """The style and layout of figures that are sized for a paper. Nothing here uses pyplot."""
 
 import contextlib
+import contextvars
 import functools
 import io
 import math
@@ -25,6 +26,7 @@ Panels: TypeAlias = Axes | Sequence[Axes] | np.ndarray | None
 P = ParamSpec("P")
 
 WIDTH = 6.5  # inches: the text width of a one-column paper
+_WIDTH = contextvars.ContextVar("width", default=WIDTH)
 # Okabe and Ito's colours, which colour-blind readers can tell apart, with grey for yellow.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c8c8c")
 BAND: dict[str, Any] = {"alpha": 0.16, "linewidth": 0}
@@ -36,6 +38,7 @@ _STYLE: Any = {
     "axes.linewidth": 0.6,
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.formatter.useoffset": False,  # ticks show whole values, and no "+5e2" beside them
     "axes.grid": True,
     "axes.axisbelow": True,
     "grid.color": "#e8e8e8",
@@ -75,6 +78,21 @@ def styled() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def sized(width: float) -> Iterator[None]:
+    """Lay out the figures that are made within this block for another width, in inches."""
+    token = _WIDTH.set(width)
+    try:
+        yield
+    finally:
+        _WIDTH.reset(token)
+
+
+def fitting(count: int) -> int:
+    """How many columns or letters fit the present width, if `count` fit a paper's."""
+    return max(1, round(count * _WIDTH.get() / WIDTH))
+
+
 def drawing(draw: Callable[P, Figure]) -> Callable[P, Figure]:
     """Decorate a plot, so that it uses our style unless the user passes their own `ax`."""
 
@@ -100,11 +118,13 @@ def metric_name(results: Results) -> str:
 
 
 def new_figure(height: float) -> PaperFigure:
-    return PaperFigure((WIDTH, height), layout=ConstrainedLayoutEngine(hspace=0.06, wspace=0.04))
+    layout = ConstrainedLayoutEngine(hspace=0.06, wspace=0.04)
+    return PaperFigure((_WIDTH.get(), height), layout=layout)
 
 
 def panels(count: int, columns: int, height: float) -> tuple[PaperFigure, list[Axes]]:
     """A grid of axes, each `height` inches high."""
+    columns = fitting(columns)
     rows = -(-count // columns)
     figure = new_figure(height * rows)
     return figure, [figure.add_subplot(rows, min(columns, count), n + 1) for n in range(count)]
@@ -112,7 +132,7 @@ def panels(count: int, columns: int, height: float) -> tuple[PaperFigure, list[A
 
 def escaped(text: str, width: int = 90) -> str:
     """Wrapped text that matplotlib will not read as mathematics."""
-    return textwrap.fill(text, width, break_on_hyphens=False).replace("$", r"\$")
+    return textwrap.fill(text, max(24, fitting(width)), break_on_hyphens=False).replace("$", r"\$")
 
 
 def colors_by_env(results: Results) -> dict[str, dict[int, str]]:
@@ -130,7 +150,8 @@ def colors_by_env(results: Results) -> dict[str, dict[int, str]]:
 
 def legend_height(names: Sequence[str]) -> float:
     """The inches that `legend` takes below a figure."""
-    return _LEGEND_ROW * math.ceil(len(names) / _legend_columns(names))
+    lines = sum(len(escaped(name).splitlines()) for name in names)
+    return _LEGEND_ROW * math.ceil(lines / _legend_columns(names))
 
 
 def legend(place: FigureBase | Axes, names: Sequence[str], colors: Sequence[str]) -> None:
@@ -141,7 +162,7 @@ def legend(place: FigureBase | Axes, names: Sequence[str], colors: Sequence[str]
 
 
 def _legend_columns(names: Sequence[str]) -> int:
-    return max(1, min(4, int(WIDTH * _LETTERS_PER_INCH / (max(map(len, names)) + 6))))
+    return max(1, min(4, int(_WIDTH.get() * _LETTERS_PER_INCH / (max(map(len, names)) + 6))))
 
 
 def step_axis(ax: Axes) -> None:

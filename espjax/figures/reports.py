@@ -19,11 +19,12 @@ from espjax.analysis import formatting, selection, tables
 from espjax.analysis.learning import Threshold
 from espjax.analysis.results import Results, Sources, collect
 from espjax.errors import InputError
-from espjax.figures import curves, scores, sweeps
+from espjax.figures import curves, paper, scores, sweeps
 from espjax.figures.paper import PaperFigure
 from espjax.store import files
 
 _FIGURE_FORMATS = ("pdf", "svg", "png")
+_PAGE_FIGURE_WIDTH = 3.8  # inches. Its text is legible when it fills a phone's screen
 _RECORD = ".espjax-export.json"
 _EXPORTED = re.compile(
     r"(best|improvement|aggregate|diverged|unfinished)\.(csv|md|tex)"
@@ -49,12 +50,27 @@ class Report:
 
     @functools.cached_property
     def items(self) -> list[Item]:
-        """The tables and figures, in the order of the page."""
+        """The tables and figures, in the order of the page. The figures have a paper's width."""
+        return self._with_figures(paper.WIDTH)
+
+    def _with_figures(self, width: float) -> list[Item]:
+        with paper.sized(width):
+            figures = list(_figures(self.results))
+        findings, details = self._tables
         return [
             item
-            for item in _items(self.results, self.threshold)
+            for item in [*findings, *figures, *details]
             if not (isinstance(item.content, pd.DataFrame) and item.content.empty)
         ]
+
+    @functools.cached_property
+    def _tables(self) -> tuple[list[Item], list[Item]]:
+        """Those that come before the figures, and those that come after."""
+        ordered = tables.for_reading(self.results)
+        details = [Item("seeds", None, analysis.seeds(ordered))]
+        for table in (analysis.diverged, analysis.unfinished, analysis.settings, analysis.versions):
+            details.append(Item(table.__name__, None, table(self.results)))
+        return list(_findings(self.results, ordered, self.threshold)), details
 
     def html(self) -> str:
         """The text of one page, which needs no other file, no network and no script."""
@@ -66,12 +82,19 @@ class Report:
             lstrip_blocks=True,
         )
         templates.filters.update(
-            readable=formatting.readable, numeric=formatting.right_aligned, svg=_svg, zip=zip
+            readable=formatting.readable,
+            numeric=formatting.right_aligned,
+            svg=_svg,
+            css=_css_string,
+            zip=zip,
         )
         templates.tests["bold"] = lambda cell: isinstance(cell, formatting.Bold)
         templates.tests["figure"] = lambda content: isinstance(content, PaperFigure)
         return templates.get_template("report.html").render(
-            results=self.results, items=self.items, notes=analysis.notes(self.results)
+            results=self.results,
+            items=self._with_figures(_PAGE_FIGURE_WIDTH),
+            conclusion=analysis.conclusion(self.results, self.threshold),
+            notes=analysis.notes(self.results),
         )
 
     def export(self, folder: str | os.PathLike[str]) -> list[Path]:
@@ -127,10 +150,8 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _items(results: Results, threshold: Threshold) -> Iterator[Item]:
-    ordered = tables.for_reading(results)
-    several = len(selection.candidates(results)) > 1
-    if several:
+def _findings(results: Results, ordered: Results, threshold: Threshold) -> Iterator[Item]:
+    if len(selection.candidates(results)) > 1:
         yield Item("comparison", None, analysis.comparison(results))
     yield Item("best", None, tables.winners(results))
     yield Item("summary", None, analysis.summary(ordered))
@@ -139,17 +160,19 @@ def _items(results: Results, threshold: Threshold) -> Iterator[Item]:
     yield Item("area", None, analysis.area(ordered))
     if len(results.envs) > 1:
         yield _attempt("aggregate", None, analysis.aggregate, results)
-    if several:
-        yield _attempt("profiles", None, scores.profiles, results)
+
+
+def _figures(results: Results) -> Iterator[Item]:
     for env in results.envs:
         own = results.only(env)
         yield Item("curves", env, curves.learning_curves(own))
+        yield Item("seed-curves", env, curves.seed_curves(own))
         yield Item("spread", env, scores.spread(own))
         if len({arm.sweep_key for arm in own.arms.values()}) < len(own.arms):
             yield Item("sensitivity", env, sweeps.sensitivity(own))
         yield _attempt("losses", env, curves.losses, own)
-    for table in (analysis.diverged, analysis.unfinished, analysis.settings, analysis.versions):
-        yield Item(table.__name__, None, table(results))
+    if len(selection.candidates(results)) > 1:
+        yield _attempt("profiles", None, scores.profiles, results)
 
 
 def _attempt(
@@ -160,6 +183,11 @@ def _attempt(
         return Item(kind, env, make(results))
     except InputError as reason:
         return Item(kind, env, str(reason))
+
+
+def _css_string(text: str) -> str:
+    """Every character as an escape, so that no text can end the string or the style sheet."""
+    return "".join(f"\\{ord(letter):06x}" for letter in text)
 
 
 def _svg(figure: PaperFigure) -> str:

@@ -24,7 +24,8 @@ def spread(runs: Sources, metric: str = RETURN, *, ax: paper.Panels = None) -> F
     results = collect(runs).measuring(metric)
     drawn = paper.colors_by_env(results)
     if ax is None:
-        heights = [0.75 + 0.36 * len(colors) for colors in drawn.values()]
+        lines = max(len(_name(results, arm).splitlines()) for own in drawn.values() for arm in own)
+        heights = [0.75 + max(0.36, 0.16 * lines) * len(colors) for colors in drawn.values()]
         figure: Figure = paper.new_figure(sum(heights))
         axes = list(figure.subplots(len(drawn), 1, squeeze=False, height_ratios=heights).flat)
     else:
@@ -46,24 +47,23 @@ def _draw_seeds(ax: Axes, results: Results, colors: dict[int, str]) -> None:
         dots = {"markersize": 1.5 if many else 4, "markeredgewidth": 0, "rasterized": many}
         ax.plot(finite, row - 0.1 + offsets, "o", color=color, alpha=0.6, **dots)  # type: ignore[arg-type]
     limits = ax.set_xlim(ax.get_xlim())
-    names = []
     for row, arm in enumerate(colors):
         value, *interval = paper.floored(results.estimates.loc[arm], limits)
         ax.plot(interval, [row + 0.28] * 2, color="black", linewidth=1.2)
         ax.plot(value, row + 0.28, "D", color="black", markersize=3)
-        names.append(paper.escaped(results.arms[arm].label, 44) + _missing(results, arm))
-    ax.set_yticks(range(len(colors)), names)
+    ax.set_yticks(range(len(colors)), [_name(results, arm) for arm in colors])
     ax.set_ylim(len(colors) - 0.4, -0.6)
     ax.tick_params(axis="y", length=0)
     ax.grid(False, axis="y")
 
 
-def _missing(results: Results, arm: int) -> str:
-    """A line that counts the seeds without a dot, if there are any."""
+def _name(results: Results, arm: int) -> str:
+    """Its label, and a line that counts the seeds without a dot, if there are any."""
+    label = paper.escaped(results.arms[arm].label, 44)
     scores = results.runs.loc[results.runs["arm"] == arm, "score"]
     counts = {"diverged": np.isinf(scores).sum(), "unfinished": scores.isna().sum()}
     words = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
-    return f"\n({words} of {len(scores):,})" if words else ""
+    return f"{label}\n({words} of {len(scores):,})" if words else label
 
 
 @paper.drawing
@@ -89,7 +89,7 @@ def profiles(
     scores = scores if plain else selection.normalized_scores(results, ranges)
     pooled = np.concatenate([values for each in scores.values() for values in each.values()])
     finite = pooled[np.isfinite(pooled)] if np.isfinite(pooled).any() else np.zeros(1)
-    margin = 0.02 * (np.ptp(finite) or 1.0)
+    margin = 0.02 * (np.ptp(finite) or abs(finite[0]) or 1.0)
     thresholds = np.linspace(finite.min() - margin, finite.max() + margin, _THRESHOLDS)
     order = sorted(scores, key=lambda name: (-statistics.iqm(*scores[name].values()), name))
     shown = [name for name in scores if name in order[: len(paper.COLORS)]]
@@ -107,5 +107,6 @@ def profiles(
         xlim=(thresholds[0], thresholds[-1]),
         ylim=(-0.02, 1.02),
     )
+    own.locator_params(axis="x", nbins=6)
     paper.legend(figure if ax is None else own, shown, paper.COLORS[: len(shown)])
     return figure

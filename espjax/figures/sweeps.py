@@ -134,7 +134,7 @@ def _heat_map(
     ax.figure.colorbar(image, ax=ax, label=name).outline.set_visible(False)
     rows, columns = np.nonzero(np.isneginf(cells))
     ax.plot(columns, rows, "x", color=paper.COLORS[1], markersize=min(6, 70 / max(cells.shape)))
-    if cells.shape[0] <= 10 and cells.shape[1] <= 6:
+    if cells.shape[0] <= 10 and cells.shape[1] <= paper.fitting(6):
         for row, column in np.argwhere(np.isfinite(cells)).tolist():
             value = cells[row, column]
             ink = "black" if float(scale(value)) > 0.6 else "white"

@@ -24,6 +24,7 @@ from espjax.store.trees import from_arrays, to_arrays
 from espjax.store.tuning import runs_in
 from espjax.store.upgrade.arrays import WEIGHTS
 from espjax.store.values import to_data
+from espjax.store.warm_start import WarmStart, with_steps
 from espjax.store.waves import WaveRecord
 from espjax.types import PyTree
 
@@ -42,6 +43,10 @@ class _Weights(Policies):
 
     origin: Base = dataclasses.field(kw_only=True, repr=False)
     diverged: Sequence[int] = dataclasses.field(default=(), repr=False)  # seeds that have no row
+
+    @property
+    def name(self) -> str:
+        return WarmStart.parse(self.label).name
 
     def check(self, agent: Agent, env: Env) -> None:
         if env.name != self.origin.env:
@@ -118,6 +123,7 @@ def stored_policies(source: Any) -> Policies:
         raise InputError(f"loop.start_from={name} has diverged; start from another.")
     settings = {path: to_data(value) for path, value in experiment.settings.items()}
     arrays = {k: a[None] for k, a in to_arrays({"params": source.state.params}).items()}
+    name = with_steps(name, source.step, settings.get("loop.start_from"))
     return _Weights.named(name, arrays, origin=Base(experiment.name, experiment.env.name, settings))
 
 
@@ -148,9 +154,10 @@ def _of_runs(name: str, plan: Plan, waves: Sequence[WaveRecord], ids: Sequence[i
         )
     (config,), wanted = configs, set(ids)
     rows: dict[int, Mapping[str, np.ndarray]] = {}  # by seed
-    diverged = []
+    diverged, steps = [], 0
     for wave in (w for w in waves if not wanted.isdisjoint(w.runs) and w.finished(plan)):
         curves, weights = wave.curves(), _final_weights(wave)
+        steps = max(steps, wave.policy_steps()[-1])
         broken = set(curves.loc[curves["diverged"], "run"])
         for row, run in enumerate(wave.runs):
             if run in wanted and run in broken:
@@ -165,6 +172,7 @@ def _of_runs(name: str, plan: Plan, waves: Sequence[WaveRecord], ids: Sequence[i
     arrays = {k: np.stack([rows[seed][k] for seed in seeds]) for k in rows[seeds[0]]}
     arrays |= {"seeds": np.array(seeds, np.int32)} if len(wanted) > 1 else {}
     origin = plan.bases[plan.configs[config].base]._replace(settings=plan.settings(config))
+    name = with_steps(name, steps, origin.settings.get("loop.start_from"))
     return _Weights.named(name, arrays, origin=origin, diverged=diverged)
 
 

@@ -187,7 +187,7 @@ def curves(plan: Plan, waves: Iterable[WaveRecord], seconds: bool = False) -> pd
     """A row per run and evaluation, in that order.
 
     The column `seconds` comes only on request, as it is the one that a rerun does not repeat. It
-    is the wall time of the run's wave until then, compilation included, and NaN where unknown.
+    is the time that the run's wave has spent in training until then, and NaN where unknown.
     """
     # Another process may have added runs since this plan was read.
     known = (wave for wave in waves if max(wave.runs) < len(plan.runs))

@@ -22,6 +22,8 @@ def run_states(folder: Folder) -> pd.DataFrame:
         if len(last := wave.curves().tail(len(wave.runs))):
             step = max(step, last["step"].max())
             table.loc[last["run"], "eval_return"] = last["eval_return"].to_numpy()
+            if "eval_cut" in last:
+                table.loc[last["run"], "eval_cut"] = last["eval_cut"].to_numpy()
             table.loc[last.loc[last["diverged"], "run"], "state"] = "diverged"
         table.loc[wave.runs, "step"] = step
     return table.loc[plan.ids]

@@ -61,5 +61,5 @@ class Progress:
     def _status(self) -> str:
         rate = self._timed_steps / self._timed_seconds
         left = datetime.timedelta(seconds=round((self._total - self._done) / rate))
-        score = "" if math.isnan(self._return) else f"  return {self._return:,.1f}"
+        score = "" if math.isnan(self._return) else f"  return {self._return:,.5g}"
         return f"{self._done * 100 // self._total:3d}%  {rate:,.0f} steps/s  {left} left{score}"

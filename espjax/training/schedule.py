@@ -64,7 +64,9 @@ class Schedule:
         """Whether the folder holds all that is asked for, under the names that are asked for."""
 
         def outline(plan: Plan) -> tuple:
-            return [base[:2] for base in plan.bases], plan.ids
+            # The name of a warm start has its earlier steps, which an older folder lacks.
+            starts = [plan.settings(n).get("loop.start_from") for n in range(len(plan.configs))]
+            return [base[:2] for base in plan.bases], plan.ids, starts
 
         changes = self._since.replaces or outline(self.plan) != outline(self._since.stored)
         return not (self.unfinished or changes)

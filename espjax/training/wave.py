@@ -5,7 +5,6 @@ Its methods give futures at once, so that one thread can keep the waves of many 
 
 import dataclasses
 import itertools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any
@@ -40,7 +39,7 @@ class LiveWave:
         self, wave: Wave, schedule: Schedule, devices: Sequence[jax.Device], pool: Executor
     ) -> None:
         self.runs, self._width, self._pool = wave.runs, wave.width, pool
-        self._began = time.monotonic()
+        self.seconds = 0.0  # spent in training, over all its processes. NaN if it is unknown
         experiments = [schedule.experiment_of(run) for run in wave.runs]
         self.loop, self.iteration = experiments[0].loop, 0
         loop, fused = jax.tree.map(tracing.as_array, self.loop), wave.network == "fused"
@@ -63,11 +62,6 @@ class LiveWave:
         """Environment steps that each run has taken."""
         return self.iteration * self.loop.iteration_steps
 
-    @property
-    def seconds(self) -> float:
-        """Wall time since it began, over all its processes. NaN if it is unknown."""
-        return round(time.monotonic() - self._began, 3)
-
     def compiling(self) -> list[Future]:
         each = (vmap.programs for vmap in self._vmaps)
         return [future for own in each for future in (own.start, own.advance, own.evaluate)]
@@ -85,7 +79,7 @@ class LiveWave:
             )
             vmap.carry = jax.block_until_ready(jax.device_put(carry, vmap.device))
         self.iteration = step // self.loop.iteration_steps
-        self._began -= seconds
+        self.seconds = seconds
 
     def advance(self, stop: int) -> list[Future]:
         span, self.iteration = (np.int32(self.iteration), np.int32(stop)), stop

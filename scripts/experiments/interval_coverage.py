@@ -27,7 +27,8 @@ SHAPES = {
 
 
 def covered(truth, low, high):
-    return 100 * np.mean((low <= truth) & (truth <= high))
+    """Of the intervals that are given."""
+    return 100 * np.mean(((low <= truth) & (truth <= high))[~np.isnan(low)])
 
 
 def iqm_coverage(rng, draws, seeds):
@@ -89,23 +90,23 @@ def main():
     rows = [
         {
             "scores": name,
-            **{f"IQM, {seeds} seeds": iqm_coverage(rng, [draw], seeds) for seeds in (16, 8, 5)},
+            **{f"IQM, {seeds} seeds": iqm_coverage(rng, [draw], seeds) for seeds in (16, 8, 6, 5)},
             "improvement, 16": improvement_coverage(rng, draw, 16),
             "profile, 16": profile_coverage(rng, draw, 16),
         }
         for name, draw in SHAPES.items()
     ]
     strata = list(SHAPES.values())[:4]
-    stratified = {f"IQM, {seeds} seeds": iqm_coverage(rng, strata, seeds) for seeds in (16, 8, 5)}
+    stratified = {f"IQM, {n} seeds": iqm_coverage(rng, strata, n) for n in (16, 8, 6, 5)}
     table = pd.DataFrame([*rows, {"scores": "the first four as strata", **stratified}])
     exact = pd.DataFrame(map(exact_coverage, (5, 8, 16, 32)))
     text = (
         "# Coverage of the 95% intervals\n\nPercent of simulations, from "
         f"`python scripts/experiments/interval_coverage.py`: {TRIALS:,} for each IQM and "
         f"{TRIALS // 2:,} for the others.\n\n{analysis.to_markdown(table)}\n"
-        "Where all seeds have one score, `low` and `high` are that score, which counts as a miss "
-        "here. With 70% at a ceiling, that is 17% of the samples of five and 6% of those of eight. "
-        "A report prints no interval for them.\n\n"
+        "Where fewer than eight seeds all have one score, there is no interval, and the sample is "
+        "left out here. With 70% at a ceiling, that is 17% of the samples of five. From eight "
+        "seeds on, `low` and `high` are that score, which counts as a miss.\n\n"
         "For scores of 0 or 1 the coverage is exact: a sum over every outcome, at each rate of "
         f"success from 0.5% to 99.5% in steps of 0.5%.\n\n{analysis.to_markdown(exact)}"
     )

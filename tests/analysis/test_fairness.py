@@ -154,6 +154,49 @@ def test_returns_that_were_cut_at_different_lengths_are_not_compared(tmp_path):
     assert "6 of 16 runs are scored on episodes that were cut short" in notes(folders)
 
 
+def test_every_table_marks_the_returns_of_cut_episodes(cli, capsys, tmp_path):
+    write(tmp_path, eval_cut=lambda step, seed: float(seed < 3))
+    for text in (ending(tmp_path, capsys), cli("status", tmp_path).text):
+        assert "cut short" in text.splitlines()[0] and rows_of(text)[0][-1] == "3"
+    assert analysis.summary(tmp_path)["cut"].item() == 3
+    assert "(episodes cut)" in analysis.to_latex(analysis.comparison(tmp_path))
+
+
+def warm_start(path, label):
+    """Runs that score 100 from their first step on."""
+    curve = {"at": [0, 500, 1000], "eval_return": lambda step, seed: 100.0 + seed}
+    return write(path, fixed={"loop.start_from": f"{label} (sha256 {'0' * 16})"}, **curve)
+
+
+def test_a_warm_start_counts_the_steps_that_it_had_before(tmp_path):
+    ours = warm_start(tmp_path / "ours", "source, trained for 996 steps")
+    short = write(tmp_path / "short", lambda seed: 60, at=[0, 500, 1000])
+    long = write(tmp_path / "long", lambda seed: 120, steps=2000, at=[0, 500, 1000, 1500, 2000])
+
+    assert analysis.improvement({"Ours": ours, "DQN": short}).empty
+    equal_budgets = analysis.collect({"Ours": ours, "DQN": long})
+    assert analysis.improvement(equal_budgets)["probability"].tolist() == [1]
+    assert analysis.speed(equal_budgets, threshold=80)["steps"].tolist() == [1000, 1500]
+    table = analysis.summary(equal_budgets)
+    assert table[["steps", "earlier_steps"]].to_numpy().tolist() == [[1996, 996], [2000, 0]]
+    assert "Ours (996 steps)" in notes(equal_budgets)
+
+
+def test_a_warm_start_of_unknown_length_meets_only_its_like(tmp_path):
+    folders = {"Ours": warm_start(tmp_path / "ours", "source"), "DQN": write(tmp_path / "cold")}
+    assert analysis.improvement(folders).empty
+    assert analysis.speed(folders, threshold=1)["setting"].tolist() == ["DQN"]
+    assert "| Ours | 1,000 | unknown |" in analysis.to_markdown(analysis.summary(folders))
+    assert "do not say how long" in notes(folders)
+
+    folders["Also"] = warm_start(tmp_path / "also", "moved")
+    assert analysis.improvement(folders)[["method", "over"]].to_numpy().tolist() == [
+        ["Also", "Ours"]
+    ]
+    folders["Newer"] = warm_start(tmp_path / "newer", "source, trained for 50 steps")
+    assert analysis.summary(folders)["earlier_steps"].tolist() == [50, 0, 50, 50]
+
+
 def test_status_gives_no_median_over_different_settings(cli, tmp_path):
     assert "median" not in cli("status", write(tmp_path, grid={"env.gravity": range(21)})).text
 

@@ -199,10 +199,57 @@ def test_runs_that_never_reach_the_threshold_count_as_the_slowest(tmp_path):
         500,
         1000,
     )
-    assert (row.seconds_low, row.seconds, row.seconds_high) == (4, 8, 13)
+    assert (row.seconds, row.runs_at_once) == (5, 9)  # without the 3 seconds before step 0
+    assert not hasattr(row, "seconds_low")  # its seeds share one clock
     table = analysis.speed(tmp_path, {"Pole": 550})
     assert table[["reached", "steps_low", "steps"]].to_numpy().tolist() == [[3, 1000, np.inf]]
     assert "| not reached | [1,000, not reached] |" in analysis.to_markdown(table)
+
+
+@pytest.mark.parametrize("evaluations", [20, 7, 5])
+def test_more_evaluations_make_no_method_look_faster(tmp_path, evaluations):
+    def folder(name, count):
+        at = np.linspace(0, 1000, count + 1).astype(int).tolist()
+        return write(tmp_path / name, lambda seed: 100, name, at=at)
+
+    fine, coarse = folder("fine", evaluations), folder("coarse", 4)
+    assert analysis.speed([fine, coarse], threshold=27)["steps"].tolist() == [500, 500]
+    assert analysis.speed(fine, threshold=27)["steps"].item() < 500
+
+
+def test_a_large_sweep_lists_its_best_settings_first(cli, tmp_path):
+    timed = {"at": UNEVEN, "seconds": lambda step, seed: step / 100, "seeds": range(2)}
+    write(tmp_path, lambda seed, rate: rate, grid={"agent.rate": range(41)}, **timed)
+    speeds = cli("report", tmp_path).text.partition("Median time")[2].splitlines()
+    assert " ".join(speeds[3].split()) == "dqn rate=40 2 2 1,000 too few seeds 10.00 82"
+
+
+def test_a_spike_between_the_shared_evaluations_does_not_count(tmp_path):
+    def spiky(step, seed):
+        return 100.0 * (step in (100, 1000))
+
+    fine = write(tmp_path / "fine", at=[0, 100, 490, 1000], eval_return=spiky)
+    coarse = write(tmp_path / "coarse", algorithm="ppo", at=[0, 500, 1000], eval_return=spiky)
+    assert analysis.speed([fine, coarse], threshold=100)["steps"].tolist() == [1000, 1000]
+
+
+def test_small_returns_keep_their_digits_in_every_table(cli, tmp_path):
+    folders = [write(tmp_path / str(n), lambda _, n=n: n / 1e4, f"m{n}") for n in (1, 2)]
+    for text in (cli("report", *folders).text, analysis.to_latex(analysis.comparison(folders))):
+        assert "0.0001000" in text and "0.0002000" in text
+    assert analysis.comparison(folders)["best"].tolist() == [False, True]
+
+
+def test_each_seed_has_its_own_curve_and_tied_scores_a_plain_axis(tmp_path):
+    one = write(tmp_path / "one", lambda seed: np.nan if seed == 0 else seed)
+    (panel,) = figures.seed_curves(one).axes
+    assert [line.get_ydata()[-1] for line in panel.lines] == list(range(8))
+    assert [line.get_marker() == "x" for line in panel.lines] == [True] + [False] * 7
+
+    tied = [write(tmp_path / name, lambda _: 500, name) for name in ("dqn", "ppo")]
+    (figure := figures.profiles(tied)).to_bytes("svg")
+    assert figure.axes[0].xaxis.get_offset_text().get_text() == ""
+    assert "500" in [tick.get_text() for tick in figure.axes[0].get_xticklabels()]
 
 
 def test_the_default_threshold_is_near_the_best_of_each_world(tmp_path):
@@ -306,13 +353,15 @@ def written(cli, tmp_path_factory):
 def test_the_command_prints_tables_and_exports_every_format(written):
     root, printed = written
     assert all(text in printed for text in ("dqn rate=0.2", "6.500", ODD, "1 of 38 runs diverged"))
-    for kind in ("curves", "spread", "sensitivity", "losses", "profiles"):
+    for kind in ("curves", "seed-curves", "spread", "sensitivity", "losses", "profiles"):
         for suffix, start in {"pdf": b"%PDF", "svg": b"<?xml", "png": b"\x89PNG"}.items():
             (path,) = root.glob(f"files/{kind}*.{suffix}")
             assert path.read_bytes().startswith(start)
     assert b"Type3" not in (root / "files/profiles.pdf").read_bytes()
     assert {path.suffix for path in root.glob("files/best.*")} == {".csv", ".md", ".tex"}
     assert list(pd.read_csv(root / "files/summary.csv")["iqm"]) == [5.5, 6.5, 7.5, 3.5]
+    each_seed = pd.read_csv(root / "files/seeds.csv").query("setting == 'dqn rate=0.3'")
+    assert list(each_seed["score"]) == [-np.inf, *range(4, 13)]
 
 
 def test_every_exported_table_compiles(written, tmp_path):
@@ -324,12 +373,13 @@ def test_every_exported_table_compiles(written, tmp_path):
     }
     tables = [path.read_text() for path in written[0].glob("files/*.tex")]
     tables.append(analysis.to_latex(analysis.comparison(folders)))
+    tables.append(analysis.to_latex(pd.DataFrame({"iqm": [-2e-7, 3e12]})))
     start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
     (tmp_path / "paper.tex").write_text("\n\n".join([start, *tables, r"\end{document}"]))
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, result.stdout
-    assert len(tables) == 10 and r"\textbf{$-$3.500" in tables[-1]
+    assert len(tables) == 12 and r"\textbf{$-$3.500" in tables[-2]
 
 
 def test_the_page_shows_everything_in_a_browser_with_no_other_file(written, browser):  # noqa: F811
@@ -341,9 +391,19 @@ def test_the_page_shows_everything_in_a_browser_with_no_other_file(written, brow
 
     assert [url for url in requests if not url.startswith("data:")] == [address]
     assert not messages
-    assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 5
+    assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 6
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
     assert page.locator("b").count() == 0
+    assert page.locator("h1 + p").inner_text().startswith(f"On {ODD}, dqn is clearly best")
+    assert "--export" in page.locator("body > p").nth(1).inner_text()
+    # Figures have text of 8 points, which a phone must show at 9 pixels or more.
+    scales = page.evaluate("[...document.images].map(i => i.width / i.naturalWidth)")
+    assert 8 * 96 / 72 * min(scales) >= 9
+    for cell in page.locator("#speed tbody tr").first.locator("td").all():
+        assert cell.evaluate("c => c.getBoundingClientRect().right") <= 400
+    assert "95% interval" in page.locator("#summary td").nth(5).evaluate(
+        "cell => getComputedStyle(cell, '::before').content"
+    )
     assert page.locator("#summary tbody tr").last.locator("td").nth(1).inner_text() == ODD
     assert "0.1; 0.2; 0.3" in page.locator("#settings").inner_text()
     assert "9.8.7" in page.locator("#versions").inner_text()

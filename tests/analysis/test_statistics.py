@@ -10,7 +10,7 @@ from scipy import stats
 
 from espjax import analysis
 from espjax.analysis import labels
-from espjax.analysis.formatting import readable
+from espjax.analysis.formatting import number, readable
 from espjax.errors import InputError
 
 RATES = np.linspace(0.005, 0.995, 100)
@@ -45,6 +45,33 @@ def test_iqm_intervals_cover_the_true_value_with_16_seeds(draw, truth):
     assert 0.92 <= np.mean((low <= truth) & (truth <= high)) <= 0.98
 
 
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng, size: rng.normal(size=size),
+        lambda rng, size: rng.normal(10 * (rng.random(size) < 0.7)),
+        lambda rng, size: np.minimum(rng.random(size), 0.3),
+    ],
+    ids=["normal", "two modes", "ceiling"],
+)
+def test_an_interval_from_five_seeds_rarely_misses(draw):
+    rng = np.random.default_rng(0)
+    truth = stats.trim_mean(draw(rng, 200_000), 0.25)
+    _, low, high = analysis.iqm_interval(draw(rng, (1000, 5)))
+    given = ~np.isnan(low)
+    assert given.mean() > 0.8
+    assert np.mean(((low <= truth) & (truth <= high))[given]) >= 0.92
+
+
+def test_five_seeds_get_the_t_interval_of_a_trimmed_mean():
+    # Winsorised, they are 2, 2, 3, 4, 4, whose squared deviations sum to 4. Three are kept.
+    margin = stats.t.ppf(0.975, 2) * np.sqrt(4 / (3 * 2))
+    assert analysis.iqm_interval([1.5, 2, 3, 4, 4.5]) == pytest.approx((3, 3 - margin, 3 + margin))
+    equal = analysis.iqm_interval([500] * 5)
+    table = pd.DataFrame([[5, *equal]], columns=["seeds", "iqm", "low", "high"])
+    assert np.isnan(equal[1:]).all() and "all 5 equal" in analysis.to_markdown(table)
+
+
 def outcomes(seeds):
     """A sample for each number of successes, [seeds + 1, seeds], and their chances by rate."""
     wins = np.arange(seeds + 1)
@@ -61,7 +88,7 @@ def test_iqm_intervals_cover_every_rate_of_success(seeds, failure, success):
     printed = readable(table)["95% interval"].str.startswith("[").to_numpy(bool)
     assert printed[1:-1].all() and (printed.all() or (seeds < 13 and success != 1))
     assert (chances * (printed & ((truth < low) | (high < truth)))).sum(axis=1).max() <= 0.05
-    assert (low <= value).all() and (value <= high).all()
+    assert not ((value < low) | (high < value)).any()
 
 
 @pytest.mark.parametrize("seeds", [5, 8])
@@ -91,7 +118,12 @@ def test_a_medians_interval_is_the_narrowest_pair_of_ranks_that_covers(seeds, ou
     assert 2 * stats.binom.cdf(outside + 1, seeds, 0.5) > 0.05
     assert 2 * stats.binom.cdf(outside, seeds, 0.5) <= (0.05 if seeds > 5 else 0.0626)
     estimate = analysis.median_interval(np.arange(seeds)[::-1])
-    assert estimate == ((seeds - 1) // 2, outside, seeds - 1 - outside)
+    assert estimate == ((seeds - 1) / 2, outside, seeds - 1 - outside)
+
+
+def test_the_median_is_the_ordinary_one():
+    assert analysis.median_interval([4, 4, 8, 8, 24, 24, 24, 24]).value == 16
+    assert analysis.median_interval([4, 8, np.inf, np.inf]).value == np.inf
 
 
 def test_an_interval_is_the_same_alone_and_beside_others():
@@ -187,10 +219,19 @@ def test_exported_text_stays_text():
     assert analysis.to_markdown(table).splitlines()[:4] == [
         "| setting | iqm | 95% interval |",
         "| --- | ---: | ---: |",
-        "| =1+1 | -76.54 | [-inf, 0.500] |",
+        "| =1+1 | -76.54 | [-inf, 0.5000] |",
         r"| a_b\|\<i\>\*c\* [d\](e) | 1,235 | too few seeds |",
     ]
     latex = analysis.to_latex(table).splitlines()
     assert latex[:3] == [r"\begin{tabular}{lrr}", r"\toprule", r"setting & iqm & 95\% interval \\"]
-    assert latex[4] == r"=1+1 & $-$76.54 & {[}$-$inf, 0.500] \\"
+    assert latex[4] == r"=1+1 & $-$76.54 & {[}$-$inf, 0.5000] \\"
     assert latex[6] == r"{[}\textbackslash{}x\{y\} 5\% \& \$ & -- & -- \\"
+
+
+def test_numbers_keep_four_significant_digits_at_any_scale():
+    written = {0.0002: "0.0002000", -0.012345: "-0.01235", 9.99996: "10.00", 123456.7: "123,457"}
+    written |= {0.0: "0", 2e-7: "2.000e-07", -3.14159e12: "-3.142e+12", -np.inf: "-inf"}
+    assert {value: number(value) for value in written} == written
+    latex = analysis.to_latex(pd.DataFrame({"setting": "rate=1.000e-05", "iqm": [-2e-7, 3e12]}))
+    assert r"rate=1.000e-05 & $-$$2.000\times10^{-7}$" in latex
+    assert r"$3.000\times10^{12}$" in latex

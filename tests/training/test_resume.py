@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+import time
 import types
 
 import numpy as np
@@ -13,6 +14,7 @@ from espjax.errors import StoreError
 from espjax.store import checkpoints, files
 from espjax.store.folder import curves
 from espjax.store.waves import WaveFolder
+from espjax.training.wave import LiveWave
 
 # The command line, but for good stuck in the middle of writing its fourth checkpoint.
 STUCK = """
@@ -124,23 +126,27 @@ def test_a_death_between_any_two_writes_is_made_good(
     assert not list(tmp_path.rglob("checkpoint-*"))
 
 
-def test_seconds_go_on_from_a_checkpoint_and_stay_out_of_the_merged_curves(
+def test_seconds_count_only_training_and_stay_out_of_the_merged_curves(
     experiment, tmp_path, monkeypatch
 ):
     def tick(rows):
-        clock.now += 10
+        clock.now += 1000  # what happens between chunks does not count
         if rows["step"][0] == 100:
             interrupt(rows)
 
-    clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("espjax.training.wave.time", clock)
+    def advance(wave, stop, real=LiveWave.advance):
+        clock.now += (stop - wave.iteration) * wave.loop.iteration_steps  # a second for each step
+        return real(wave, stop)
+
+    clock = types.SimpleNamespace(now=0, monotonic=time.monotonic, perf_counter=lambda: clock.now)
+    monkeypatch.setattr("espjax.training.trainer.time", clock)
+    monkeypatch.setattr(LiveWave, "advance", advance)
     with pytest.raises(KeyboardInterrupt):
         espjax.train(experiment, 8, out=tmp_path, callback=tick)
-    clock.now += 1000  # while nothing runs
     runs = espjax.train(experiment, 8, out=tmp_path, callback=tick)
 
     timed = curves(runs.plan, runs.waves, seconds=True)
-    assert timed.query("run == 3")["seconds"].tolist() == list(range(0, 80, 10))
+    assert timed["seconds"].tolist() == timed["step"].tolist()
     assert "seconds" not in pd.read_csv(tmp_path / "curves.csv")
 
 

@@ -53,7 +53,7 @@ def draw_values(
         for row, column in np.argwhere(grid.standable).tolist():
             value = table[row, column]
             colour = "black" if np.asarray(image.norm(value)) > 0.6 else "white"
-            text = f"{value:.3g}" if abs(value) >= 1 else f"{value:.2f}"
+            text = f"{value:.3g}" if abs(value) >= 1 else f"{value:.2g}"
             _write(ax, grid, row, column, text, colour)
     return image
 
