@@ -23,6 +23,7 @@ def status(folder: common.RunFolder) -> None:
 def _print_stages(folder: "TuningFolder", record: "Record") -> None:
     from espjax.store.status import STATES, run_states
     from espjax.store.tuning import BEST, rung_name
+    from espjax.tuning.ranking import why_no_winner
 
     budgets = {rung_name(rung): steps for rung, steps in enumerate(record.rungs)}
     rows = []
@@ -36,11 +37,22 @@ def _print_stages(folder: "TuningFolder", record: "Record") -> None:
     output.print_table(["stage", "steps", *STATES], rows)
     print()
     tune.print_trials(folder)
-    best = folder.stage(BEST)
-    if best.has("plan.json") and run_states(best)["state"].isin(["done", "diverged"]).all():
+    trials, best = folder.trials(), folder.stage(BEST)
+    # After an extension, these are still the earlier results until the first rung has ended.
+    is_current = len(trials) and trials["trial"].nunique() == sum(map(len, record.rounds))
+    is_decided = is_current and trials["rung"].max() == len(record.rungs) - 1
+    if is_current and (failure := why_no_winner(trials, len(record.rungs))):
+        print(failure)
+    elif is_decided and best.has("plan.json") and _is_finished(best):
         tune.print_winner(folder)
     elif not folder.locks.running_shards():
         print("Nothing is running. Repeat the tuning command to resume.")
+
+
+def _is_finished(folder: "Folder") -> bool:
+    from espjax.store.status import run_states
+
+    return bool(run_states(folder)["state"].isin(["done", "diverged"]).all())
 
 
 def _print_runs(folder: "Folder") -> None:
@@ -59,7 +71,7 @@ def _print_runs(folder: "Folder") -> None:
     # A finished run may fall short of its budget by part of an iteration.
     share = (sums["step"] / sums["budget"]).where(sums["done"] < groups.size(), 1.0)
     columns = [sums[list(STATES)], share.map("{:.0%}".format).rename("steps"), *medians]
-    rows = pd.concat(columns, axis=1).reset_index()
+    rows = pd.concat(columns, axis=1).assign(**output.cut_column(groups)).reset_index()
     output.print_table(list(rows), map(output.cells, rows.itertuples(index=False)))
     counts = table["state"].value_counts()
     parts = ", ".join(f"{counts[state]:,} {state}" for state in STATES if state in counts)

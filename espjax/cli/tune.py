@@ -68,8 +68,12 @@ def print_winner(folder: "TuningFolder", imports: Sequence[str] = ()) -> None:
 
     trials, results = folder.trials(), analysis.collect(folder.path)
     cells = readable(analysis.summary(results).drop(columns=["env", "setting", "unfinished"]))
-    winner = trials.loc[trials["place"] == 1, "trial"].iloc[-1]
-    print(f"Trial {winner} won. Its final return on fresh seeds, which is the score to report:")
+    last = trials[trials["rung"] == trials["rung"].max()]
+    winner, *tied = last.loc[last["place"] == 1, "trial"]
+    outcome = f"Trial {winner} won"
+    if tied:
+        outcome = f"Trials {output.some([winner, *tied])} tied, and trial {winner} stands for them"
+    print(f"{outcome}. Its final return on fresh seeds, which is the score to report:")
     output.print_table(list(cells), cells.to_numpy())
     command = ["report", str(folder.path)]
     if folder.sweep_file.exists():

@@ -16,6 +16,7 @@ from espjax.store.upgrade import plans
 
 FORMAT = 2
 BEST = "best"  # the last stage: the winner on fresh seeds
+FORMER = "former-best-"  # and a number: that stage of a winner that has been replaced
 Draw = dict[str, float]  # for each tuned setting its number, or the index of its choice
 
 
@@ -52,14 +53,9 @@ class TuningFolder:
         """None for a new folder. One that holds anything else is refused."""
         return files.read(self.path / TUNING, Record.from_json) if self.locks.has(TUNING) else None
 
-    def agree_on(self, record: Record) -> Record:
-        """Store a record, unless another process has got as far. Gives the one that stands."""
-        with self.locks.exclusive():
-            stored = self.record()
-            if stored is not None and len(stored.rounds) >= len(record.rounds):
-                return stored
-            files.write(self.path / TUNING, record.to_json())
-        return record
+    def save_record(self, record: Record) -> None:
+        """Call it in an exclusive turn."""
+        files.write(self.path / TUNING, record.to_json())
 
     def stage(self, name: str) -> Folder:
         return Folder(self.path / name)
@@ -70,15 +66,31 @@ class TuningFolder:
         return files.read(path, files.from_csv) if path.exists() else pd.DataFrame()
 
     def save_trials(self, table: pd.DataFrame) -> None:
+        path, text = self.path / "trials.csv", files.to_csv(table)
         with self.locks.exclusive():
-            if len(table) > len(self.trials()):  # a late process goes over the early rungs again
-                files.write(self.path / "trials.csv", files.to_csv(table))
+            # A late process goes over the early rungs again, and must not drop the later ones.
+            if not (path.exists() and files.read(path, str).startswith(text)):
+                files.write(path, text)
 
     def save_winner(self, texts: Mapping[str, str]) -> None:
         """Write the sweep file and those that it names, once: the user may edit them."""
         with self.locks.exclusive():
             for name, text in () if self.sweep_file.exists() else texts.items():
                 files.write(self.path / name, text)
+
+    def former_winners(self) -> int:
+        """How many winners an extension of the tuning has replaced."""
+        numbers = (path.name.removeprefix(FORMER) for path in self.path.glob(f"{FORMER}*"))
+        return max((int(number) for number in numbers if number.isdecimal()), default=0)
+
+    def retire_winner(self) -> None:
+        """Move the winner's runs, files and logs to `former-best-N`, in an exclusive turn."""
+        with files.writing(self.path):
+            for path in self.path.glob(f"{BEST}.*"):
+                path.replace(self.path / BEST / path.name)
+            for logs in self.path.glob(f"tensorboard/{BEST}"):
+                logs.rename(self.path / BEST / "tensorboard")
+            (self.path / BEST).rename(self.path / f"{FORMER}{self.former_winners() + 1}")
 
 
 def rung_name(rung: int) -> str:

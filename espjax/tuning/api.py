@@ -33,20 +33,21 @@ def tune(
     scratch, because a paused long run would be judged before its schedules had ended. A rung is
     left out if it would drop no trial, or if it is a default one that is too short to train.
 
-    Ties go to the other objective, then to the place in the rung before, then to the earlier
-    draw. If every trial of a rung has a seed that diverged, the tuning stops with a message.
+    Ties go to the other objective, and then to the place in the rung before. Trials that are still
+    tied go on together. A combination of settings that is not valid is skipped. If every trial
+    diverges, or all have the same returns throughout, there is no winner and an error says so.
 
     Args:
         experiment: What to tune. If it holds objects of your own, there is no `best.toml`.
         ranges: Like `{"agent.learning_rate": {"low": 1e-5, "high": 0.1, "log": True},
             "agent.discount": [0.9, 0.99]}`. A range includes both ends, and gives integers for a
             setting that takes them. If there are at most `trials` combinations, all are tried.
-            `loop.steps` cannot be tuned.
+            The environment's parameters, the budget and the evaluation cannot be tuned.
         seeds: The seeds of every trial, or their count. The fresh seeds follow the highest.
         steps: The budget of the last rung and of the winner.
-        out: A folder, in which the same call resumes. It stores the draws, so another version of
-            Optuna changes nothing. A shard that has done its share takes over any other share
-            that no live process holds.
+        out: A folder, in which the same call resumes, and one with more `trials` or `fresh_seeds`
+            goes on. It stores the draws, so another version of Optuna changes nothing. A shard
+            that has done its share takes over any other share that no live process holds.
         **options: Those of a tuning file, such as `trials`, `objective`, `keep` and `sampler`, and
             those of `train`. `keep` rounds up, and keeps at least two trials. `"tpe"` draws the
             first rung in three rounds. A callback's rows have a column `stage`, and `keep_buffer`
@@ -93,7 +94,7 @@ class TuningFile:
     def check(self, out: Path, machine: Machine) -> None:
         """Raise what tuning into `out` on this machine would raise, and write nothing."""
         study = self.study()
-        study.continued(TuningFolder(out).record())
+        study.resume(TuningFolder(out).record())
         study.check_memory(machine)
 
     def run(self, out: Path, **options: Any) -> halving.Tuned:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from espjax.analysis.arms import defines_task
 from espjax.errors import InputError, unknown
 from espjax.settings import Rule
 from espjax.store.plan import Settings
@@ -17,7 +18,9 @@ from espjax.training.request import MOST_RUNS
 from espjax.tuning.ranking import OBJECTIVES
 
 RUNGS = (1 / 9, 1 / 3, 1.0)
+_TPE_ROUNDS = 3
 _PROPOSALS_PER_TRIAL = 20  # in a finite space, many proposals are repeats
+_NOT_TUNABLE = ("loop.evaluations", "loop.eval_episodes", "loop.start_from")
 _FORMS = "{ low = 1e-5, high = 1e-2, log = true }, or a list of choices, such as [0.9, 0.99]"
 _RULES = {
     "trials": Rule(int, low=1, high=10_000),
@@ -55,6 +58,11 @@ class Search:
         """How many trials go on. Two at least, so that the last choice is made at full budget."""
         return min(trials, max(2, math.ceil(round(trials * self.keep, 6))))
 
+    def rounds(self, integers: Collection[str]) -> list[int]:
+        """How many trials there are after each round of drawing. Only TPE takes several."""
+        count = _TPE_ROUNDS if self.sampler == "tpe" and not _full_grid(self, integers) else 1
+        return [math.ceil(self.trials * done / count) for done in range(1, count + 1)]
+
     def point(self, draw: Draw) -> Point:
         """The settings that a draw stands for."""
         return {
@@ -80,8 +88,14 @@ def _ranges(table: Any) -> dict[str, Distribution]:
         given.setdefault(".".join(words[:length]), {})[".".join(words[length:])] = value
     if not given:
         raise InputError(f"There is nothing to tune; give a setting a range, as {_FORMS}.")
-    if "loop.steps" in given:
-        raise InputError("loop.steps cannot be tuned, as the rungs are shares of it; set steps.")
+    for path in given:
+        if path == "loop.steps":
+            raise InputError(f"{path} cannot be tuned, as the rungs are shares of it; set steps.")
+        if defines_task(path) or path in _NOT_TUNABLE:
+            raise InputError(
+                f"{path} cannot be tuned: it changes the task, the budget or how they are scored, "
+                "so the trials could not be compared. Set it, and tune once for each value."
+            )
     return {path: _range(path, fields) for path, fields in given.items()}
 
 
@@ -115,7 +129,7 @@ def _rungs(given: Any) -> list[float] | None:
     return shares
 
 
-def full_grid(search: Search, integers: Collection[str]) -> list[Draw]:
+def _full_grid(search: Search, integers: Collection[str]) -> list[Draw]:
     """Every combination if there are enough trials for all, and otherwise an empty list."""
     axes = {}
     for path, drawn in search.ranges.items():
@@ -130,8 +144,16 @@ def full_grid(search: Search, integers: Collection[str]) -> list[Draw]:
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
-def proposals(search: Search, integers: Collection[str], ranked: Sequence[Draw]) -> Iterator[Draw]:
-    """TPE's draws, given earlier ones from best to worst, followed by a Sobol sequence."""
+def proposals(
+    search: Search, integers: Collection[str], earlier: Sequence[tuple[Draw, int]] = ()
+) -> Iterator[Draw]:
+    """Draws to try, some of which repeat. `earlier` has the trials so far, each with its place.
+
+    TPE's draws come first, if it is the sampler and has something to learn from.
+    """
+    if grid := _full_grid(search, integers):
+        yield from grid
+        return
     import optuna
 
     space = {
@@ -146,13 +168,14 @@ def proposals(search: Search, integers: Collection[str], ranked: Sequence[Draw])
             for path, value in drawn
         }
 
-    if ranked:
-        seed = search.sampler_seed + len(ranked)
+    if search.sampler == "tpe" and len({place for _, place in earlier}) > 1:
+        seed = search.sampler_seed + len(earlier)
         study = _study(optuna.samplers.TPESampler, n_startup_trials=1, seed=seed)
-        # TPE uses only the order of the values, so a place serves as well as a return.
+        # TPE uses only the order of the values, so a place serves as well as a return. It gives
+        # older trials less weight, so they must be added in the order in which they were drawn.
         study.add_trials(
             optuna.create_trial(params=dict(draw), distributions=space, value=place)
-            for place, draw in enumerate(ranked)
+            for draw, place in earlier
         )
         yield from (ask(study) for _ in range(search.trials))
     study = _study(optuna.samplers.QMCSampler, scramble=True, seed=search.sampler_seed)

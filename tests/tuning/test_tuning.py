@@ -3,14 +3,17 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
+from types import SimpleNamespace
 
 import numpy as np
 import optax
+import optuna
 import pandas as pd
 import pytest
 from sweeping import assert_same_bits, contents, write_sweep
@@ -20,12 +23,14 @@ from espjax import analysis
 from espjax.errors import InputError, StoreError
 from espjax.store.folder import Folder, Shard
 from espjax.store.tuning import TuningFolder
-from espjax.sweeps.api import SweepFile
+from espjax.sweeps.api import Subject, SweepFile
 from espjax.training import programs
 from espjax.training.request import settings_data
 from espjax.tuning import halving
 from espjax.tuning.api import TuningFile, run_study
 from espjax.tuning.ranking import ranked
+from espjax.tuning.search import Search
+from espjax.tuning.study import Study
 
 TOP = "seeds = 4\ntrials = 9\nfresh_seeds = 8"
 RATE = "agent.learning_rate = { low = 1e-5, high = 0.1, log = true }"
@@ -101,7 +106,8 @@ def test_a_finished_tuning_is_left_as_it_is(cli, whole, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ("trials = 9", "trials = 10", "trials: stored 9, asked 10"),
+        ("trials = 9", "trials = 8", "trials: stored 9, asked 8"),
+        ("fresh_seeds = 8", "fresh_seeds = 7", "fresh_seeds: stored 8, asked 7"),
         ("high = 0.1", "high = 0.2", "tune.agent.learning_rate: stored"),
         ("[tune]", "[tune]\nagent.polyak = [0.5, 1]", "tune.agent.polyak: stored null"),
         ("agent.discount = [0.9, 0.99]", "", "tune.agent.discount: stored"),
@@ -204,10 +210,109 @@ def test_tpe_draws_near_the_best(tmp_path):
     def misses(draws):
         return np.array([abs(np.log10(draw["agent.learning_rate"]) + 4) for draw in draws])
 
-    own.draw_round(np.argsort(misses(own.draws(1))).tolist())
+    own.draw_round(dict(enumerate(misses(own.draws).argsort().argsort())))
 
     first, second = map(misses, own.record.rounds)
     assert np.median(second) < np.median(first) / 2
+
+
+def test_tpe_gets_the_trials_in_the_order_of_their_age(tmp_path, monkeypatch):
+    own, given = study(tmp_path, 'trials = 12\nsampler = "tpe"'), []
+    monkeypatch.setattr(optuna.Study, "add_trials", lambda _, trials: given.extend(trials))
+    first = own.draws
+
+    own.draw_round({0: 3, 1: 1, 2: 4, 3: 1})
+
+    assert [trial.params for trial in given] == first
+    assert [trial.value for trial in given] == [3, 1, 4, 1]
+
+
+@pytest.fixture
+def scoring(monkeypatch):
+    """`scoring(f)` gives each trial the return `f(steps, discount)`, and trains nothing."""
+
+    def use(score):
+        def train(self, stage, what, request):
+            rows = [
+                {"run": run, "step": e.loop.steps, **e.settings}
+                | {"eval_return": score(e.loop.steps, e.agent.discount), "diverged": False}
+                for run, e in enumerate(request.resolved)
+            ]
+            return SimpleNamespace(curves=pd.DataFrame(rows)), [[row["run"]] for row in rows]
+
+        monkeypatch.setattr(halving._Halving, "_train", train)
+
+    return use
+
+
+DISCOUNTS = [n / 20 for n in range(1, 21)]
+
+
+@pytest.mark.parametrize("best", [[0.65], [0.3, 0.65]])
+def test_tied_trials_go_on_together_whatever_their_order(tiny, scoring, best):
+    scoring(lambda steps, discount: 0.0 if steps < 400 else 1.0 + (discount in best))
+    for values in (DISCOUNTS, DISCOUNTS[::-1]):
+        tuned = espjax.tune(tiny(), {"agent.discount": values}, progress=False)
+        assert tuned.settings == {"agent.discount": best[0]}
+        assert tuned.trials.groupby("rung").size().tolist() == [20, 20, 20]
+        assert tuned.trials.query("rung == 2 and place == 1")["agent.discount"].tolist() == best
+
+
+@pytest.mark.parametrize(("score", "reason"), [(0.0, "the same return"), (np.nan, "that diverged")])
+def test_a_tuning_without_a_winner_says_so_in_its_status(
+    cli, tiny, scoring, tmp_path, score, reason
+):
+    scoring(lambda *_: score)
+    with pytest.raises(InputError, match=f"{reason}.* none wins"):
+        espjax.tune(tiny(), {"agent.discount": DISCOUNTS}, out=tmp_path, progress=False)
+    text = cli("status", tmp_path).text
+    assert reason in text and "resume" not in text and not (tmp_path / "best.toml").exists()
+
+
+@pytest.mark.parametrize("sizes", [[512, 64], [64, 512]])
+def test_invalid_combinations_are_skipped(tiny, sizes):
+    ranges = {"loop.batch_size": sizes, "loop.buffer_size": [128, 1024]}
+    own = Study(Subject(tiny(), tiny().set), {}, Search.read(ranges, {}), [0])
+    assert {tuple(own.point(draw).values()) for draw in own.draws} == {
+        (64, 128),
+        (64, 1024),
+        (512, 1024),
+    }
+    assert ["loop.batch_size=512" in reason for reason in own.skipped.values()] == [True]
+    with pytest.raises(InputError, match=r"loop\.batch_size=512"):
+        espjax.tune(tiny(), {"loop.batch_size": [512, 1024]})
+
+
+@pytest.mark.cpu_only
+def test_more_trials_and_fresh_seeds_give_what_a_new_tuning_would(cli, tmp_path):
+    def tune(trials, fresh_seeds):
+        top = f"seeds = 4\ntrials = {trials}\nfresh_seeds = {fresh_seeds}\nrungs = [1]"
+        result = cli("tune", write(tmp_path, top), "--out", out)
+        assert result.code == 0, result.text
+        return [(out / name).read_text() for name in ("best.toml", "trials.csv", "best/curves.csv")]
+
+    out = tmp_path / "new"
+    expected = tune(8, 16)
+    out = tmp_path / "extended"
+    former = tune(1, 8)
+    tune(8, 8)
+
+    assert tune(8, 16) == expected
+    assert (out / "former-best-1/best.toml").read_text() == former[0]
+    assert (out / "former-best-1/curves.csv").read_text() == former[2]
+    assert " won. " in cli("status", out).text
+
+
+def test_a_stored_winner_stays_if_another_only_ties_with_it(cli, whole, scoring, tmp_path):
+    out = shutil.copytree(whole, tmp_path / "out")
+    before, discount = contents(out / "best"), espjax.load(whole)[0].experiment.agent.discount
+    scoring(lambda _, own: float(own == discount))
+
+    tuned = run_study(study(tmp_path), out, progress=False)
+
+    assert len(tuned.trials.query("rung == 2 and place == 1")) > 1
+    assert contents(out / "best") == before and not list(out.glob("former*"))
+    assert " tied, and trial " in cli("status", out).text
 
 
 def test_a_diverged_trial_is_last_and_listed(tiny, tmp_path):
@@ -226,7 +331,7 @@ def test_a_diverged_trial_is_last_and_listed(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("objective", "order"), [("final", [2, 7, 1, 3, 5, 4]), ("area", [3, 2, 7, 1, 5, 4])]
 )
-def test_ties_go_to_the_other_objective_and_then_to_the_earlier(objective, order):
+def test_ties_go_to_the_other_objective_and_then_to_the_rung_before(objective, order):
     returns = {  # by trial: two evaluations of each of two seeds
         4: [[500, np.nan], [np.nan, np.nan]],
         5: [[500, 500], [500, np.inf]],
@@ -243,17 +348,19 @@ def test_ties_go_to_the_other_objective_and_then_to_the_earlier(objective, order
     ]
     runs = {trial: [2 * trial, 2 * trial + 1] for trial in returns}
 
-    table = ranked(pd.DataFrame(rows), runs, [], objective).set_index("trial")
+    earlier = dict.fromkeys(returns, 2) | {7: 1}
+
+    table = ranked(pd.DataFrame(rows), runs, [], objective, earlier).set_index("trial")
 
     assert list(table.index) == order
-    assert table.loc[3].tolist() == [450, 475, 0]
+    assert table.loc[3, ["final", "area"]].tolist() == [450, 475]
     assert table["diverged"].tolist() == [0, 0, 0, 0, 1, 2]
 
 
 def test_draws_fill_their_ranges_and_never_repeat(tmp_path):
     def points(trials, ranges):
         own = study(tmp_path, f"trials = {trials}", f"[tune]\n{ranges}")
-        return [tuple(own.point(draw).values()) for draw in own.draws(1)]
+        return [tuple(own.point(draw).values()) for draw in own.draws]
 
     decades = np.floor(np.log10(points(33, RATE)))
     assert np.unique(decades[1:], return_counts=True)[1].tolist() == [8, 8, 8, 8]
@@ -281,7 +388,7 @@ def test_text_stays_text_in_the_sweep_file(tmp_path):
         f'[set]\nenv.map = "@map.txt"\nloop.warmup_steps = "none"\n[tune]\n{RATE}'
     )
     own = TuningFile.read(file).study()
-    best = own.experiment.set(point := own.point(own.draws(1)[0]))
+    best = own.experiment.set(point := own.point(own.draws[0]))
 
     TuningFolder(tmp_path / "out").save_winner(halving.sweep_file(own, best, point))
 
@@ -321,6 +428,8 @@ def test_your_own_objects_and_classes_get_no_sweep_file(tmp_path):
         ("", "agent.activation = { low = 0, high = 1 }", "choose from elu"),
         ("", "agent.hidden = [[8], [16]]", "both set and swept"),
         ("", "loop.steps = [400, 800]", "cannot be tuned"),
+        ("", "env.gravity = { low = 1, high = 9 }", "env.gravity cannot be tuned"),
+        ("", "loop.eval_steps = [10, 500]", "loop.eval_steps cannot be tuned"),
         ("", f"{RATE}\ntrials = 3", "above the first [table]"),
         ("", f"{RATE}\n[grid]\nagent.discount = [0.9]", "ranges under [tune]"),
         ("trials = 0", RATE, "trials=0"),
