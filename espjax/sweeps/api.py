@@ -1,5 +1,6 @@
 """A sweep, from a Python call or from a TOML file. docs/sweeps.md gives the file's format."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -12,13 +13,16 @@ from typing import Any, NamedTuple
 from espjax import api, presets, settings
 from espjax.errors import InputError, unknown
 from espjax.experiment import Experiment
+from espjax.loops import Pace
 from espjax.runs import Runs
 from espjax.store.folder import Folder, Shard
+from espjax.store.settings_data import differences, same
 from espjax.store.text import expand, read_text
 from espjax.sweeps.space import Point, Space, check_regular, paths
+from espjax.training import tracing
 from espjax.training.limits import checked_schedule
 from espjax.training.machine import Machine
-from espjax.training.request import Request, check_size, seed_list
+from espjax.training.request import Request, check_size, seed_list, settings_data
 
 _TABLES = ("set", "grid", "sample")
 _KEYS = ("algorithm", "env", "variant", "seeds", "steps", *_TABLES)
@@ -46,7 +50,8 @@ def sweep(
     """Train every combination of the grid's values, the sample's draws and the seeds.
 
     Args:
-        experiment: One experiment, or a list. Each takes those swept settings that it has.
+        experiment: One experiment, or a list, such as a method and its ablations. Each takes those
+            swept settings that it has.
         grid: The values of each swept setting, like `{"agent.discount": [0.9, 0.99]}`.
         seeds: A count, which starts from 0, or the seeds themselves.
         steps: Environment steps for each run, in place of `loop.steps`.
@@ -74,17 +79,53 @@ def make_request(
     known = check_known([subject.example for subject in subjects], fixed, space.paths)
     spaces = [space.only(own) for own in known]
     check_size(sum(own.size for own in spaces), len(seeds))
-    experiments, changes = [], []
-    for index, (example, build) in enumerate(subjects):
-        points = spaces[index].points(functools.partial(is_integer, example))
+    experiments, points = [], []
+    for (example, build), own, has in zip(subjects, spaces, known, strict=True):
+        points.append(own.points(functools.partial(is_integer, example)))
         # The fixed settings may be valid only together with the swept ones.
-        first = {path: value for path, value in fixed.items() if path in known[index]} | points[0]
+        first = {path: value for path, value in fixed.items() if path in has} | points[-1][0]
         try:
             experiments.append(build(first))
         except InputError as error:
             raise InputError(f"{example.name} on {example.env.name}: {error}") from error
-        changes += [(index, point) for point in points]
-    return Request(experiments, changes, seeds)
+    # A folder holds one experiment for each algorithm and environment, with changes to it.
+    namesakes = collections.defaultdict(list)
+    for index, experiment in enumerate(experiments):
+        namesakes[experiment.name, experiment.env.name].append(index)
+    changes = []
+    for base, indices in enumerate(namesakes.values()):
+        ablated = _ablations([experiments[index] for index in indices])
+        for index, own_values in zip(indices, ablated, strict=True):
+            changes += [(base, own_values | point) for point in points[index]]
+    return Request([experiments[indices[0]] for indices in namesakes.values()], changes, seeds)
+
+
+def _ablations(experiments: Sequence[Experiment]) -> list[Point]:
+    """For experiments with the same names, each one's values of the settings that differ."""
+    if len(experiments) == 1:
+        return [{}]
+    first, stored = experiments[0], [settings_data(experiment) for experiment in experiments]
+    name = f"{first.name} on {first.env.name}"
+    every = dict.fromkeys(path for own in stored for path in own)
+    differing = [p for p in every if not all(same(own.get(p), stored[0].get(p)) for own in stored)]
+    points = []
+    for experiment in experiments:
+        own = experiment.settings
+        points.append({path: own[path] for path in differing if path in own})
+        alike = own.keys() == first.settings.keys() and len(points[-1]) == len(differing)
+        if not (alike and _same_programs(first.set(points[-1]), experiment)):
+            raise InputError(
+                f"Two experiments are called {name}, but differ in more than their settings. Give "
+                'each its own name, as in experiment.replace(algorithm="mine").'
+            )
+    if any(not differences(*pair) for pair in itertools.combinations(stored, 2)):
+        raise InputError(f"{name} is listed twice with the same settings; keep one.")
+    return points
+
+
+def _same_programs(one: Experiment, other: Experiment) -> bool:
+    first, second = tracing.of(one), tracing.of(other)
+    return first is second or first.digest(Pace()) == second.digest(Pace())
 
 
 def check_known(
@@ -93,9 +134,6 @@ def check_known(
     """The settings that each example has. A path that none of them has is refused."""
     if not examples:
         raise InputError("There is nothing to sweep; give at least one experiment.")
-    names = [f"{each.name} on {each.env.name}" for each in examples]
-    for name in (name for index, name in enumerate(names) if name in names[:index]):
-        raise InputError(f"{name} is listed twice; keep one, and sweep what differs.")
     known = [set(example.settings) for example in examples]
     # A baseline that ignores features trains once, and not again for each set of features.
     if any(example.agent.uses_features for example in examples):

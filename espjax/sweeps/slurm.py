@@ -1,6 +1,7 @@
 """Submitting shards as a Slurm array, through submitit."""
 
 import dataclasses
+import math
 import os
 import pickle
 import re
@@ -184,7 +185,7 @@ def minutes(text: str) -> int:
 
 def _local_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
     shared = {name: parameters[name] for name in ("signal_delay_s", "stderr_to_stdout")}
-    return {"timeout_min": parameters["time"], **shared}
+    return {"timeout_min": parameters["additional_parameters"]["time"], **shared}
 
 
 def _parameters(resources: Resources, shards: int) -> dict[str, Any]:
@@ -204,9 +205,14 @@ def _parameters(resources: Resources, shards: int) -> dict[str, Any]:
     memory = _GPU_TASK_GB if resources.memory_gb is None and gpus else resources.memory_gb
     has_memory = bool(memory) and not given.keys() & {"mem_per_cpu", "mem_per_gpu"}
     requeue = {"requeue" if resources.requeues else "no_requeue": True}
+    warning = min(_WARNING_SECONDS + _WARNING_SECONDS_PER_GPU * gpus, limit * 15)
+    if own := re.search(r"@(\d+)", str(given.get("signal"))):
+        warning = int(own[1])
     return {
         "job_name": "espjax",
-        "time": limit,
+        # submitit takes a signal that comes long before this time for a pre-emption, which it
+        # requeues without limit. So it is told when the warning is due, and Slurm the real limit.
+        "time": max(1, limit - math.ceil(warning / 60)),
         "cpus_per_task": resources.cpus,
         "gpus_per_node": gpus or None,
         "mem": f"{memory}GB" if has_memory else None,
@@ -214,8 +220,8 @@ def _parameters(resources: Resources, shards: int) -> dict[str, Any]:
         "wckey": None,  # clusters that enforce these keys refuse submitit's default
         "stderr_to_stdout": True,
         "array_parallelism": shards,
-        "signal_delay_s": min(_WARNING_SECONDS + _WARNING_SECONDS_PER_GPU * gpus, limit * 15),
+        "signal_delay_s": warning,
         # In Slurm 22.05, srun does not inherit the CPUs. Without --ntasks, it would fill the node.
         "srun_args": ["--ntasks=1", f"--cpus-per-task={cpus}"],
-        "additional_parameters": {"ntasks": 1, **requeue, **given},
+        "additional_parameters": {"ntasks": 1, **requeue, **given, "time": limit},
     }

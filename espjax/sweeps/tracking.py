@@ -22,6 +22,7 @@ from espjax.errors import EspjaxError, InputError
 from espjax.store import files
 from espjax.store.folder import Folder
 from espjax.store.plan import Plan
+from espjax.store.tuning import BEST, FORMER, TuningFolder
 
 _NAMING = ("run", "algorithm", "env", "seed", "step")
 _VERSION = "brain.Event:2"
@@ -93,12 +94,14 @@ class WandB:
         self._failed = False
         with self._errors("Log in with `wandb login`, or set WANDB_MODE=offline."):
             wandb.login()
+            # A disabled W&B accepts rows and drops them, so they must not be recorded as sent.
+            self._disabled = wandb.setup().settings.mode == "disabled"
 
     def __enter__(self) -> Self:
         return self
 
     def __call__(self, rows: pd.DataFrame) -> None:
-        if self._failed:
+        if self._failed or self._disabled:
             return
         try:
             with self._errors("Training goes on, and the runs are sent at its end."):
@@ -111,9 +114,21 @@ class WandB:
         with self._errors("The runs are stored; repeat the command to send the rest."):
             while self._live:
                 self._live.popitem()[1].finish(exit_code=int(error is not None))
-            plans = [*self.folder.glob("plan.json"), *sorted(self.folder.glob("*/plan.json"))]
-            for plan in plans if error is None else ():
-                self._send_finished("" if plan.parent == self.folder else plan.parent.name)
+            if error is None and not self._disabled:
+                for stage in self._stages():
+                    self._send_finished(stage)
+
+    def _stages(self) -> list[str]:
+        """The run folders to send: the folder itself, or the stages of a tuning."""
+        if (self.folder / "plan.json").exists():
+            return [""]
+        names = (plan.parent.name for plan in self.folder.glob("*/plan.json"))
+        return sorted(name for name in names if not name.startswith(FORMER))
+
+    def _stage_id(self, stage: str) -> str:
+        """A tuning's new winner must not continue the W&B runs of the one that it replaced."""
+        replaced = stage == BEST and TuningFolder(self.folder).former_winners()
+        return f"{stage}-{replaced + 1}" if replaced else stage
 
     def _log_live(self, stage: str, rows: pd.DataFrame) -> None:
         new = [run for run in rows["run"] if (stage, run) not in self._live]
@@ -154,7 +169,7 @@ class WandB:
             settings.setdefault(part, {})[name] = value
         return wandb.init(
             project=self.project,
-            id=f"{self._token()}-{stage or 'run'}-{run}",
+            id=f"{self._token()}-{self._stage_id(stage) or 'run'}-{run}",
             resume="allow",
             reinit="create_new",
             name=_run_name(row, 100),
@@ -181,11 +196,11 @@ class WandB:
             return files.read(path, str)
 
     def _sent(self, stage: str, run: int) -> int:
-        path = self._sent_folder / stage / str(run)
+        path = self._sent_folder / self._stage_id(stage) / str(run)
         return files.read(path, int) if path.exists() else -1
 
     def _mark_sent(self, stage: str, run: int, step: int) -> None:
-        files.write(self._sent_folder / stage / str(run), str(step))
+        files.write(self._sent_folder / self._stage_id(stage) / str(run), str(step))
 
     @contextlib.contextmanager
     def _lock(self, name: str) -> Iterator[None]:

@@ -8,6 +8,8 @@ from pathlib import Path
 import cloudpickle
 import pytest
 import submitit  # noqa: F401  Its import resets logging, which inside `cli` closes pytest's stderr.
+from submitit.core.job_environment import SignalHandler
+from submitit.helpers import DelayedSubmission
 from sweeping import assert_same_bits, write_sweep
 
 import espjax
@@ -100,6 +102,24 @@ def test_an_option_of_sbatch_takes_the_place_of_ours(cli, commands, tmp_path):
     assert {*given, "signal=USR2@120", "mem=32GB", "array=0-299%300"} <= set(lines)
     assert len(lines) == len({line.partition("=")[0] for line in lines})
     assert " --cpus-per-task=6 " in script
+
+
+@pytest.mark.parametrize(
+    "options", ["--gpus 4", "--gpus 8 --time 120", "--sbatch signal=USR2@1800"]
+)
+def test_submitit_counts_the_warning_as_a_timeout(cli, commands, tmp_path, options):
+    cli("slurm", write_sweep(tmp_path / "s.toml"), "--out", tmp_path / "out", *options.split())
+    script = next(tmp_path.glob("out/slurm/*.sh")).read_text()
+    limit, warning = (int(re.search(rf"{name}(\d+)", script)[1]) for name in ("--time=", "USR2@"))
+    task = DelayedSubmission.load(next(tmp_path.glob("out/slurm/*_submitted.pkl")))
+
+    def timed_out(seconds):
+        handler = SignalHandler(None, None, task)
+        handler._start_time -= seconds
+        return handler.has_timed_out()
+
+    assert timed_out(60 * limit - warning - 120)  # Slurm may signal early, and Python start late
+    assert not timed_out(60)  # a pre-emption
 
 
 def test_a_preempted_task_waits_to_be_killed(monkeypatch):

@@ -12,6 +12,7 @@ import pytest
 from sweeping import assert_same_bits, contents, weights, write_sweep
 
 import espjax
+from espjax.envs.shaping import ShapedReward
 from espjax.errors import InputError
 from espjax.sweeps.space import Space
 from espjax.training import memory, programs
@@ -42,6 +43,31 @@ def test_traced_settings_share_one_compilation(tiny):
 
     assert programs._compiled.cache_info().misses == before
     assert sorted(runs.final["step"]) == [200] * 8 + [400] * 8
+
+
+@pytest.mark.cpu_only
+def test_a_list_of_experiments_may_be_an_ablation(tiny, tmp_path):
+    changes = [{}, {"agent.discount": 0.5}, {"agent.epsilon_end": 0.75}, {"agent.discount": 0.25}]
+    listed = [tiny().set(own) for own in changes]
+
+    espjax.sweep(listed, RATES, seeds=1, out=tmp_path)
+
+    runs = espjax.load(tmp_path)
+    expected = [each.set({"agent.learning_rate": r}) for each in listed for r in (1e-3, 1e-2)]
+    assert [run.experiment.settings for run in runs] == [each.settings for each in expected]
+    alone = espjax.train(expected[2], seeds=8)
+    np.testing.assert_equal(weights(runs[2:3]), weights(alone[:1]))
+
+
+def test_experiments_with_one_name_must_differ_in_settings_alone(tiny):
+    def shaped(bonus, discount):
+        env = tiny().env.wrapped(ShapedReward, lambda _: bonus)
+        return tiny().replace(env=env).set({"agent.discount": discount})
+
+    with pytest.raises(InputError, match="listed twice with the same settings"):
+        espjax.sweep([tiny(), tiny()])
+    with pytest.raises(InputError, match="differ in more than their settings"):
+        espjax.sweep([shaped(1.0, 0.5), shaped(2.0, 0.9)])
 
 
 def test_a_dry_run_counts_groups_and_memory_and_writes_nothing(cli, tmp_path):

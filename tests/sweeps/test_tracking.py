@@ -79,3 +79,14 @@ def test_training_outlives_a_failure_of_wandb(tiny, tmp_path, monkeypatch, caplo
         espjax.train(tiny(), 8, out=tmp_path / "out", callback=log, progress=False)
     assert "no answer. Training goes on" in caplog.text
     assert_every_row_once(tmp_path / "out")
+
+
+def test_what_a_disabled_wandb_dropped_is_sent_later(cli, tmp_path, monkeypatch):
+    import wandb
+
+    command = "sweep", write_sweep(tmp_path / "s.toml"), "--out", tmp_path / "out", "--wandb", "p"
+    for mode in ("disabled", "offline"):
+        monkeypatch.setenv("WANDB_MODE", mode)
+        assert not cli(*command).code
+        wandb.teardown()
+    assert_every_row_once(tmp_path / "out")
