@@ -112,6 +112,10 @@ class Demonstrations(DataFile):
                     f"{self.name}: {field} has {found} numbers a step, but {env.name} has {size}."
                 )
             self._check_range(env, field)
+        if "action_mask" in self.arrays and spec.discrete:
+            taken = self.arrays["action"].astype(int)
+            legal = np.take_along_axis(self.arrays["action_mask"], taken, axis=1) > 0
+            self._require("action", legal, "allowed by its action_mask")
 
     def _check_range(self, env: Env, field: str) -> None:
         """Check the values that index a table. JAX would clamp a bad index without an error."""

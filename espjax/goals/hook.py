@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from espjax.agents import Agent
-from espjax.envs import Env
+from espjax.envs import Env, wrapping
 from espjax.errors import InputError
 from espjax.goals.imitation import Imitation
 from espjax.goals.preferences import Preferences, RewardLearner
@@ -37,11 +37,12 @@ class Goals(Holder):
     self_play: SelfPlay | None = group(None)
 
     def check(self, agent: Agent, env: Env, iterations: int) -> None:
-        if (shaping := getattr(env.gymnax, "shaping_discount", None)) not in (None, agent.discount):
-            raise InputError(
-                f"agent.discount={agent.discount} differs from the potential's discount of "
-                f"{shaping}, so shaping would change the best policy; make them equal."
-            )
+        for layer in wrapping.layers(env.gymnax):
+            if (shaping := vars(layer).get("shaping_discount")) not in (None, agent.discount):
+                raise InputError(
+                    f"agent.discount={agent.discount} differs from the potential's discount of "
+                    f"{shaping}, so shaping would change the best policy; make them equal."
+                )
         self.start.check(agent, env)
         self.imitation.check(agent, env)
         self.feedback.check(env, iterations)

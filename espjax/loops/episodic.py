@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from espjax import ops, rollout
 from espjax.envs import Env
+from espjax.errors import InputError
 from espjax.loops.base import Carry, Pace
 from espjax.loops.on_policy import OnPolicy
 from espjax.settings import setting
@@ -37,6 +38,15 @@ class Episodic(OnPolicy):
         reserve = jnp.minimum(env.time_limit, half)
         early = ops.episode_starts(batch.done) <= self.rollout_length - reserve
         return batch.replace(weight=early.astype(jnp.float32))
+
+    def check_episodes(self, any_finished: bool) -> None:
+        """Stop a training in which every episode so far has outlasted its rollout."""
+        if not any_finished:
+            raise InputError(
+                f"No episode has ended within loop.rollout_length={self.rollout_length}, and this "
+                "agent learns from whole episodes. Raise that to twice the longest episode, or "
+                "lower env.max_steps_in_episode, and train into a new folder."
+            )
 
     def batch_like(self, like: Transition) -> Transition:
         batch = super().batch_like(like)

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
 from espjax import api, repeatable, rollout
 from espjax._jax.bit_width import narrowed
 from espjax._jax.keys import Stream, stream_key
-from espjax.envs import Env
+from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError, StoreError, unknown
 from espjax.experiment import Experiment
 from espjax.goals.self_play import stack
@@ -23,12 +24,31 @@ from espjax.loops import Loop
 from espjax.runs import Run, Runs
 from espjax.settings import Rule
 from espjax.training import programs, tracing
+from espjax.types import Transition
 
 _EPISODES = Rule(int, low=1, high=100_000)  # those of a run are played side by side
 # Episodes at a time, over all runs. A CPU takes few, as a batch waits for its longest one.
 _EPISODES_ON_CPU, _EPISODES_ON_ACCELERATOR = 512, 16_384
 _MOST_RUNS_AT_ONCE = 128
+_UNKNOWN, _FORBIDDEN = "unknown action", "forbidden action"  # added to the steps' `info`
 _AFTER_TRAINING = np.uint32(2**31)  # no iteration has this number, so these episodes are new
+
+
+class _Refereed(Env):
+    """An environment that also reports the actions that it should not have been given."""
+
+    def step(  # type: ignore[override]
+        self, key: jax.Array, position: EnvBatch, action: jax.Array
+    ) -> tuple[EnvBatch, Transition]:
+        moved, step = super().step(key, position, action)
+        unknown = forbidden = jnp.zeros(len(action), bool)
+        if self.spec.discrete:
+            unknown = (action < 0) | (action >= self.spec.num_actions)
+            if (legal := self.spec.legal(position.observation, position.mask)) is not None:
+                allowed = legal[jnp.arange(len(action)), action] | ~legal.any(axis=1)
+                forbidden = ~unknown & ~allowed
+        fouls = {_UNKNOWN: jnp.float32(unknown), _FORBIDDEN: jnp.float32(forbidden)}
+        return moved, step.replace(info=(step.info or {}) | fouls)
 
 
 def evaluate(
@@ -59,6 +79,9 @@ def evaluate(
         and scalars of the environment's `info` have columns as in the curves. All are NaN for a run
         that has `diverged`. An `unfinished` run is scored as it was stored at `step`, or has NaN if
         it has stored nothing.
+
+    Raises:
+        InputError: A policy chose an action that does not exist, or that a mask forbids.
     """
     episodes, changes = _EPISODES.read("episodes", episodes), _checked_changes(changes)
     eval_steps = Rule(int, low=1, optional=True).read("eval_steps", eval_steps)
@@ -161,9 +184,25 @@ def _scores(runs: list[Run], width: int, episodes: int) -> list[dict[str, Any]]:
     scores, cut, info = jax.tree.map(lambda array: np.asarray(array, float), played)
     returns, lengths = map(pd.DataFrame, scores.T)  # each [episodes, runs]
     means = {"eval_return": returns.mean(), "eval_length": lengths.mean(), "eval_cut": cut.mean(1)}
+    for foul in (_UNKNOWN, _FORBIDDEN):
+        shares, _ = info.pop(f"info_{foul}_per_step"), info.pop(f"info_{foul}")
+        for row in np.flatnonzero((shares > 0) & ~np.asarray(broken)):
+            raise _foul(runs[row], foul, shares[row])
     table = pd.DataFrame({**means, "eval_error": returns.sem(), **info})
     broken = np.asarray(broken) | ~np.isfinite(returns).all()
     return table.assign(step=[run.step for run in runs], broken=broken).to_dict("records")
+
+
+def _foul(run: Run, foul: str, share: float) -> InputError:
+    env = run.experiment.env
+    wanted = f"one of the actions 0 to {env.spec.num_actions - 1}"
+    problem = f"that {env.name} does not have"
+    if foul == _FORBIDDEN:
+        problem, wanted = f"that the mask of {env.name} forbids", "a legal action"
+    return InputError(
+        f"Run {run.id} chose an action {problem}, in {100 * share:.3g}% of its steps, so it has no "
+        f"score. Make the policy return {wanted}."
+    )
 
 
 @functools.partial(repeatable.jit, static_argnums=3)
@@ -171,7 +210,7 @@ def _play(inputs: tracing.Inputs, states: Any, limits: Any, episodes: int) -> tu
     """Each run's episodes, and whether its agent has blown up."""
 
     def one(inputs: tracing.Inputs, state: Any, limit: jax.Array | None) -> tuple:
-        agent, env = narrowed(inputs.agent), inputs.env.replace(unshaped=True)
+        agent, env = narrowed(inputs.agent), _Refereed(**vars(inputs.env.replace(unshaped=True)))
         key = jax.random.fold_in(stream_key(inputs.seed, Stream.EVALUATE), _AFTER_TRAINING)
         played = rollout.assess(env, rollout.greedy(agent, state), key, episodes, limit)
         return played, agent.diverged(state)

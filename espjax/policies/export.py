@@ -1,7 +1,9 @@
 """A run's greedy policy as a program that runs without espjax."""
 
 import contextlib
+import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,12 +11,16 @@ from typing import Any
 import jax
 import jax.export
 import jax.numpy as jnp
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
 
 from espjax.errors import InputError
 from espjax.runs import Run
 from espjax.types import PyTree
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_STABLEHLO = "1.13.7"  # every JAX that espjax supports can read this version
 _MLIR_MAGIC = b"ML\xefR"
 
 
@@ -22,8 +28,8 @@ def export(run: Run) -> bytes:
     """The greedy policy with its weights, serialised by `jax.export`.
 
     `jax.export.deserialize(data).call(observations)` gives the actions of `run.act`, for a batch
-    of any size, on a CPU, GPU or TPU. It needs only `jax` and `flatbuffers`. JAX promises to read
-    an export for six months, so keep the run folder too.
+    of any size, on a CPU, GPU or TPU. It needs only `flatbuffers` and any JAX from 0.10 to 0.12.
+    Later versions promise to read an export for only six months, so keep the run folder too.
 
     The observations are the environment's own, with a leading axis: [batch, ...]. Dictionaries,
     tuples and lists keep their form. Any other container becomes a dictionary of its arrays by
@@ -73,7 +79,19 @@ def export(run: Run) -> bytes:
     )
     with _without_source_paths():
         exported = jax.export.export(jax.jit(espjax_policy), platforms=PLATFORMS)(*shapes)
-    return bytes(exported.serialize())
+    return bytes(_for_older_jax(exported).serialize())
+
+
+def _for_older_jax(exported: jax.export.Exported) -> jax.export.Exported:
+    """JAX writes a version of StableHLO that is four weeks old, which no older JAX can read."""
+    with mlir.make_ir_context():
+        module = ir.Module.parse(exported.mlir_module())
+        try:
+            program = stablehlo.serialize_portable_artifact(module, _STABLEHLO, True)
+        except ValueError:  # a network of the user's may need a newer operation
+            logging.getLogger("espjax").warning("This export needs JAX %s.", jax.__version__)
+            return exported
+    return dataclasses.replace(exported, mlir_module_serialized=program)
 
 
 def signature(data: bytes) -> str:

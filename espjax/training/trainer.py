@@ -18,6 +18,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from espjax.loops import Episodic
 from espjax.settings import Rule
 from espjax.store import ownership
 from espjax.store.folder import Folder
@@ -44,7 +45,7 @@ class Options:
     Attributes:
         progress: show progress on standard error.
         callback: gets each evaluation, on the thread that called espjax: a row per run of the
-            wave, with the columns of curves.csv and `seconds`, the wave's wall time so far. After
+            wave, with the columns of curves.csv and `seconds`, the wave's training time. After
             a kill, the evaluations since the last checkpoint come again.
         checkpoint_seconds: the time between checkpoints. It stretches to keep them under 5% of
             the time. With 0 there is one after every chunk.
@@ -177,7 +178,8 @@ class Trainer:
                 count, began = min(chunk, pause - wave.iteration), time.perf_counter()
                 yield wave.advance(wave.iteration + count)
                 self.progress.advanced(count * loop.iteration_steps * len(wave.runs), began)
-                chunk = _next_chunk(chunk, count, time.perf_counter() - began)
+                wave.seconds += (taken := time.perf_counter() - began)
+                chunk = _next_chunk(chunk, count, taken)
             if pause in evaluations and wave.step > log.evaluated:
                 seconds = wave.seconds
                 yield (reports := _Dispensable(wave.evaluate()))
@@ -185,6 +187,8 @@ class Trainer:
                     log.checkpoint()  # the resume begins with this evaluation
                     return
                 log.rows.append(wave.accept([report.result() for report in reports], seconds))
+                if isinstance(loop, Episodic) and wave.step:
+                    loop.check_episodes(any(r["episode_length"].notna().any() for r in log.rows))
                 self._show(log.rows[-1])
                 publishing.maybe(log.publish)
             if pause in snapshots and wave.step not in log.kept:

@@ -85,6 +85,13 @@ def test_another_discount_than_the_potentials_is_refused(shaped):
         shaped.set({"agent.discount": 0.99})
 
 
+def test_the_discount_of_every_potential_is_checked(plain):
+    inner = plain.env.wrapped(PotentialShaping, jnp.sum, discount=0.5)
+    outer = inner.wrapped(PotentialShaping, jnp.sum, discount=plain.agent.discount)
+    with pytest.raises(InputError, match=r"potential's discount of 0\.5,"):
+        plain.replace(env=outer).checked()
+
+
 def test_a_bonus_is_one_number(plain):
     with pytest.raises(InputError, match=r"shape \(2,\)"):
         play(plain.env.wrapped(ShapedReward, lambda _: jnp.ones(2)), 4)

@@ -273,3 +273,9 @@ def test_cloning_copies_continuous_actions(tiny):
 
     actions = jax.jit(experiment.agent.greedy)(started(experiment).agent, seen)
     assert np.abs(actions[:, 0] - seen[:, 0] / 2).mean() < 0.05
+
+
+def test_a_demonstrated_action_must_be_one_that_its_mask_allows():
+    steps = {"observation": np.zeros((2, 4)), "action": [0, 1], "action_mask": [[1, 0], [1, 0]]}
+    with pytest.raises(InputError, match=r"action\[1\] has 1, which is not allowed by its"):
+        espjax.preset("ppo", "CartPole-v1").set({"loop.demonstrations": Demonstrations.of(steps)})

@@ -133,3 +133,12 @@ def test_means_stay_right_after_more_updates_than_a_float_can_count(env):
     found = report(carry.replace(totals=dict.fromkeys(carry.totals, many), tally=tally))
     expected = (2**24 + LIMIT * 2**17) / (2**24 + 2**17)
     np.testing.assert_allclose([found["latest"], found["episode_length"]], expected, rtol=1e-6)
+
+
+def test_episodes_that_outlast_every_rollout_are_refused():
+    changes = {"agent.hidden": [4], "loop.rollout_length": 4, "loop.steps": 40}
+    experiment = espjax.preset("reinforce", Treadmill(), changes=changes)
+    with pytest.raises(InputError, match=r"No episode has ended within loop\.rollout_length=4"):
+        espjax.train(experiment, progress=False)
+    fitting = espjax.train(experiment.set({"env.max_steps_in_episode": 2}), progress=False)
+    assert fitting.final["episode_length"].item() == 2

@@ -13,6 +13,7 @@ from envs_for_tests import Treadmill
 from sweeping import contents, weights, write_sweep
 
 import espjax
+from espjax import analysis
 from espjax.errors import InputError, StoreError
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -62,6 +63,35 @@ def test_endless_episodes_are_cut_and_info_is_reported():
     changes |= {"env.pay": 2, "env.fatal_time": -1}
     (row,) = espjax.evaluate(run, changes, 2, eval_steps=2500).itertuples()
     assert (row.eval_return, row.eval_cut, row.info_speed_per_step) == (5000, 1, 2)
+
+
+class Guarded(Treadmill):
+    def action_mask(self, state, params):
+        return jnp.array([True, state.time != 2])
+
+
+class Masked(Treadmill):
+    def legal_actions(self, observation):
+        return jnp.array([True, False])
+
+
+@pytest.mark.parametrize(
+    ("env", "action", "message"),
+    [
+        (Treadmill, 7, "does not have, in 100% .* 0 to 1"),
+        (Treadmill, -1, "does not have"),
+        (Guarded, 1, "mask of Guarded forbids, in 20% of its steps"),
+        (Masked, 1, "mask of Masked forbids"),
+    ],
+)
+def test_an_action_that_is_not_allowed_gets_no_score(env, action, message):
+    with pytest.raises(InputError, match=message):
+        espjax.evaluate(espjax.from_policy(lambda _: action, env()), episodes=2)
+
+
+def test_a_legal_policy_is_scored_under_a_mask():
+    table = espjax.evaluate(espjax.from_policy(lambda _: 0, Guarded()), episodes=2)
+    assert table["eval_return"].item() == 5 and not table.filter(like="info").size
 
 
 def test_each_run_of_mixed_kinds_plays_its_own_policy():
@@ -154,6 +184,26 @@ def test_each_seed_starts_from_the_stored_run_with_that_seed(source, cli, tmp_pa
     assert "A resume needs it too" in sweep(own).text
     assert "Nothing is left" in sweep(moved).text
     assert "loop.start_from: stored" in sweep(f"{moved}:0-6").text
+
+
+def test_a_warm_start_records_all_earlier_steps(source, tiny, tmp_path):
+    def train():
+        start = {"loop.start_from": espjax.stored_policies(f"{source}:0")}
+        return espjax.train(tiny().set(start), 8, out=tmp_path, progress=False)
+
+    runs = train()
+    assert analysis.summary(tmp_path)[["steps", "earlier_steps"]].to_numpy().tolist() == [
+        [800, 400]
+    ]
+    for again in (tmp_path, runs[0]):
+        assert "trained for 800 steps" in espjax.stored_policies(again).label
+
+    plan = tmp_path / "plan.json"
+    plan.write_text(plan.read_text().replace(", trained for 400 steps", ""))  # as it once was
+    assert analysis.summary(tmp_path)["earlier_steps"].isna().all()
+    assert "trained for" not in espjax.stored_policies(tmp_path).label
+    train()
+    assert analysis.summary(tmp_path)["earlier_steps"].item() == 400
 
 
 def first_params(experiment, seed):

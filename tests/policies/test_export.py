@@ -1,6 +1,7 @@
 """Exported policies give the run's actions, and need nothing of espjax."""
 
 import dataclasses
+import re
 import subprocess
 import sys
 from typing import NamedTuple
@@ -123,6 +124,12 @@ def test_a_recurrent_export_remembers_until_an_episode_begins():
         remembering, own = run.act_and_remember(observations, own)
         expected = [remembering[0], run.act_and_remember(observations)[0][1]]
         np.testing.assert_allclose(actions, expected, atol=1e-5)
+
+
+def test_an_export_is_written_for_older_versions_of_jax():
+    # The oldest JAX that espjax supports writes StableHLO 1.15, and newer ones write later ones.
+    version = re.search(rb"StableHLO_v(\d+)\.(\d+)", espjax.export(random_run("dqn", Treadmill())))
+    assert (int(version[1]), int(version[2])) < (1, 15)
 
 
 def test_a_diverged_run_is_not_exported():
