@@ -1,7 +1,6 @@
 site_name: espjax
 docs_dir: .
 site_dir: site
-use_directory_urls: false # so that the built pages open from a disk
 exclude_docs: |
   /*
   !/assets/
@@ -19,11 +18,15 @@ theme:
   features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
   palette: { primary: blue grey, accent: blue }
 extra_css: [docs/site.css]
+extra:
+  homepage: index.html # on a disk, a link to the folder would list its files
+  polyfills: [docs/iframe-worker.js]
 
-hooks: [docs/hooks/settings_page.py, docs/hooks/reference.py]
+hooks: [docs/hooks/settings_page.py, docs/hooks/reference.py, docs/hooks/phone_tables.py]
 plugins:
   - same-dir
   - search
+  - offline # so that the built pages open from a disk
   - mkdocstrings:
       handlers:
         python:

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 from typing import Any
 
 import typer.cli
@@ -120,4 +121,5 @@ def _commands() -> str:
         for command in group.commands.values()
     ]
     page = "\n".join(["# Command line", *sections])
+    page = re.sub(r"(?m)^\$ espjax .*", lambda usage: re.sub("[{}]", "", usage[0]), page)
     return page.replace("* `--help`: Show this message and exit.\n", "")
