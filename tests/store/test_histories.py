@@ -130,8 +130,10 @@ class History(stateful.RuleBasedStateMachine):
         for index, run in enumerate(runs.ids):
             budgets = (*runs.plan.lengthened(run), runs.plan.budget(run))
             _, curves, states = self.clean(RATE, budgets)
+            # A folder has `lengthened_from` if any of its seeds was lengthened.
             found, expected = (
-                c[c["run"] == run].reset_index(drop=True) for c in (runs.curves, curves)
+                c.loc[c["run"] == run, c.columns != "lengthened_from"].reset_index(drop=True)
+                for c in (runs.curves, curves)
             )
             if len(found):
                 pd.testing.assert_frame_equal(found, expected[: len(found)], check_exact=True)
