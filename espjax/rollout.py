@@ -84,12 +84,18 @@ def start(
 
 
 def step(
-    env: Env, policy: AnyPolicy, key: jax.Array, envs: EnvBatch
+    env: Env, policy: AnyPolicy, key: jax.Array, envs: EnvBatch, act_key: jax.Array | None = None
 ) -> tuple[EnvBatch, Transition]:
-    """One step of every environment. Where an episode ends, the carry starts afresh too."""
+    """One step of every environment. Where an episode ends, the carry starts afresh too.
+
+    Args:
+        act_key: the policy's own key, in place of one from `key`.
+    """
     choose, initial = _as_policy(policy)
-    act_key, env_key = jax.random.split(key)
-    carry, actions = narrowed(choose(act_key, envs.carry, *envs.seen))
+    own_key, env_key = jax.random.split(key)
+    carry, actions = narrowed(
+        choose(own_key if act_key is None else act_key, envs.carry, *envs.seen)
+    )
     moved, transition = env.step(env_key, envs, actions)
     restart = functools.partial(jax.vmap(jnp.where, (0, None, 0)), transition.done)
     carry = jax.tree.map(restart, initial, carry)
@@ -97,23 +103,30 @@ def step(
 
 
 def unroll(
-    env: Env, policy: AnyPolicy, key: jax.Array, envs: EnvBatch, length: int, hoist: bool = False
+    env: Env,
+    policy: AnyPolicy,
+    key: jax.Array,
+    envs: EnvBatch,
+    length: int,
+    hoist: bool = False,
+    act_keys: jax.Array | None = None,
 ) -> tuple[EnvBatch, Transition]:
     """Many steps, across resets.
 
     Args:
         length: how many.
         hoist: draw the random numbers and resets of all steps at once, as suits a GPU.
+        act_keys: [length], the policy's own keys.
 
     Returns:
         Where the environments then stand, and the transitions [length, envs].
     """
 
-    def one(envs: EnvBatch, key: jax.Array) -> tuple[EnvBatch, Transition]:
-        return step(env, policy, key, envs)
+    def one(envs: EnvBatch, keys: tuple) -> tuple[EnvBatch, Transition]:
+        return step(env, policy, keys[0], envs, keys[1])
 
     scan: Callable = functools.partial(hoisting_scan, unroll=True) if hoist else jax.lax.scan
-    return scan(one, envs, jax.random.split(key, length))
+    return scan(one, envs, (jax.random.split(key, length), act_keys))
 
 
 def accumulate(

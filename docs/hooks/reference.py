@@ -72,7 +72,7 @@ PAGES = {
     ),
     "tools": (
         "Presets, files and trackers",
-        "presets: tuned_settings",
+        "presets: defaults tuned_settings",
         "store.demonstrations: read write",
         "store.answers: read",
         "sweeps.tracking: TensorBoard WandB",

@@ -104,7 +104,8 @@ class ActorCritic(PolicyGradient):
         self, params: PyTree, state: PolicyState, observation: jax.Array, action: jax.Array
     ) -> jax.Array:
         inputs = self.critic_inputs(state.spec, observation, action)
-        outputs = apply(self.networks(state.spec)[1], params, "critic", *inputs)
+        critic = self.networks(state.spec)[1]
+        outputs = self.value_scale(params)(apply(critic, params, "critic", *inputs))
         return outputs[:, 0] if self._reads_action(state.spec) else ops.select(outputs, action)
 
     def _reads_action(self, spec: Spec) -> bool:

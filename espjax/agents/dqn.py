@@ -49,8 +49,9 @@ class DQN(NeuralQ):
         last_target = self.target(state, batch.last)
         target = ops.n_step_return(steps.reward, self.discount, goes_on, last_target)
         q = self.q_network(state.spec)(params, batch.observation, batch.action)
-        loss = ops.td_loss(target - q, batch.weight, self.huber)
-        return loss, {"loss": loss, "q_value": q.mean(), "q": q, "td_error": target - q}
+        error = (target - q) / self.value_scale(params).unit
+        loss = ops.td_loss(error, batch.weight, self.huber)
+        return loss, {"loss": loss, "q_value": q.mean(), "q": q, "td_error": error}
 
     def target(self, state: QState, batch: Transition) -> jax.Array:
         """r + γ Q'(s', a'), where Q' is the target network: [batch]."""

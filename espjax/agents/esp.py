@@ -31,11 +31,10 @@ class ESP(NeuralQ):
 
     - `fit_weights` makes Q = w · GVFs + b + the combiner's network, and fits w to single rewards,
       which tell weights apart that Q-values cannot. Only a feature with a linear head and the
-      reward's discount gets a w. Q then no longer starts at zero, so where every step costs the
-      same until a rare goal, some seeds may never find it.
+      reward's discount gets a w.
     - `center_gvfs` helps on an endless task, where a GVF's level dwarfs its differences.
-    - `gvf_epsilon`, `target_epsilon`, `baseline_hidden` and `settle_fraction` have their reasons
-      in `next_gvfs`, `next_value`, `prediction` and `settle`.
+    - `gvf_epsilon`, `target_epsilon` and `baseline_hidden` have their reasons in `next_gvfs`,
+      `next_value` and `prediction`.
 
     A feature's declared `weight` is its w, and Q is monotone in one with a `sign`, by construction.
     """
@@ -54,13 +53,6 @@ class ESP(NeuralQ):
         high=1,
     )
     center_gvfs: bool = setting(False, "With agent.standardize, learn each GVF around its mean.")
-    settle_fraction: Scalar | None = setting(
-        None,
-        "For this last share of the learning rate's fall, GVFs learn while Q is held still.",
-        kind=float,
-        above=0,
-        high=0.4,
-    )
     fit_weights: bool = setting(
         False,
         "Fit the features' weights to single rewards; the combiner's network learns the rest.",
@@ -101,7 +93,7 @@ class ESP(NeuralQ):
             self.fit_weights,
             self.standardize,
             self.center_gvfs,
-            self.baseline_hidden,
+            () if spec.afterstate else self.baseline_hidden,  # It needs the Q of every action.
         )
 
     def gvf_discounts(self, spec: Spec, steps: Transition | None = None) -> jax.Array:
@@ -123,6 +115,21 @@ class ESP(NeuralQ):
     def combiner_layers(self, state: ESPState) -> list[tuple[jax.Array, jax.Array]]:
         """The combiner as [(weights, bias), ...] with ReLU between, from GVFs to Q."""
         return self.q_network(state.spec).layers(state.params)
+
+    def gvf_loss(
+        self, params: PyTree, spec: Spec, errors: jax.Array, weight: jax.Array | None
+    ) -> jax.Array:
+        """The mean of ½ errors², for errors in the GVFs [batch, features].
+
+        With `standardize`, each error is in its own units. The error that they make in Q then
+        counts once more, or many features that weigh nothing would crowd out the few that decide.
+        """
+        network = self.q_network(spec)
+        loss = ops.td_loss(errors / network.units(params).gvfs.unit, weight, self.huber)
+        if self.standardize and network.has_sum:
+            in_q = network.weighted_sum(params, errors) / self.value_scale(params).unit
+            loss += ops.td_loss(in_q, weight, self.huber)
+        return loss
 
     def next_gvfs(self, state: ESPState, batch: Transition, action: jax.Array) -> jax.Array:
         """Q'_F(s', a'), of the target network: [batch, features].
@@ -146,12 +153,12 @@ class ESP(NeuralQ):
         """
         params, network = state.target_params, self.q_network(state.spec)
         value = network(params, batch.next_observation, action)
-        if not (self.gvf_epsilon or self.target_epsilon is not None or self.baseline_hidden):
+        if not (self.gvf_epsilon or self.target_epsilon is not None or network.baseline_hidden):
             return value
         values = self.values(params, state.spec, batch.next_observation, batch.next_mask)
         mean = values.mean(axis=-1, where=values != -jnp.inf)
         value = ops.soft_value(value, mean, self.q_epsilon)
-        if self.baseline_hidden:
+        if network.baseline_hidden:
             value += network.baseline(params, batch.next_observation) - mean
         return value
 
@@ -168,34 +175,25 @@ class ESP(NeuralQ):
         here, and the further loss only keeps the mean of C near V.
         """
         network = self.q_network(spec)
-        if not self.baseline_hidden:
+        if not network.baseline_hidden:
             return network(params, batch.observation, batch.action), 0.0
         values = self.values(params, spec, batch.observation, batch.mask)
         mean = values.mean(axis=-1, where=values != -jnp.inf)
         level = network.baseline(params, batch.observation)
-        drift = ops.td_loss(mean - jax.lax.stop_gradient(level), batch.weight, self.huber)
-        return ops.select(values, batch.action) - mean + level, self.level_weight * drift
-
-    def settle(self, before: ESPState, after: ESPState) -> ESPState:
-        """Hold Q still over the last `settle_fraction` of training, while the GVFs go on learning.
-
-        Between two actions of nearly one value the greedy choice flickers, and the GVFs would
-        describe a mixture of policies.
-        """
-        if self.settle_fraction is None:
-            return after
-        left = self.rate_fraction(after) / self.settle_fraction
-        params = self.q_network(after.spec).settled(before.params, after.params, left)
-        return after.replace(params=params)
+        drift = (mean - jax.lax.stop_gradient(level)) / self.value_scale(params).unit
+        level_loss = self.level_weight * ops.td_loss(drift, batch.weight, self.huber)
+        return ops.select(values, batch.action) - mean + level, level_loss
 
     def start(self, kind: Any, key: jax.Array, spec: Spec, params: PyTree, **more: PyTree) -> Any:
         bounds = ops.Bounds.unset((len(spec.features),), self.bound_values)
         more = {"gvf_bounds": bounds if self.explains else None, **more}
         return super().start(kind, key, spec, params, **more)
 
-    def track(self, state: Any, batch: Transition) -> Any:
+    def track_rewards(self, state: Any, batch: Transition) -> Any:
         features_of(batch)  # This is the first use of a batch, so a lack of features shows here.
-        return super().track(state, batch)
+        if not (self.standardize or self.fit_weights):
+            return state
+        return state.replace(params=self.q_network(state.spec).tracking(state.params, batch))
 
     def watch(self, state: Any, batch: Transition, info: Info) -> Any:
         state = super().watch(state, batch, info)
@@ -209,8 +207,6 @@ class ESP(NeuralQ):
         self, optimizer: Optimizer, rate: Any, fraction: Scalar = 1.0
     ) -> optax.GradientTransformation:
         """One for each network, so that not even clipping lets the Q loss reach the GVFs."""
-        if (last := self.settle_fraction) is not None:  # it falls to zero twice
-            fraction = jnp.where(fraction > last, (fraction - last) / (1 - last), fraction)
         own_rate = rate if self.combiner_learning_rate is None else self.combiner_learning_rate
         parts = {
             "predictor": super().transformation(optimizer, rate, fraction),
@@ -220,7 +216,7 @@ class ESP(NeuralQ):
             parts["combiner"] = optax.set_to_zero()
         if self.baseline_hidden:
             parts["baseline"] = parts["predictor"]
-        return optax.partition(parts, dict(zip(parts, parts, strict=True)))  # type: ignore[arg-type]
+        return optax.partition(parts, lambda weights: {name: name for name in weights})  # type: ignore[arg-type]
 
     def for_acting(self, state: Any) -> Any:
         return super().for_acting(state).replace(gvf_bounds=None)
@@ -231,12 +227,10 @@ class ESP(NeuralQ):
     def check(self, spec: Spec) -> None:
         super().check(spec)
         check_features(self, spec)
-        soft = self.gvf_epsilon > 0
-        if spec.afterstate is not None and (self.baseline_hidden or soft):
-            name = "gvf_epsilon" if soft else "baseline_hidden"
+        if spec.afterstate is not None and self.gvf_epsilon > 0:
             raise InputError(
-                f"agent.{name}={getattr(self, name)} needs the GVFs of every action, and this task "
-                f"scores afterstates one by one; set it to {0 if soft else []}."
+                f"agent.gvf_epsilon={self.gvf_epsilon} needs the GVFs of every action, and this "
+                "task scores afterstates one by one; set it to 0."
             )
         summed = self.combiner == "identity" and not self.fit_weights
         for feature in (f for f in spec.features if summed and f.sign < 0 and f.weight is None):

@@ -17,7 +17,7 @@ from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
 
 class ESPDQN(ESP):
-    """ESP-DQN. By default it is Algorithm 1 of the paper; `ESP` explains the other settings."""
+    """ESP-DQN. By default it is the paper's Algorithm 1 with layer norm; see `ESP` for the rest."""
 
     batches: ClassVar[tuple[BatchKind, ...]] = ("steps",)
     n_step: ClassVar[bool] = True
@@ -37,9 +37,10 @@ class ESPDQN(ESP):
     def update(self, state: ESPState, batch: Transition) -> tuple[ESPState, Info]:
         """One gradient step of the GVFs and of the combiner, on transitions [batch]."""
         chex.assert_rank([batch.action, batch.reward, batch.terminated], 1)
-        moved, info = self.descend(self.track(state, batch), self.loss, batch)
-        moved = self.watch(moved, batch, info)
-        return self.settle(state, self.follow(moved.replace(updates=state.updates + 1))), info
+        state = self.track(state, batch)
+        state, info = self.descend(state, self.loss, batch)
+        state = self.watch(state, batch, info)
+        return self.follow(state.replace(updates=state.updates + 1)), info
 
     def loss(self, params: PyTree, state: ESPState, batch: Transition) -> tuple[jax.Array, Info]:
         """The GVFs move towards their target, and the combiner alone moves towards Q's."""
@@ -47,8 +48,7 @@ class ESPDQN(ESP):
         discounts, last = self.gvf_discounts(state.spec, steps), self.gvf_target(state, batch.last)
         target = ops.n_step_return(features_of(steps), discounts, goes_on, last)
         gvfs = network.gvfs(params, batch.observation, batch.action)
-        errors = (target - gvfs) / network.units(params).spread
-        gvf_loss = ops.td_loss(errors, batch.weight, self.huber)
+        gvf_loss = self.gvf_loss(params, state.spec, target - gvfs, batch.weight)
 
         # The GVFs must mean what their names say, so the Q loss may not bend them.
         fixed = params | {"predictor": jax.lax.stop_gradient(params["predictor"])}
@@ -68,8 +68,10 @@ class ESPDQN(ESP):
         last_target = self.target(state, batch.last)
         target = ops.n_step_return(steps.reward, self.discount, goes_on, last_target)
         q, level_loss = self.prediction(params, state.spec, batch)
-        loss = ops.td_loss(target - q - jax.lax.stop_gradient(excused), batch.weight, self.huber)
-        info = {"loss": loss, "q_value": q.mean(), "q": q, "td_error": target - q}
+        unit = self.value_scale(params).unit
+        error, excused = (target - q) / unit, jax.lax.stop_gradient(excused) / unit
+        loss = ops.td_loss(error - excused, batch.weight, self.huber)
+        info = {"loss": loss, "q_value": q.mean(), "q": q, "td_error": error}
         return loss + level_loss, info
 
     def gvf_target(self, state: ESPState, batch: Transition) -> jax.Array:

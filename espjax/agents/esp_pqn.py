@@ -16,13 +16,12 @@ from espjax.types import Info, PyTree, Scalar, Spec, Transition
 class ESPPQN(ESP):
     """ESP-PQN.
 
-    Keep `cut_traces` on. Uncut returns count what exploration did next, while the GVFs should
-    describe the policy of `gvf_epsilon`. Returns are cut less often when `epsilon_end` equals that.
+    Uncut returns count what exploration did next, while the GVFs should describe the policy of
+    `gvf_epsilon`. So keep `cut_traces` on, or else keep `epsilon_end` near `gvf_epsilon`.
     """
 
     batches: ClassVar[tuple[BatchKind, ...]] = ("rollouts",)
 
-    layer_norm: bool = setting(True, "Apply layer norm in each hidden layer.")
     trace_decay: Scalar = setting(
         0.65, "λ of the λ-returns; 0 gives one-step targets.", low=0, high=1
     )
@@ -44,8 +43,8 @@ class ESPPQN(ESP):
         steps = flatten(self.with_returns(state.replace(target_params=state.params), batch))
 
         def learn(state: ESPState, batch: Transition) -> tuple[ESPState, Info]:
-            moved, info = self.descend(self.track(state, batch), self.loss, batch)
-            return self.settle(state, self.watch(moved, batch, info)), info
+            state, info = self.descend(self.track(state, batch), self.loss, batch)
+            return self.watch(state, batch, info), info
 
         state, info = self.passes(state, learn, steps, self.epochs, self.minibatches)
         return state.replace(updates=state.updates + 1), info
@@ -56,13 +55,14 @@ class ESPPQN(ESP):
         network = self.q_network(state.spec)
         gvfs = network.gvfs(params, batch.observation, batch.action)
         errors = batch.gvf_returns - gvfs
-        gvf_loss = ops.td_loss(errors / network.units(params).spread, batch.weight, self.huber)
+        gvf_loss = self.gvf_loss(params, state.spec, errors, batch.weight)
 
         # The GVFs must mean what their names say, so the Q loss may not bend them.
         fixed = params | {"predictor": jax.lax.stop_gradient(params["predictor"])}
         q, level_loss = self.prediction(fixed, state.spec, batch)
         excused = jax.lax.stop_gradient(network.weighted_sum(params, errors))
-        q_loss = ops.td_loss(batch.returns - q - excused, batch.weight, self.huber)
+        error = (batch.returns - q - excused) / self.value_scale(params).unit
+        q_loss = ops.td_loss(error, batch.weight, self.huber)
         info = {"loss": q_loss, "gvf_loss": gvf_loss, "q_value": q.mean(), "q": q, "gvfs": gvfs}
         return gvf_loss + (q_loss + level_loss), info
 

@@ -16,9 +16,9 @@ from espjax._jax.keys import as_threefry
 from espjax.agents.base import Agent, AgentState
 from espjax.errors import InputError
 from espjax.networks import ACTIVATIONS, Network, Statistics, torso
-from espjax.networks.statistics import with_statistics
+from espjax.networks.statistics import Scale, with_statistics
 from espjax.settings import setting
-from espjax.types import Info, PyTree, Scalar, Spec
+from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
 Optimizer: TypeAlias = (
     str | optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
@@ -98,7 +98,12 @@ class NeuralAgent(Agent):
     strides: tuple[int, ...] = setting(
         (), "Strides of the first convolutions; later ones have 1.", low=1
     )
-    layer_norm: bool = setting(False, "Apply layer norm in each hidden layer.")
+    layer_norm: bool = setting(
+        True, "Apply layer norm in each hidden layer, which keeps bootstrapped values bounded."
+    )
+    standardize: bool = setting(
+        False, "Learn in units that follow the running moments of observations and rewards."
+    )
     network: nn.Module | None = setting(
         None, "Your own flax module, in place of the hidden layers.", kind=object
     )
@@ -222,13 +227,28 @@ class NeuralAgent(Agent):
     def observe(self, state: Any, observations: jax.Array) -> Any:
         """Fold a batch into the normaliser, and into the collections of the user's module."""
         params = state.params
-        if moments := Statistics.of(params).observations:
-            params = with_statistics(params, observations=moments.add(observations))
-            observations = moments.standardize(observations)
+        if "statistics" not in params:
+            return state
+        statistics = Statistics.of(params)
+        params = params | {"statistics": statistics.with_observations(observations)}
         if self.network is not None:
             network, key = self.build(state.spec, 1), ops.fast_key(state.key)
-            params = torso.refreshed(network, params, key, observations)
+            params = torso.refreshed(network, params, key, statistics.standardize(observations))
         return state.replace(params=params)
+
+    def track(self, state: Any, batch: Transition) -> Any:
+        """Add transitions [batch] to the running statistics, if the settings keep any."""
+        return self.track_rewards(self.observe(state, batch.observation), batch)
+
+    def track_rewards(self, state: Any, batch: Transition) -> Any:
+        if (signals := Statistics.of(state.params).signals) is None:
+            return state
+        params = with_statistics(state.params, signals=signals.add(batch.reward[:, None]))
+        return state.replace(params=params)
+
+    def value_scale(self, params: PyTree) -> Scale:
+        """The units of values. Divide an error by its `unit`, and the loss has no units."""
+        return Statistics.of(params).value_scale(self.discount)
 
     def with_noise(self, state: State, key: jax.Array) -> State:
         """A state in which the user's module draws noise, if it has any."""

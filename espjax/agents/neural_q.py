@@ -10,7 +10,7 @@ from espjax import ops
 from espjax.agents.base import over_batch
 from espjax.agents.neural import NeuralAgent, NeuralState
 from espjax.agents.value_based import ValueBased
-from espjax.networks import QNetwork, torso
+from espjax.networks import QNetwork, Statistics, torso
 from espjax.networks.q import legal_values
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
@@ -30,7 +30,6 @@ class NeuralQ(NeuralAgent, ValueBased):
     )
     action_input: bool = setting(False, "The Q-network reads an action and has one output.")
     dueling: bool = setting(False, "Use a dueling network: a state value plus action advantages.")
-    standardize: bool = setting(False, "Scale observations, Q and GVFs by their running moments.")
 
     def q_network(self, spec: Spec) -> Any:
         """The network. It is called as `network(params, observation, action)` for Q."""
@@ -70,14 +69,16 @@ class NeuralQ(NeuralAgent, ValueBased):
             state = state.replace(params=torso.with_noise(state.params, noise_key))
         return super().act(state, key, observation, mask)
 
+    def exploration_level(self, state: Any) -> jax.Array:
+        """With `standardize`, a temperature is a share of the typical reward."""
+        level = super().exploration_level(state)
+        reward = Statistics.of(state.params).value_scale(discount=0.0)
+        return level * reward.unit if self.exploration == "boltzmann" else level
+
     def track(self, state: Any, batch: Transition) -> Any:
-        """Add transitions [batch] to the running statistics, if the settings keep any."""
-        if "statistics" not in state.params:
-            return state
         spec, inputs = state.spec, batch.observation
         inputs = jax.vmap(spec.afterstate)(inputs, batch.action) if spec.afterstate else inputs
-        state = super().observe(state, inputs)
-        return state.replace(params=self.q_network(spec).tracking(state.params, batch))
+        return self.track_rewards(super().observe(state, inputs), batch)
 
     def watch(self, state: Any, batch: Transition, info: Info) -> Any:
         """Compare Q with the range that the rewards allow, so that `diverged` sees a blow-up.
@@ -98,7 +99,7 @@ class NeuralQ(NeuralAgent, ValueBased):
         if not hasattr(self, "target"):
             return super().td_errors(state, batch)
         q = ops.select(self.q_values(state, batch.observation, batch.mask), batch.action)
-        return self.target(state, batch) - q
+        return (self.target(state, batch) - q) / self.value_scale(state.params).unit
 
     def with_noise(self, state: Any, key: jax.Array) -> Any:
         if state.target_params is not None:

@@ -26,7 +26,7 @@ class PolicyBased(NeuralAgent):
 
     `update` takes transitions [time, environments]: consecutive steps of the current policy.
 
-    A subclass gives `update`, from `advantages`, `distribution`, `descend` and `finish`.
+    A subclass gives `update`, from `begin`, `advantages`, `distribution`, `descend` and `finish`.
     """
 
     batches: ClassVar[tuple[BatchKind, ...]] = ("rollouts", "episodes")
@@ -34,6 +34,7 @@ class PolicyBased(NeuralAgent):
     activation: str = setting(
         "tanh", "The activation function of the hidden layers.", choices=ACTIVATIONS
     )
+    layer_norm: bool = setting(False, "Apply layer norm in each hidden layer.")
     max_grad_norm: Scalar | None = setting(
         0.5, "Gradients are scaled down to this global norm.", above=0, optional=True
     )
@@ -58,6 +59,7 @@ class PolicyBased(NeuralAgent):
         if not spec.discrete:
             params["log_std"] = jnp.full(len(spec.action_low), jnp.log(self.initial_std), "float32")
         params = statistics.normalizing(params, spec) if self.normalize_observations else params
+        params = statistics.standardizing(params, spec) if self.standardize else params
         return self.start(PolicyState, own_key, spec, params, kl_penalty=jnp.ones(()))
 
     def init_networks(self, spec: Spec, actor_key: jax.Array, critic_key: jax.Array) -> PyTree:
@@ -106,6 +108,14 @@ class PolicyBased(NeuralAgent):
     ) -> tuple[jax.Array, ...]:
         return (observation,)
 
+    def value_loss(self, params: PyTree, values: jax.Array, targets: jax.Array) -> jax.Array:
+        """Half the squared error of each value, in the critic's running units."""
+        return 0.5 * ((values - targets) / self.value_scale(params).unit) ** 2
+
+    def standardized(self, state: PolicyState, advantages: jax.Array) -> jax.Array:
+        """Advantages with a mean of 0 and a standard deviation of 1, whatever their units."""
+        return ops.standardized(advantages / self.value_scale(state.params).unit)
+
     def distribution(
         self, params: PyTree, state: PolicyState, observation: jax.Array, mask: jax.Array | None
     ) -> ops.Distribution:
@@ -120,12 +130,7 @@ class PolicyBased(NeuralAgent):
             return ops.Categorical.masked(outputs, spec.legal(observation, mask))
         if spec.num_actions:
             return ops.Categorical(outputs)
-        # The network's -1 and 1 stand for the action's bounds, where it has any. If the two bounds
-        # are equal, any spread will do, since the environment gets the action clipped.
-        bounds = np.array([spec.action_low, spec.action_high], np.float32)
-        low, high = np.where(np.abs(bounds).max(axis=0) < 1e30, bounds, [[-1.0], [1.0]])
-        centre, reach = np.float32((high + low) / 2), np.float32((high - low) / 2)
-        reach += reach == 0
+        centre, reach = action_range(spec)
         log_std = jnp.broadcast_to(params["log_std"] + np.log(reach), outputs.shape)
         return ops.Gaussian(centre + reach * outputs, log_std)
 
@@ -135,7 +140,8 @@ class PolicyBased(NeuralAgent):
         Args:
             observation: [batch, *observation_shape].
         """
-        return apply(self.networks(state.spec)[1], params, "critic", observation)[:, 0]
+        outputs = apply(self.networks(state.spec)[1], params, "critic", observation)[:, 0]
+        return self.value_scale(params)(outputs)
 
     def advantages(self, state: PolicyState, batch: Transition) -> tuple[jax.Array, jax.Array]:
         """GAE and the critic's targets, in the critic's units: each [time, environments]."""
@@ -154,14 +160,24 @@ class PolicyBased(NeuralAgent):
         )
         return advantages, advantages + values
 
+    def begin(self, state: Any, batch: Transition) -> Any:
+        """With `standardize`, add a rollout [time, environments] to the statistics.
+
+        That comes before the update, since the first one has no units to work in without it.
+        """
+        if not self.standardize:
+            return state
+        return self.track(state, flatten(batch.replace(reward=batch.reward * self.reward_scale)))
+
     def finish(self, state: Any, steps: Transition, values: jax.Array) -> Any:
-        """Count an update. Statistics move only now, so acting and learning used the same ones.
+        """Count an update, and move the statistics that `begin` did not.
 
         Args:
             steps: the rollout, as transitions [samples].
             values: [samples], the critic's outputs for them.
         """
-        state = self.observe(state, steps.observation)
+        if not self.standardize:
+            state = self.observe(state, steps.observation)
         discounts = jnp.where(steps.terminated, 0.0, self.discount)
         bounds = state.bounds.after(steps.reward * self.reward_scale, discounts, values)
         return state.replace(updates=state.updates + 1, bounds=bounds)
@@ -186,3 +202,15 @@ class PolicyBased(NeuralAgent):
             cpu=lambda: ops.map_where(value_after, cut, later, 2 * values.shape[1]),
             default=lambda: every(flatten(batch).next_observation).reshape(values.shape),
         )
+
+
+def action_range(spec: Spec) -> tuple[np.ndarray, np.ndarray]:
+    """The centre of each dimension of the actions, and the distance from it to a bound.
+
+    Without bounds they are 0 and 1. If the bounds are equal, any distance will do, since the
+    environment gets the action clipped.
+    """
+    bounds = np.array([spec.action_low, spec.action_high], np.float32)
+    low, high = np.where(np.abs(bounds).max(axis=0) < 1e30, bounds, [[-1.0], [1.0]])
+    centre, reach = ((high + low) / 2).astype(np.float32), ((high - low) / 2).astype(np.float32)
+    return centre, reach + (reach == 0)

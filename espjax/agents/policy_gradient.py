@@ -5,7 +5,6 @@ from typing import ClassVar
 import chex
 import jax
 import jax.numpy as jnp
-import optax
 
 from espjax import ops
 from espjax.agents.base import BatchKind
@@ -24,7 +23,7 @@ class PolicyGradient(PolicyBased):
     def update(self, state: PolicyState, batch: Transition) -> tuple[PolicyState, Info]:
         """One step on transitions [time, environments]."""
         chex.assert_rank([batch.reward, batch.terminated, batch.truncated], 2)
-        moved, info = self.descend(state, self.loss, batch)
+        moved, info = self.descend(self.begin(state, batch), self.loss, batch)
         return self.finish(moved, flatten(batch), info.pop("values")), info
 
     def loss(self, params: PyTree, state: PolicyState, batch: Transition) -> tuple[jax.Array, Info]:
@@ -32,9 +31,10 @@ class PolicyGradient(PolicyBased):
         steps, (credit, targets) = flatten((batch, self.credit(state, batch)))
         policy = self.distribution(params, state, steps.observation, steps.mask)
         entropy = policy.entropy()
+        credit /= self.value_scale(params).unit
         gain = credit * policy.log_prob(steps.action) + self.entropy_weight * entropy
         values = self.prediction(params, state, steps)
-        value_loss = optax.l2_loss(values, targets)
+        value_loss = self.value_loss(params, values, targets)
         weight = 1.0 if steps.weight is None else steps.weight
         loss = jnp.mean(weight * (self.value_weight * value_loss - gain))
         info = {"value_loss": value_loss, "entropy": entropy}

@@ -6,11 +6,10 @@ import chex
 import flax.struct
 import jax
 import jax.numpy as jnp
-import optax
 
 from espjax import ops
 from espjax.agents.neural import check_minibatches, flatten, rate_setting
-from espjax.agents.policy_based import PolicyBased, PolicyState
+from espjax.agents.policy_based import PolicyBased, PolicyState, action_range
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Scalar, Transition
 
@@ -43,6 +42,9 @@ class PPO(PolicyBased):
     clip: Scalar = setting(
         0.2, "The clipped objective keeps the policy's ratio within 1 ± this.", above=0
     )
+    bounds_weight: Scalar = setting(
+        0.0, "Weight of a loss that keeps a continuous policy's mean within its bounds.", low=0
+    )
     target_kl: Scalar = setting(
         0.01, "The KL divergence per update that objective=kl aims at.", above=0
     )
@@ -51,9 +53,10 @@ class PPO(PolicyBased):
         """All epochs on transitions [time, environments]."""
         chex.assert_rank([batch.reward, batch.terminated, batch.truncated], 2)
         chex.assert_is_divisible(batch.reward.size, self.minibatches)
+        state = self.begin(state, batch)
         steps, (advantages, targets) = flatten((batch, self.advantages(state, batch)))
         old = self.distribution(state.params, state, steps.observation, steps.mask)
-        standard = ops.standardized(advantages)
+        standard = self.standardized(state, advantages)
         samples = Samples(steps.observation, steps.mask, steps.action, old, standard, targets)
         learn = functools.partial(self.descend, loss=self.loss)
         state, info = self.passes(state, learn, samples, self.epochs, self.minibatches)
@@ -77,8 +80,12 @@ class PPO(PolicyBased):
         else:
             gain = ops.penalized_objective(ratio, samples.advantage, kl, state.kl_penalty)
         value = self.scaled_value(params, state, samples.observation)
-        value_loss = optax.l2_loss(value, samples.value_target)
+        value_loss = self.value_loss(params, value, samples.value_target)
         loss = self.value_weight * value_loss - gain - self.entropy_weight * entropy
+        if isinstance(policy, ops.Gaussian):
+            # Beyond a bound all samples are clipped alike, and no advantage would bring it back.
+            beyond = (policy.mean - state.spec.clip(policy.mean)) / action_range(state.spec)[1]
+            loss += self.bounds_weight * jnp.sum(beyond**2, axis=-1)
         info = {"loss": loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
         return loss.mean(), jax.tree.map(jnp.mean, info)
 

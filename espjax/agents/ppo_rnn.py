@@ -15,6 +15,7 @@ from espjax.agents.policy_based import PolicyState
 from espjax.agents.ppo import PPO, Samples
 from espjax.errors import InputError
 from espjax.networks import GRU, Network, apply, torso
+from espjax.networks.statistics import with_statistics
 from espjax.settings import setting
 from espjax.types import Info, PyTree, Spec, Transition
 
@@ -93,6 +94,7 @@ class RecurrentPPO(PPO):
 
     def update(self, state: PolicyState, batch: Transition) -> tuple[PolicyState, Info]:
         """All epochs on transitions [time, environments], in minibatches of whole sequences."""
+        state = self.begin(state, batch)
         sequences, values = self.sequences(state, batch)
         learn = functools.partial(self.descend, loss=self.loss)
         state, info = self.passes(state, learn, sequences, self.epochs, self.minibatches)
@@ -121,7 +123,7 @@ class RecurrentPPO(PPO):
         )
         recalled = batch.replace(observation=memory, next_observation=following)
         advantages, targets = self.advantages(heads, recalled)
-        standard = ops.standardized(advantages)
+        standard = self.standardized(state, advantages)
         samples = Samples(None, mask, batch.action, old, standard, targets)  # type: ignore[arg-type]
         observation, done, samples = _swapped((batch.observation, batch.done, samples))
         return Sequences(observation, done, batch.carry[0], samples), targets - advantages
@@ -156,7 +158,7 @@ class RecurrentPPO(PPO):
 
 def _for_heads(params: PyTree) -> PyTree:
     """The heads read memories, which the observations' normaliser must leave alone."""
-    return params | {"statistics": None}
+    return with_statistics(params, observations=None, collections={})
 
 
 def _swapped(tree: PyTree) -> PyTree:

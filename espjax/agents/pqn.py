@@ -27,7 +27,6 @@ class PQN(NeuralQ):
     batches: ClassVar[tuple[BatchKind, ...]] = ("rollouts",)
     outputs_per_action: ClassVar[int] = 1  # Q is their mean.
 
-    layer_norm: bool = setting(True, "Apply layer norm in each hidden layer.")
     trace_decay: Scalar = setting(
         0.65, "λ of the λ-returns; 0 gives one-step targets.", low=0, high=1
     )
@@ -59,7 +58,8 @@ class PQN(NeuralQ):
         """½ (R - Q(s, a))², where R is the λ-return."""
         assert batch.returns is not None
         q = self.q_network(state.spec)(params, batch.observation, batch.action)
-        loss = ops.td_loss(batch.returns - q, batch.weight, self.huber)
+        error = (batch.returns - q) / self.value_scale(params).unit
+        loss = ops.td_loss(error, batch.weight, self.huber)
         return loss, {"loss": loss, "q_value": q.mean(), "q": q}
 
     def with_returns(self, state: QState, batch: Transition) -> Transition:

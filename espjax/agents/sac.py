@@ -35,10 +35,12 @@ class SAC(NeuralAgent):
         high=1,
     )
     initial_temperature: Scalar = setting(
-        1.0, "The first α, which weighs the entropy bonus.", above=0
+        1.0, "The first α, which weighs the entropy bonus in the units of the values.", above=0
     )
     target_entropy: Scalar = setting(
-        -1.0, "The entropy to aim at, for each dimension of the action."
+        -1.0,
+        "The entropy to aim at, for each dimension of the action. No policy reaches 0.69.",
+        high=0.68,
     )
     normalize_observations: bool = setting(False, "Scale observations by their running moments.")
 
@@ -53,13 +55,14 @@ class SAC(NeuralAgent):
             params = torso.added(params, name, self.build(spec, 1), critic_key, observation, action)
         params["log_temperature"] = jnp.log(jnp.float32(self.initial_temperature))
         params = statistics.normalizing(params, spec) if self.normalize_observations else params
+        params = statistics.standardizing(params, spec) if self.standardize else params
         state = self.start(QState, own_key, spec, params, target_params=None)
         return self.with_params(state, params)
 
     def update(self, state: QState, batch: Transition) -> tuple[QState, Info]:
         """One step of the critics, the actor and α together, on transitions [batch]."""
         chex.assert_rank([batch.reward, batch.terminated], 1)
-        state = self.observe(state, batch.observation)
+        state = self.track(state, batch)
         state, info = self.descend(state, self.loss, batch)
         if "soft_reward" in info and "q" in info:
             discounts = jnp.where(batch.terminated, 0.0, self.discount)
@@ -72,16 +75,17 @@ class SAC(NeuralAgent):
     def loss(self, params: PyTree, state: QState, batch: Transition) -> tuple[jax.Array, Info]:
         """The sum of three losses, each of which moves only its own parameters."""
         spec, observation = state.spec, batch.observation
+        unit = self.value_scale(params).unit
         target, soft_reward = self.target(state, batch)
         policy = self.distribution(params, spec, observation)
         q = self.critics(params, spec, observation, policy.to_unit(batch.action))
-        critic_loss = ops.td_loss(target[:, None] - q, batch.weight)
+        critic_loss = ops.td_loss((target[:, None] - q) / unit, batch.weight)
 
         action, log_prob = policy.draw(jax.random.fold_in(ops.fast_key(state.key), 1))
         fixed = params | {name: jax.lax.stop_gradient(params[name]) for name in _CRITICS}
         temperature = jnp.exp(state.params["log_temperature"])
         value = self.critics(fixed, spec, observation, action).min(axis=1)
-        actor_loss = jnp.mean(temperature * log_prob - value)
+        actor_loss = jnp.mean(temperature * log_prob - value / unit)
 
         entropy = -jax.lax.stop_gradient(log_prob.mean())
         excess = entropy - self.target_entropy * int(policy.free.sum())
@@ -93,7 +97,7 @@ class SAC(NeuralAgent):
             "temperature": temperature,
             "q_value": q.mean(),
             "q": q.mean(axis=1),
-            "td_error": target - q.mean(axis=1),
+            "td_error": (target - q.mean(axis=1)) / unit,
             "soft_reward": soft_reward,
         }
 
@@ -103,6 +107,7 @@ class SAC(NeuralAgent):
         policy = self.distribution(state.params, spec, observation)
         action, log_prob = policy.draw(jax.random.fold_in(ops.fast_key(state.key), 0))
         bonus = -jnp.exp(state.params["log_temperature"]) * log_prob
+        bonus *= self.value_scale(state.params).spread
         reward = ops.td_target(batch.reward, self.discount, batch.terminated, bonus)
         value = self.critics(state.params | state.target_params, spec, observation, action).min(1)
         return ops.td_target(reward, self.discount, batch.terminated, value, state.bounds), reward
@@ -117,7 +122,8 @@ class SAC(NeuralAgent):
             action: [batch, dimensions], between -1 and 1.
         """
         critic = self.build(spec, 1)
-        return jnp.hstack([apply(critic, params, name, observation, action) for name in _CRITICS])
+        outputs = [apply(critic, params, name, observation, action) for name in _CRITICS]
+        return self.value_scale(params)(jnp.hstack(outputs))
 
     def distribution(self, params: PyTree, spec: Spec, observation: jax.Array) -> ops.Squashed:
         """The policy under any parameters.

@@ -7,7 +7,6 @@ import chex
 import flax.struct
 import jax
 import jax.numpy as jnp
-import optax
 from jax.flatten_util import ravel_pytree
 
 from espjax import ops
@@ -26,8 +25,8 @@ class _Targets(flax.struct.PyTreeNode):
 class TRPO(PolicyBased):
     """TRPO: one step of the actor per rollout, within a KL bound. The optimiser is the critic's.
 
-    The bound falls with `final_rate_fraction`. It does not cover `normalize_observations`, which
-    moves the policy's inputs after each update.
+    The bound falls with `final_rate_fraction`. It does not cover the running statistics, which
+    move the policy's inputs between updates.
     """
 
     entropy_weight: Scalar = setting(0.0, "Weight of the entropy bonus.", low=0)
@@ -55,8 +54,9 @@ class TRPO(PolicyBased):
         """One step of the actor, and the critic's epochs, on transitions [time, environments]."""
         chex.assert_rank([batch.reward, batch.terminated, batch.truncated], 2)
         self.check_batch(batch.reward.size)
+        state = self.begin(state, batch)
         steps, (advantages, targets) = flatten((batch, self.advantages(state, batch)))
-        standard = ops.standardized(advantages)
+        standard = self.standardized(state, advantages)
         actor, info = self._improve_actor(state, steps, standard)
         alone, samples = (
             state.replace(params=_split(state.params)[1]),
@@ -114,7 +114,7 @@ class TRPO(PolicyBased):
         self, params: PyTree, state: PolicyState, targets: _Targets
     ) -> tuple[jax.Array, Info]:
         values = self.scaled_value(params, state, targets.observation)
-        loss = self.value_weight * optax.l2_loss(values, targets.value).mean()
+        loss = self.value_weight * self.value_loss(params, values, targets.value).mean()
         return loss, {"value_loss": loss}
 
 

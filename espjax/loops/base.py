@@ -17,7 +17,7 @@ from espjax.envs.adapter.time_limits import BRIEF_EPISODE
 from espjax.errors import InputError
 from espjax.goals import Goals, GoalState, SelfPlay
 from espjax.ops.precise import Sum
-from espjax.settings import Holder, group, setting
+from espjax.settings import LARGEST_INT, Holder, group, setting
 from espjax.types import Info, PyTree, Spec, Transition
 
 Span = tuple[jax.Array, jax.Array]  # the first iteration, and the one after the last
@@ -65,6 +65,12 @@ class Loop(Holder):
         "An evaluation cuts episodes short after this many steps. If none, it allows 10,000, or "
         "the environment's time limit where that is longer but at most 100,000.",
         kind=int,
+        low=1,
+    )
+    exploration_hold: int = setting(
+        1,
+        "In the first fifth of training, exploration's noise lasts for up to this many steps.",
+        static=True,
         low=1,
     )
     snapshots: int = setting(0, "Earlier policies to keep beside the last, evenly spaced.", low=0)
@@ -117,6 +123,22 @@ class Loop(Holder):
                 "steps; raise it, or lower loop.num_envs."
             )
         self.goals.check(agent, env, self.iterations)
+
+    def held_key(self, train_key: jax.Array, time: jax.Array) -> jax.Array | None:
+        """The key with which to act at a step, or None if every step has its own.
+
+        The same key gives the same noise, so a random action is repeated, which reaches goals that
+        dithering never does (Dabney et al., 2021). Each stretch of `exploration_hold` steps draws
+        how long its keys last. That shrinks to one step between 10% and 20% of the training.
+        """
+        if self.exploration_hold == 1:
+            return None
+        key, since = jax.random.fold_in(train_key, LARGEST_INT), time % self.exploration_hold
+        start_key = jax.random.fold_in(key, time - since)
+        progress = (time - since) / (self.steps // self.num_envs)
+        strength = jnp.clip(2 - 10 * progress, 0, 1)
+        hold = jnp.round(self.exploration_hold ** (strength * jax.random.uniform(start_key)))
+        return jax.random.fold_in(start_key, since // jnp.int32(hold))
 
     def with_self_play(self) -> Self:
         """This loop, training against a pool of the agent's earlier selves."""

@@ -35,11 +35,19 @@ class Episodic(OnPolicy):
         return self._collect(env, policy, key, hoist, None)[1]
 
     def _collect(
-        self, env: Env, policy: Any, key: jax.Array, hoist: bool, after: EnvBatch | None
+        self,
+        env: Env,
+        policy: Any,
+        key: jax.Array,
+        hoist: bool,
+        after: EnvBatch | None,
+        act_keys: Any = None,
     ) -> tuple[EnvBatch, Transition]:
         reset_key, play_key = jax.random.split(key)
         envs = rollout.start(env, policy, reset_key, self.num_envs, after)
-        envs, batch = rollout.unroll(env, policy, play_key, envs, self.rollout_length, hoist)
+        envs, batch = rollout.unroll(
+            env, policy, play_key, envs, self.rollout_length, hoist, act_keys
+        )
         # Many environments declare a limit far beyond their episodes; at most half is held back.
         half = self.rollout_length // 2
         reserve = jnp.minimum(env.time_limit, half)
@@ -60,13 +68,18 @@ class Episodic(OnPolicy):
         return batch.replace(weight=batch.reward)
 
     def play(
-        self, env: Env, policy: rollout.Policy, key: jax.Array, pace: Pace, carry: Carry
+        self,
+        env: Env,
+        policy: rollout.Policy,
+        key: jax.Array,
+        pace: Pace,
+        carry: Carry,
+        act_keys: jax.Array | None = None,
     ) -> tuple[Carry, Transition, Transition]:
-        if env.keeps_statistics:  # which go on in the next rollout, and in evaluations
-            envs, batch = self._collect(env, policy, key, pace.in_blocks, carry.position)
-            carry = carry.replace(position=envs)
-        else:
-            batch = self.collect(env, policy, key, pace.in_blocks)
+        # A wrapper's running statistics go on in the next rollout, and in evaluations.
+        after = carry.position if env.keeps_statistics else None
+        envs, batch = self._collect(env, policy, key, pace.in_blocks, after, act_keys)
+        carry = carry if after is None else carry.replace(position=envs)
         ends = batch.done & (batch.weight == 1)
         tally = carry.tally.replace(running=jnp.zeros_like(carry.tally.running))
         tally = tally.add(batch.replace(terminated=ends, truncated=ends))

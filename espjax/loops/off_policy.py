@@ -54,9 +54,6 @@ class OffPolicy(Loop):
         low=1,
         high=16,
     )
-    exploration_hold: int = setting(
-        1, "Steps for which a random action, or the lack of one, lasts.", static=True, low=1
-    )
     replay: str = setting(
         "uniform",
         "How transitions are drawn from the replay buffer.",
@@ -162,8 +159,8 @@ class OffPolicy(Loop):
         next real one overwrites those before anything is sampled.
         """
         step_key, sample_key = jax.random.split(jax.random.fold_in(train_key, iteration))
-        policy = self._explorer(rollout.acting(agent, carry.agent), train_key, iteration)
-        envs, step = rollout.step(env, policy, step_key, carry.position)
+        policy, act_key = rollout.acting(agent, carry.agent), self.held_key(train_key, iteration)
+        envs, step = rollout.step(env, policy, step_key, carry.position, act_key)
         envs, tally = _select(real, (envs, carry.tally.add(step)), (carry.position, carry.tally))
         goals = self.goals.watch(
             carry.goals, iteration, jax.tree.map(lambda x: x[None], step), real
@@ -193,16 +190,6 @@ class OffPolicy(Loop):
             return new.replace(agent=state, totals=totals)
 
         return jax.lax.fori_loop(0, int(rate) if fixed else count, update, carry)
-
-    def _explorer(
-        self, policy: rollout.Policy, key: jax.Array, iteration: jax.Array
-    ) -> rollout.Policy:
-        """Repeat a random action for several steps (Dabney et al., 2021), by repeating its key."""
-        if self.exploration_hold == 1:
-            return policy
-        renewed = jax.random.fold_in(key, iteration - iteration % self.exploration_hold)
-        held = jax.random.fold_in(renewed, 2)
-        return policy._replace(step=lambda _, *seen: policy.step(held, *seen))
 
     def _remember(self, memory: Memory, iteration: jax.Array, step: Transition) -> Memory:
         buffer, priorities = memory

@@ -1,6 +1,7 @@
 """Collect a rollout with the current policy, learn from it, and discard it."""
 
 import jax
+import jax.numpy as jnp
 
 from espjax import rollout
 from espjax.agents import Agent
@@ -34,15 +35,23 @@ class OnPolicy(Loop):
     ) -> tuple[Carry, jax.Array]:
         """A rollout is long enough to be a block of its own."""
         iteration, policy = span[0], rollout.acting(agent, carry.agent)
+        times = iteration * self.rollout_length + jnp.arange(self.rollout_length, dtype=jnp.int32)
+        act_keys = jax.vmap(self.held_key, (None, 0))(key, times)
         key = jax.random.fold_in(key, iteration)
-        carry, batch, seen = self.play(env, policy, key, pace, carry)
+        carry, batch, seen = self.play(env, policy, key, pace, carry, act_keys)
         carry = carry.replace(goals=self.goals.watch(carry.goals, iteration, seen))
         return self.learn(agent, key, carry, batch)[0], iteration + 1
 
     def play(
-        self, env: Env, policy: rollout.Policy, key: jax.Array, pace: Pace, carry: Carry
+        self,
+        env: Env,
+        policy: rollout.Policy,
+        key: jax.Array,
+        pace: Pace,
+        carry: Carry,
+        act_keys: jax.Array | None = None,
     ) -> tuple[Carry, Transition, Transition]:
         """One rollout: as the agent learns from it, and as the goals see it."""
         envs, length = carry.position, self.rollout_length
-        envs, batch = rollout.unroll(env, policy, key, envs, length, hoist=pace.in_blocks)
+        envs, batch = rollout.unroll(env, policy, key, envs, length, pace.in_blocks, act_keys)
         return carry.replace(position=envs, tally=carry.tally.add(batch)), batch, batch

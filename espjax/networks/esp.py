@@ -5,7 +5,6 @@ makes both parts monotone in it. The other weights are zero, or are fitted to th
 """
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,17 +15,22 @@ from espjax import ops
 from espjax.networks import torso
 from espjax.networks.layers import MLP, Network, apply
 from espjax.networks.q import QNetwork
-from espjax.networks.statistics import Statistics, size_of_sum, standardizing, with_statistics
+from espjax.networks.statistics import (
+    Scale,
+    Statistics,
+    size_of_sum,
+    standardizing,
+    with_statistics,
+)
 from espjax.types import PyTree, Scalar, Spec, Transition
 
 Layers = list[tuple[jax.Array, jax.Array]]
 
 
 class Units(NamedTuple):
-    """GVFs = centre + spread × outputs, and Q = weights · GVFs + bias + rest × an output."""
+    """Q = weights · GVFs + bias + rest × the output of the small network."""
 
-    centre: jax.Array  # [features]
-    spread: jax.Array  # [features]
+    gvfs: Scale  # [features]
     weights: jax.Array  # [features]
     bias: jax.Array  # []
     rest: Scalar
@@ -64,7 +68,7 @@ class ESPNetwork:
             params = torso.added(
                 params, "combiner", MLP(self.combiner_hidden, 1), combiner_key, gvfs
             )
-            if self.fit_weights:  # so that it adds no slope which the rewards did not ask for
+            if self.fit_weights:  # It starts flat, and so adds no slope that rewards do not show.
                 last = f"layer_{len(self.combiner_hidden)}"
                 params["combiner"][last] = jax.tree.map(jnp.zeros_like, params["combiner"][last])
         if self.baseline_hidden:
@@ -91,7 +95,7 @@ class ESPNetwork:
         """[batch, actions, features], or [batch, features] for the given actions."""
         outputs, units = self.predictor.outputs(params, observation, action), self.units(params)
         outputs = outputs if self._linear.all() else _apply_heads(self.spec, outputs)
-        return units.centre + units.spread * outputs if self.standardize else outputs
+        return units.gvfs(outputs) if self.standardize else outputs
 
     def combine(self, params: PyTree, gvfs: jax.Array) -> jax.Array:
         """Q from GVFs: [...].
@@ -106,7 +110,7 @@ class ESPNetwork:
         layers = params["combiner"]
         if self._known.any() or self._signs.any():
             layers = self._as_declared(layers)
-        inputs = (gvfs - units.centre) / units.spread if self.standardize else gvfs
+        inputs = (gvfs - units.gvfs.centre) * units.gvfs.inverse if self.standardize else gvfs
         rest: Any = MLP(self.combiner_hidden, 1).apply({"params": layers}, inputs)
         return q + units.rest * rest[..., 0]
 
@@ -121,30 +125,25 @@ class ESPNetwork:
             return [(units.weights[:, None], units.bias[None])]
         named = self._as_declared(params["combiner"])
         layers = [(layer["kernel"], layer["bias"]) for layer in named.values()]
-        first = layers[0][0] / units.spread[:, None]
-        layers[0] = first, layers[0][1] - jnp.sum(first * units.centre[:, None], axis=0)
+        first = layers[0][0] * units.gvfs.inverse[:, None]
+        layers[0] = first, layers[0][1] - jnp.sum(first.T * units.gvfs.centre, axis=1)
         layers[-1] = jax.tree.map(lambda array: array * units.rest, layers[-1])
         return _beside(layers, units.weights[:, None], units.bias) if self.has_sum else layers
 
     def baseline(self, params: PyTree, observation: jax.Array) -> jax.Array:
         """V(s), which only training reads: [batch]."""
         value = apply(self._baseline, params, "baseline", observation)[:, 0]
-        return (
-            value * Statistics.of(params).value_scale(self.discount) if self.standardize else value
-        )
+        return Statistics.of(params).value_scale(self.discount)(value)
 
     def units(self, params: PyTree) -> Units:
         """What the statistics make of the networks' outputs."""
-        size, zero = self.predictor.size, jnp.zeros(())
-        units = Units(jnp.zeros(size), jnp.ones(size), jnp.array(self._weights), zero, 1.0)
-        if self.standardize:
-            centre, spread = Statistics.of(params).gvf_scales(self.gvf_discounts)
-            units = units._replace(
-                centre=jnp.where(self._linear, centre, 0.0),  # a chance keeps its own units
-                spread=jnp.where(self._linear, spread, 1.0),
-                rest=Statistics.of(params).value_scale(self.discount),
-            )
-        if self.fit_weights:  # the small network shrinks to nothing where they explain all
+        statistics = Statistics.of(params)
+        centre, spread = statistics.gvf_scale(self.gvf_discounts)
+        # A feature whose head makes it a probability keeps its own units.
+        scale = Scale(jnp.where(self._linear, centre, 0.0), jnp.where(self._linear, spread, 1.0))
+        rest = statistics.value_scale(self.discount).spread
+        units = Units(scale, jnp.array(self._weights), jnp.zeros(()), rest)
+        if self.fit_weights:  # Where the weights explain every reward, the small network vanishes.
             fit = jax.lax.stop_gradient(params["statistics"].regression)
             rest = size_of_sum(fit.squared_error, self.discount)
             units = units._replace(weights=fit.weights[:-1], bias=fit.weights[-1], rest=rest)
@@ -161,40 +160,6 @@ class ESPNetwork:
             endings = jnp.where(batch.terminated[:, None], 1.0, 1 - discounts)
             params = with_statistics(params, endings=statistics.endings.add(endings))
         return self._regressed(params, batch, discounts) if self.fit_weights else params
-
-    def settled(self, old: PyTree, new: PyTree, left: jax.Array) -> PyTree:
-        """What stands of a gradient step, near the end of training.
-
-        Between two actions of nearly one value the greedy choice flickers, and the GVFs learn a
-        mixture of policies. So in the last period only the last layer moves, and only in ways that
-        keep w · GVFs. The moments, which shift every GVF, stop a period earlier.
-
-        Args:
-            old: the parameters before the step.
-            new: those after it.
-            left: how many settling periods are still to go.
-        """
-        units, layers = self.units(old), old["predictor"]["mlp"]
-        along = units.weights * units.spread
-        along *= jax.lax.rsqrt(jnp.sum(along**2) + 1e-30)
-
-        def across(before: jax.Array, after: jax.Array) -> jax.Array:
-            step = (after - before).reshape(-1, len(along))
-            step -= along * jnp.sum(along * step, axis=-1, keepdims=True)
-            return before + step.reshape(before.shape)
-
-        last = f"layer_{len(layers) - 1}"
-        moved = {last: jax.tree.map(across, layers[last], new["predictor"]["mlp"][last])}
-        held = {"predictor": (left <= 1, old["predictor"] | {"mlp": layers | moved})}
-        if self.standardize:
-            moments = {
-                k: v for k, v in vars(old["statistics"]).items() if isinstance(v, ops.Moments)
-            }
-            held["statistics"] = left <= 2, new["statistics"].replace(**moments)
-        return new | {
-            name: jax.tree.map(functools.partial(jnp.where, due), part, new[name])
-            for name, (due, part) in held.items()
-        }
 
     def _regressed(self, params: PyTree, batch: Transition, discounts: jax.Array) -> PyTree:
         """`params` after a step of the regression of rewards on features.
@@ -215,7 +180,11 @@ class ESPNetwork:
         return with_statistics(params, regression=fit, summable=summable)
 
     def _as_declared(self, layers: PyTree) -> PyTree:
-        """For signs, hidden units take turns to raise and to lower Q, and their weights follow."""
+        """The small network's layers, made monotone in each feature that declares a sign.
+
+        Every other hidden unit may only raise Q, and the rest only lower it. That fixes the sign of
+        each weight along a path from such a feature.
+        """
         result, incoming, reads = {}, self._signs, ~self._known
         for name in (f"layer_{index}" for index in range(len(layers))):
             kernel = layers[name]["kernel"]
@@ -244,7 +213,7 @@ def _apply_heads(spec: Spec, outputs: jax.Array) -> jax.Array:
 
 
 def _beside(layers: Layers, weights: jax.Array, bias: jax.Array) -> Layers:
-    """A ReLU network plus y = x · weights + bias, which two more units carry as y⁺ - (-y)⁺."""
+    """A ReLU network plus y = x · weights + bias. Two more units carry y, as relu(y) - relu(-y)."""
     if len(layers) == 1:
         return [(layers[0][0] + weights, layers[0][1] + bias)]
     (first, first_bias), *middle, (last, last_bias) = layers

@@ -29,8 +29,7 @@ def apply(network: "Network", params: PyTree, name: str, *inputs: jax.Array) -> 
         name: its entry in `params`.
         *inputs: observations [batch, ...], and any second input of the module.
     """
-    if moments := Statistics.of(params).observations:
-        inputs = moments.standardize(inputs[0]), *inputs[1:]
+    inputs = Statistics.of(params).standardize(inputs[0]), *inputs[1:]
     if network.torso is not None:
         return torso.apply(network, params, name, *inputs)[0]
     return cast(jax.Array, network.apply({"params": params[name]}, *inputs))

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from espjax import ops
 from espjax.networks import torso
 from espjax.networks.layers import Network, apply
-from espjax.networks.statistics import Statistics, standardizing, with_statistics
-from espjax.types import PyTree, Scalar, Spec, Transition
+from espjax.networks.statistics import Statistics, standardizing
+from espjax.types import PyTree, Scalar, Spec
 
 # Afterstates are scored in groups of neighbouring actions, as finding each legal one is slower.
 _GROUP, _GROUPS_AT_ONCE = 16, 24
@@ -68,13 +68,8 @@ class QNetwork:
             if action is not None:
                 outputs = ops.select(outputs.swapaxes(1, 2), action[:, None])
         if self.standardize:
-            outputs *= Statistics.of(params).value_scale(self.discount)
+            outputs = Statistics.of(params).value_scale(self.discount)(outputs)
         return outputs
-
-    def tracking(self, params: PyTree, batch: Transition) -> PyTree:
-        """`params` with the batch's rewards in their statistics."""
-        signals = Statistics.of(params).signals
-        return with_statistics(params, signals=signals and signals.add(batch.reward[:, None]))
 
     def _inputs(self, observation: jax.Array, action: jax.Array) -> tuple[jax.Array, ...]:
         if self.spec.afterstate is not None:

@@ -1,9 +1,10 @@
 """The running statistics that networks read, and that no gradient moves.
 
-They are `params["statistics"]`, so that a target network or a stored policy takes its own along.
+They let a network work with numbers near 1, whatever the units of the task. They are
+`params["statistics"]`, so that a target network or a stored policy takes its own along.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.struct
 import jax
@@ -12,39 +13,82 @@ import jax.numpy as jnp
 from espjax import ops
 from espjax.types import PyTree, Scalar, Spec
 
-_PRIOR_COUNT = 0.01  # samples of unit variance, so that a feature not yet seen has a scale
+_LIMIT = 10
 _LONGEST_DISCOUNT = 0.99
+
+
+class Scale(NamedTuple):
+    """A network's output stands for centre + spread × output."""
+
+    centre: Scalar = 0.0
+    spread: Scalar = 1.0
+
+    def __call__(self, outputs: jax.Array) -> jax.Array:
+        return self.centre + self.spread * outputs
+
+    @property
+    def unit(self) -> jax.Array:
+        """What errors are divided by. It stays above zero, and above the rounding of the centre."""
+        unit = jnp.maximum(self.spread, 1e-3 * jnp.abs(self.centre))
+        return jnp.where(unit > 0, unit, 1.0)
+
+    @property
+    def inverse(self) -> jax.Array:
+        """1 / spread, or 0 for a quantity that has never varied."""
+        return jnp.where(self.spread > 0, 1 / self.spread, 0.0)
 
 
 class Statistics(flax.struct.PyTreeNode):
     """A field is None where the agent's settings do not need it."""
 
     observations: ops.Moments | None = None
+    limit: jax.Array | None = None  # [], at which their standard scores are cut
     signals: ops.Moments | None = None  # of each feature, and last of the reward
     endings: ops.Moments | None = None  # of 1 - γ for each feature, with γ = 0 at a termination
     regression: ops.Regression | None = None  # of rewards on features
     summable: jax.Array | None = None  # [features], 1 for those that the regression may use
     # The mutable collections of the user's module, such as batch norm's, for each network.
     collections: dict[str, PyTree] = flax.struct.field(default_factory=dict)
+    # Images of bits or bytes have no units, and are then read as they are.
+    keeps_pixels: bool = flax.struct.field(pytree_node=False, default=False)
 
     @classmethod
     def of(cls, params: PyTree) -> "Statistics":
         return params.get("statistics") or cls()
 
-    def value_scale(self, discount: Scalar) -> jax.Array:
-        """The typical size of a return."""
-        assert self.signals
-        return size_of_sum(self.signals.variance[-1] + self.signals.mean[-1] ** 2, discount)
+    def standardize(self, observations: jax.Array) -> jax.Array:
+        """Observations [batch, ...] as a network reads them."""
+        if self.observations is None or self._keeps(observations):
+            return observations
+        return self.observations.standardize(observations, self.limit)
 
-    def gvf_scales(self, discounts: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Each GVF's centre, which is the constant with no mean TD error, and its spread."""
+    def with_observations(self, observations: jax.Array) -> "Statistics":
+        if self.observations is None or self._keeps(observations):
+            return self
+        samples = observations.reshape(-1, *self.observations.mean.shape)
+        return self.replace(observations=self.observations.add(samples))
+
+    def value_scale(self, discount: Scalar) -> Scale:
+        """The units of returns."""
+        if self.signals is None:
+            return Scale()
+        signals = self.signals
+        return Scale(0.0, size_of_sum(signals.variance[-1] + signals.mean[-1] ** 2, discount))
+
+    def gvf_scale(self, discounts: jax.Array) -> Scale:
+        """The units of each GVF. With `endings`, it centres on the constant with no TD error."""
+        if self.signals is None:
+            return Scale(jnp.zeros_like(discounts), jnp.ones_like(discounts))
         signals, endings = jax.lax.stop_gradient((self.signals, self.endings))
-        assert signals
         mean, variance = signals.mean[:-1], signals.variance[:-1]
         if endings is None:
-            return jnp.zeros_like(mean), size_of_sum(variance + mean**2, discounts)
+            return Scale(jnp.zeros_like(mean), size_of_sum(variance + mean**2, discounts))
         centre = mean / jnp.maximum(endings.mean, 1e-3)
-        return centre, size_of_sum(variance + centre**2 * endings.variance, discounts)
+        return Scale(centre, size_of_sum(variance + centre**2 * endings.variance, discounts))
+
+    def _keeps(self, observations: jax.Array) -> bool:
+        is_image = observations.ndim > 2 and observations.dtype in (jnp.bool, jnp.uint8)
+        return self.keeps_pixels and is_image
 
 
 def with_statistics(params: PyTree, **fields: Any) -> PyTree:
@@ -53,20 +97,22 @@ def with_statistics(params: PyTree, **fields: Any) -> PyTree:
 
 
 def standardizing(params: PyTree, spec: Spec, features: int = 0) -> PyTree:
-    """`params` with the first moments of a Q-network: of its signals and of vector observations."""
-
-    def prior(size: int) -> ops.Moments:
-        return ops.Moments.empty((size,)).replace(count=jnp.float32(_PRIOR_COUNT))
-
-    if len(spec.observation_shape) == 1 and spec.afterstate is None:
-        params = with_statistics(params, observations=prior(spec.observation_shape[0]))
-    return with_statistics(params, signals=prior(features + 1))
+    """`params` with empty moments of observations, of features and of rewards."""
+    shape = spec.observation_shape
+    if (shape or not spec.num_states) and spec.afterstate is None:
+        moments = ops.Moments.empty(shape[-1:] if len(shape) == 3 else shape)  # by channel
+        params = with_statistics(
+            params, observations=moments, limit=jnp.float32(_LIMIT), keeps_pixels=True
+        )
+    return with_statistics(params, signals=ops.Moments.empty((features + 1,)))
 
 
 def normalizing(params: PyTree, spec: Spec) -> PyTree:
-    """`params` with the first moments of observations, unless those are single indices."""
-    shape = spec.observation_shape
-    return with_statistics(params, observations=ops.Moments.empty(shape)) if shape else params
+    """`params` with empty moments of observations alone, unless those are single indices."""
+    if not spec.observation_shape:
+        return params
+    moments = ops.Moments.empty(spec.observation_shape)
+    return with_statistics(params, observations=moments, limit=jnp.float32(_LIMIT))
 
 
 def size_of_sum(mean_square: jax.Array, discount: Scalar) -> jax.Array:

@@ -1,5 +1,7 @@
 """Running mean and variance."""
 
+from typing import Any
+
 import flax.struct
 import jax
 import jax.numpy as jnp
@@ -19,7 +21,7 @@ class Moments(flax.struct.PyTreeNode):
         Args:
             shape: of one sample.
         """
-        return cls(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()))
+        return cls(jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(()))
 
     def add(self, batch: jax.Array) -> "Moments":
         """With more samples, by the pairwise rule of Chan et al.
@@ -33,11 +35,12 @@ class Moments(flax.struct.PyTreeNode):
         within = (1 - share) * self.variance + share * batch.var(axis=0)
         return Moments(self.mean + share * shift, within + share * (1 - share) * shift**2, count)
 
-    def standardize(self, values: jax.Array) -> jax.Array:
-        """Standard scores, cut at ±10 so that a rare value cannot swamp a network.
+    def standardize(self, values: jax.Array, limit: Any = 10) -> jax.Array:
+        """Standard scores [..., *shape], cut at ±`limit` so that a rare value swamps nothing.
 
-        Args:
-            values: [..., *shape].
+        An entry that has never varied scores 0.
         """
         mean, variance = jax.lax.stop_gradient((self.mean, self.variance))
-        return jnp.clip((values - mean) * jax.lax.rsqrt(variance + 1e-8), -10, 10)
+        variance += (1e-5 * mean) ** 2  # Anything less may be rounding.
+        scores = (values - mean) * jnp.where(variance > 0, jax.lax.rsqrt(variance), 0)
+        return jnp.clip(scores, -limit, limit)

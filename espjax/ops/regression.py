@@ -30,7 +30,7 @@ class Regression(flax.struct.PyTreeNode):
     @classmethod
     def start(cls, weights: jax.Array) -> "Regression":
         fits, size = jnp.stack([weights, weights]), len(weights)
-        return cls(fits, 0 * fits, jnp.ones(2), jnp.zeros((size, size + 1)), jnp.zeros(()))
+        return cls(fits, 0 * fits, jnp.zeros(2), jnp.zeros((size, size + 1)), jnp.zeros(()))
 
     @property
     def weights(self) -> jax.Array:

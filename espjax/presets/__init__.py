@@ -1,7 +1,8 @@
 """Algorithms by name, and their tuned settings.
 
 The settings are data, in one TOML file per algorithm beside this one. A table is named for an
-environment, or patterns of them parted by `|`; `["*"]` holds the defaults. Later tables win.
+environment, or patterns of them parted by `|`; `["*"]` holds the defaults, which for the deep
+agents add to recipe.toml. Later tables win.
 A table `["ENV:NAME"]` is a variant, which starts from the agent's own defaults instead.
 
 A table may be retuned at any time. A run folder records which settings were left to the preset,
@@ -15,7 +16,7 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from espjax import agents, loops
+from espjax import agents, loops, settings
 from espjax.envs import Env
 from espjax.envs.features import Feature
 from espjax.errors import InputError, match_name
@@ -30,6 +31,9 @@ _NEED_MEMORY = (
     *("MemoryChain-bsuite", "MetaMaze-misc", "PointRobot-misc"),
     *("BernoulliBandit-misc", "GaussianBandit-misc"),
 )
+# These are baselines of others, and differ from those in nothing but the loss.
+_SHARED_FILES = {"dqn_full": "esp_dqn", "ppo_kl": "ppo"}
+_WITH_RECIPE = ("dqn", "esp_dqn", "dqn_full", "pqn", "esp_pqn", "ppo", "ppo_kl", "ppo_rnn", "sac")
 # A buffer that holds only the latest step is learning online.
 _ONE_STEP_AT_A_TIME = loops.OffPolicy(
     num_envs=1, batch_size=1, buffer_size=1, steps_per_update=1.0, warmup_fraction=0.0
@@ -124,6 +128,25 @@ def blank(
     return Experiment(agent, loop, adapted, algorithm, classes(agent, loop))
 
 
+def defaults(algorithm: str, variant: type | None = None) -> tuple[agents.Agent, loops.Loop]:
+    """An algorithm's agent and loop, with the settings that it has on a task without a preset.
+
+    Args:
+        variant: your own subclass or edited copy of the agent's class, to give those settings to.
+    """
+    agent, loop = WITH_SELF_PLAY[algorithm := match_name("algorithm", algorithm, WITH_SELF_PLAY)]
+    table = tuned_settings(algorithm, env="")
+
+    def changed(holder: Any, part: str) -> Any:
+        own = {path.partition(".")[2]: v for path, v in table.items() if path.startswith(part)}
+        return settings.replace(holder, part, own)
+
+    agent = changed(agent, "agent")
+    if variant is not None:
+        agent = variant(**{name: getattr(agent, name) for name in settings.rules(agent)})
+    return agent, changed(loop, "loop")
+
+
 def tuned_settings(algorithm: str, env: str, variant: str | None = None) -> dict[str, Any]:
     """The settings that a preset changes, by their paths.
 
@@ -134,7 +157,7 @@ def tuned_settings(algorithm: str, env: str, variant: str | None = None) -> dict
     """
     wanted = _variant(algorithm, env, variant)
     chosen = [own for _, name, own in _matching(algorithm, env) if (name or "default") == wanted]
-    return {path: value for settings in chosen for path, value in settings.items()}
+    return {path: value for table in chosen for path, value in table.items()}
 
 
 def _variant(algorithm: str, env: str, variant: str | None) -> str:
@@ -168,8 +191,13 @@ def _read(algorithm: str) -> dict[str, Any]:
     algorithm = algorithm.removesuffix(self_play.SUFFIX)
     if algorithm not in ALGORITHMS:
         return {}
-    # DQN-full is ESP-DQN's baseline, so the two differ in nothing but the loss.
-    name = "esp_dqn" if algorithm == "dqn_full" else algorithm
+    tables = _toml(_SHARED_FILES.get(algorithm, algorithm))
+    if algorithm in _WITH_RECIPE:
+        tables["*"] = flatten(_toml("recipe")) | flatten(tables["*"])
+    return tables
+
+
+def _toml(name: str) -> dict[str, Any]:
     return tomllib.loads((importlib.resources.files(__name__) / f"{name}.toml").read_text("utf-8"))
 
 

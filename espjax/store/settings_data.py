@@ -17,6 +17,9 @@ Data = Any
 Settings = dict[str, Data]
 
 X64 = "jax.enable_x64"  # an environment draws and computes other numbers in this mode
+# The settings that espjax no longer has, each with the value at which it did nothing. A plan keeps
+# them, since they tell its runs from others.
+RETIRED: Settings = {"agent.settle_fraction": None}
 MOST_NUMBERS = 10_000  # a larger array is stored as a digest
 _READ_FROM_A_FILE = re.compile(r".* \((sha256 [0-9a-f]{16})\)", re.DOTALL)
 _SHAPED = re.compile(r"(?:PotentialShaping|ShapedReward)\((.*)\)")
@@ -84,7 +87,7 @@ def without_code(settings: Settings) -> Settings:
 def differences(stored: Settings, asked: Settings, ignored: Collection[str] = ()) -> str:
     """A line for each stored setting that differs."""
     only_named = (p for p in stored if is_class(p) and "numbers" not in asked.get(p, ()))
-    ignored = {*ignored, *only_named}
+    ignored = {*ignored, *only_named, *RETIRED.keys() - asked.keys()}
     pairs = ((path, stored[path], asked.get(path)) for path in stored if path not in ignored)
     return "\n".join(
         f"  {path}: {_difference(then, now)}" for path, then, now in pairs if not same(then, now)

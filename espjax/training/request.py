@@ -17,7 +17,7 @@ from espjax.experiment import Experiment
 from espjax.inputs import with_files_read
 from espjax.settings import Rule
 from espjax.store.plan import Base, Config, Plan
-from espjax.store.settings_data import X64, Settings, differences, is_class, is_code, same
+from espjax.store.settings_data import RETIRED, X64, Settings, differences, is_class, is_code, same
 from espjax.store.values import from_data, named, to_data
 from espjax.training.tracing import static_values
 
@@ -144,7 +144,8 @@ def restore(base: Experiment, stored: Mapping[str, Any], imports: Sequence[str] 
     newer = {p: v for p, v in default_settings(base).items() if p in at_hand and p not in stored}
     changes = {p: value for p, value in newer.items() if held[p] != to_data(value)}
     for path, data in stored.items():
-        if not (is_class(path) or path == X64 or same(data, held.get(path))):
+        settable = not (is_class(path) or path == X64 or (path in RETIRED and path not in at_hand))
+        if settable and not same(data, held.get(path)):
             changes[path] = from_data(path, data, at_hand.get(path), imports)
             held[path] = to_data(changes[path])
     objects = {path: data for path, data in stored.items() if isinstance(data, dict)}

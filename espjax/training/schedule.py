@@ -5,11 +5,12 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 
-from espjax.errors import InputError
+from espjax.errors import InputError, StoreError
 from espjax.experiment import Experiment
 from espjax.store import rewind
 from espjax.store.folder import Busy, Folder, Shard, begun
 from espjax.store.plan import Plan, Wave
+from espjax.store.settings_data import RETIRED
 from espjax.training import identity, memory, packing
 from espjax.training.continuation import continued
 from espjax.training.machine import Machine, versions
@@ -55,6 +56,7 @@ class Schedule:
         self.plan = dataclasses.replace(self.plan, waves=self._waves())
         self.plan = self._without_unwanted(stored)
         self.unfinished = [wave for wave in self.plan.waves if self._is_left(wave)]
+        self._check_retired()
         self.own = [wave for wave in self.unfinished if wave.shard == self._shard]
         others = {wave.runs[0] for wave in self.plan.waves if self._is_a_peers(wave)}
         self.finished = [self.records[first] for first in self._done - others]
@@ -127,6 +129,19 @@ class Schedule:
                 continue
             identity.check(code, config, self.experiment)
             checked.add(base)
+
+    def _check_retired(self) -> None:
+        """A run that began with a setting that no longer exists may go on, but none may join it."""
+        for wave in self.unfinished:
+            stored = self.plan.settings(self.plan.runs[wave.runs[0]][0])
+            used = {path for path, idle in RETIRED.items() if stored.get(path, idle) != idle}
+            for path in used and used - self.experiment_of(wave.runs[0]).settings.keys():
+                lost = f"This folder began with {path}={stored[path]}, which espjax no longer has."
+                if wave.runs[0] not in self.records:
+                    raise StoreError(f"{lost} Train new seeds into another folder.")
+                self.notes = list(
+                    dict.fromkeys([*self.notes, f"{lost} Its runs go on without it."])
+                )
 
     def _is_a_peers(self, wave: Wave) -> bool:
         return wave.shard != self._shard and wave.shard.endswith(f"/{self._total}")

@@ -42,6 +42,9 @@ def upgraded(arrays: Arrays, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arra
     """Those of the `wanted` arrays, in a tree's order, that were stored or can be made up."""
     found, used = {}, collections.Counter[str]()
     for name, like in wanted.items():
+        if (array := _of_normaliser(arrays, name, like)) is not None:
+            found[name] = array
+            continue
         moment, new = _MOMENT.fullmatch(name), _NEW.fullmatch(name)
         if (array := _find(arrays, name)) is not None:
             found[name] = array
@@ -54,6 +57,22 @@ def upgraded(arrays: Arrays, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arra
             value = getattr(Bounds.unset(), new["side"]) if new["side"] else 0
             found[name] = np.full(like.shape, value, like.dtype)
     return found
+
+
+def _of_normaliser(arrays: Arrays, name: str, like: jax.ShapeDtypeStruct) -> np.ndarray | None:
+    """A part of the observations' statistics, such that networks read what they read before.
+
+    Formats 1 and 3 had no `limit`, added 1e-8 to each variance, and left most images as they were.
+    """
+    part = re.fullmatch(r"(.*params\.statistics\.)(limit|observations\.(\w+))", name)
+    if not part or f"{part[1]}limit" in arrays:
+        return None
+    mean, variance = (_find(arrays, f"{part[1]}observations.{n}") for n in ("mean", "variance"))
+    if mean is None or variance is None:
+        return np.full(like.shape, {"mean": 0, "variance": 1}.get(part[3], 1e30), like.dtype)
+    if part[3] == "variance":
+        return np.maximum(variance + 1e-8 - (1e-5 * mean) ** 2, 0).astype(like.dtype)
+    return np.full(like.shape, 10, like.dtype) if part[2] == "limit" else None
 
 
 def retyped(name: str, stored: np.ndarray | None, like: jax.ShapeDtypeStruct) -> np.ndarray | None:

@@ -5,18 +5,28 @@ from typing import Any
 from espjax.errors import StoreError
 from espjax.store.settings_data import X64, Settings
 
-# The settings that came after format 1, with the values that say how it behaved. Each group is
+# The settings that came later, with the values that say how espjax behaved before. Each group is
 # listed under a setting that the same class already had.
-_AFTER_FORMAT_1: dict[str, Settings] = {
-    "agent.channels": {"agent.strides": [], "agent.layer_norm": False, "agent.bound_values": False},
+_LATER: dict[str, Settings] = {
+    "agent.channels": {
+        "agent.strides": [],
+        "agent.layer_norm": False,
+        "agent.bound_values": False,
+        "agent.standardize": False,
+    },
+    "agent.target_kl": {"agent.bounds_weight": 0.0},
     "agent.level_weight": {
         "agent.gvf_epsilon": 0.0,
         "agent.center_gvfs": False,
-        "agent.settle_fraction": None,
         "agent.fit_weights": False,
     },
-    "loop.steps": {"loop.start_from": None, "loop.eval_steps": None, X64: False},
-    "loop.buffer_size": {"loop.lookahead": 1, "loop.exploration_hold": 1},
+    "loop.steps": {
+        "loop.start_from": None,
+        "loop.eval_steps": None,
+        "loop.exploration_hold": 1,
+        X64: False,
+    },
+    "loop.buffer_size": {"loop.lookahead": 1},
 }
 
 
@@ -35,8 +45,8 @@ def experiment(data: dict[str, Any]) -> dict[str, Any]:
     settings, added = data["settings"], Settings()
     if data["env"].endswith("-MinAtar"):
         added["env.sticky_actions"] = 0.0
-    for sibling in filter(settings.__contains__, _AFTER_FORMAT_1):
-        added |= _AFTER_FORMAT_1[sibling]
+    for sibling in filter(settings.__contains__, _LATER):
+        added |= _LATER[sibling]
     settings = settings | {path: value for path, value in added.items() if path not in settings}
     if (preset := data.get("preset")) is None:  # Whatever a command leaves open stays as stored.
         preset = {"name": [data["algorithm"], data["env"], "default"], "changed": []}
