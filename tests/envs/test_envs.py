@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import gymnax
 import jax
 import numpy as np
@@ -8,7 +11,7 @@ from gymnax import wrappers
 import espjax
 from espjax.envs import Env, features
 from espjax.errors import InputError
-from espjax.training import programs
+from espjax.training import programs, tracing
 
 NAMES = [name for name in espjax.envs.names() if name != "MNISTBandit-bsuite"]
 TIMES = [features.delta("time", lambda state: state.time), features.terminal("fell")]
@@ -73,11 +76,11 @@ def test_every_environment_traces_a_training_step(name):
     discrete = Env.create(name).spec.discrete
     experiment = espjax.preset("esp_dqn" if discrete else "ppo", name)
     carry, inputs = (
-        programs.carry_shapes(experiment),
+        tracing.of(experiment).carry,
         programs.Inputs(experiment.agent, experiment.env, 0),
     )
-    after = jax.eval_shape(programs.advance, carry, inputs, experiment.loop, 0, 1)
-    assert programs.size_in_bytes(after) == programs.size_in_bytes(carry)
+    after = jax.eval_shape(tracing.advance, carry, inputs, experiment.loop, 0, 1)
+    assert tracing.size_in_bytes(after) == tracing.size_in_bytes(carry)
     if not discrete:
         with pytest.raises(InputError, match="continuous; use ppo"):
             espjax.preset("dqn", name)
@@ -131,3 +134,16 @@ def test_breakouts_features_agree_with_its_rewards_and_its_pictures():
         np.testing.assert_array_equal(features[:, 5], next_row == 0)
         totals += features.sum(axis=0)
     assert totals[2:5].all()
+
+
+def test_importing_loads_neither_plotting_nor_our_own_environments():
+    code = """if True:
+        import builtins, sys
+        original = builtins.__import__
+        import espjax.envs
+        unneeded = {"matplotlib", "seaborn", "espjax.envs.tug_of_war", "espjax.envs.lunar_lander"}
+        assert not unneeded & set(sys.modules)
+        assert builtins.__import__ is original
+        assert espjax.envs.lunar_lander.LunarLander().name == "LunarLander-v3"
+    """
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
