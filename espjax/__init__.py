@@ -18,10 +18,14 @@ if TYPE_CHECKING:
     from espjax.errors import EspjaxError as EspjaxError
     from espjax.experiment import Experiment as Experiment
     from espjax.explanations.audit import audit as audit
+    from espjax.explanations.comparison import compare as compare
+    from espjax.explanations.counterfactual import counterfactual as counterfactual
     from espjax.explanations.decision import explain as explain
+    from espjax.explanations.summary import summarize as summarize
     from espjax.inputs.policies import stored_policies as stored_policies
     from espjax.policies.evaluation import evaluate as evaluate
     from espjax.policies.export import export as export
+    from espjax.policies.function import from_agent as from_agent
     from espjax.policies.function import from_policy as from_policy
     from espjax.presets import preset as preset
     from espjax.runs import Run as Run
@@ -52,10 +56,14 @@ _HOMES = {
     "EspjaxError": "errors",
     "Experiment": "experiment",
     "audit": "explanations.audit",
+    "compare": "explanations.comparison",
+    "counterfactual": "explanations.counterfactual",
+    "summarize": "explanations.summary",
     "explain": "explanations.decision",
     "evaluate": "policies.evaluation",
     "export": "policies.export",
     "stored_policies": "inputs.policies",
+    "from_agent": "policies.function",
     "from_policy": "policies.function",
     "sweep": "sweeps.api",
     "tune": "tuning.api",

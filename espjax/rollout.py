@@ -51,7 +51,9 @@ def acting(agent: Any, state: PyTree) -> Policy:
 
 
 def greedy(agent: Any, state: PyTree) -> Policy:
-    """The agent without exploration."""
+    """The agent without exploration. A policy that is random by nature keeps its keys."""
+    if getattr(agent, "is_random", False):
+        return acting(agent, state)
     return acting(agent, state)._replace(step=lambda _, *seen: _choose(agent, state, None, *seen))
 
 

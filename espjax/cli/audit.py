@@ -2,7 +2,6 @@
 
 import collections
 import sys
-import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +11,7 @@ from espjax.cli import cache, choosing, common, output
 from espjax.errors import InputError
 
 if TYPE_CHECKING:
+    from espjax.explanations.audit import Audit
     from espjax.policies.audit_file import Record
 
 _MOST_DETAILED = 8  # runs whose findings are printed
@@ -30,41 +30,45 @@ def audit(
     imports: common.Imports = None,
     changed_code: choosing.ChangedCode = False,
 ) -> None:
-    """Compare what agents believe and choose with what really happens; write DIR/audit.json."""
+    """Judge what agents achieve, believe and choose by playing them; write DIR/audit.json."""
     cache.use_compilation_cache()
     from espjax.policies import audit_file
 
     source = choosing.Source(folder, imports or (), step, features, opponents or (), changed_code)
     runs, counter, records = source.runs, output.Counter(), []
+    audited = []
     chosen = choosing.matching(runs, seed, run_id)
     if len(chosen) < len(runs):
         audit_file.read(folder)  # if it is damaged, say so before the work
     options = {"states": states, "rollouts": rollouts, "features": source.features}
     for run in chosen:
-        record = audit_file.audit_run(runs, run, step, progress=counter, **options)
+        record, result = audit_file.audit_run(runs, run, step, progress=counter, **options)
         for place, state in enumerate(record.get("worst", ()), 1):
             state["command"] = source.command("explain", "--run", run, "--worst", place)
         records.append(record | {"options": source.options})
         counter.clear()
-        if "verdict" in record:
+        if result is not None:
+            audited.append((record, result))
             print(f"Audited run {run} (seed {record['seed']}).", file=sys.stderr)
     if not any(map(audit_file.is_judged, records)):
         raise InputError(records[0]["left_out"])
     try:
         audit_file.store(folder, runs, records)
     finally:  # a folder that cannot be written loses no score
-        _print_scores(audit_file.summary(runs, records)["settings"])
-        _print_notes(records)
-        _print_verdicts([record for record in records if "verdict" in record])
+        _print_verdicts(audited, whole=len(records) == 1)
+        if len(records) > 1:
+            _print_scores(audit_file.summary(runs, records)["settings"])
+            _print_notes(records)
     print(f"\nStored in {folder.expanduser() / audit_file.FILE}.")
 
 
 def _print_scores(settings: Sequence["Record"]) -> None:
-    from espjax.policies.audit_file import SCORES
+    from espjax.explanations.audit import SCORES
 
     def known(rows: Sequence["Record"], names: Iterable[str]) -> list[str]:
         return [name for name in names if any(row[name] == row[name] for row in rows)]
 
+    print()
     if len(settings) == 1 and (features := settings[0]["features"]):
         columns = known(features, features[0])
         output.print_table(columns, (_cells(row[name] for name in columns) for row in features))
@@ -77,48 +81,32 @@ def _print_scores(settings: Sequence["Record"]) -> None:
 
 
 def _print_notes(records: Sequence["Record"]) -> None:
+    from espjax.explanations.text import paragraph
+
     notes = collections.defaultdict(list)
     for record in records:
-        said = [
-            f"Weights cannot be told apart: {output.some(g)}." for g in record.get("groups", ())
-        ]
-        if constant := record.get("constant_features"):
-            named = output.some(constant) if len(constant) <= 4 else f"{len(constant)} features"
-            said.append(f"Never vary measurably, and are not scored: {named}.")
-        if record.get("post_hoc"):
-            said.append(
-                "Post hoc: the agent has no GVFs of these features, so its choices are judged."
-            )
-        if epsilon := record.get("gvf_epsilon"):
-            said.append(f"Measured at ε = {epsilon:g}, the policy that the GVFs describe.")
-        if "left_out" in record:
-            said.append(f"Left out. {record['left_out']}")
+        said = [f"Left out. {record['left_out']}"] if "left_out" in record else record["notes"]
         for note in said:
             notes[note].append(record["run"])
     for note, concerned in notes.items():
-        print(f"Run {output.some(concerned)}: {note}")
+        print(paragraph(f"Run {output.some(concerned)}: {note}"))
+    verdicts = collections.Counter(record["verdict"] for record in records if "verdict" in record)
+    if verdicts:
+        print(f"\nIn all: {', '.join(f'{n} {verdict}' for verdict, n in verdicts.most_common())}.")
 
 
-def _print_verdicts(records: Sequence["Record"]) -> None:
-    def say(text: str, indent: str = "") -> None:
-        print(textwrap.fill(text, 100, initial_indent=indent, subsequent_indent=" " * len(indent)))
-
-    gravest_first = sorted(records, key=lambda r: (r["verdict"] != "unsound", not r["findings"]))
-    for record in gravest_first[:_MOST_DETAILED]:
-        print(f"\nRun {record['run']} (seed {record['seed']}) is {record['verdict']}.")
-        if not record["findings"]:
-            say(record["cause"], "  ")
-            continue
-        for finding in record["findings"]:
-            say(f"{finding['cause']} {finding['advice']}", "- ")
-        print("  Open its worst states:")
-        distinct: dict[str, str] = {}
-        for state in record["worst"]:
-            distinct.setdefault(str(state["observation"]), state["command"])
-        print(*(f"    {command}" for command in list(distinct.values())[:_MOST_STATES]), sep="\n")
-    if len(records) > 1:
-        counts = collections.Counter(record["verdict"] for record in gravest_first)
-        print(f"\nIn all: {', '.join(f'{count} {verdict}' for verdict, count in counts.items())}.")
+def _print_verdicts(audited: Sequence[tuple["Record", "Audit"]], whole: bool) -> None:
+    """The gravest first. Unless each is printed `whole`, its scores are left to a joint table."""
+    order = sorted(audited, key=lambda each: (each[1].verdict != "unsound", not each[1].findings))
+    for record, result in order[:_MOST_DETAILED]:
+        print(f"\nRun {record['run']} (seed {record['seed']}) is {result.verdict}.")
+        print(result if whole else result.report())
+        if result.findings:
+            print("Open its worst states:")
+            distinct: dict[str, str] = {}
+            for state in record["worst"]:
+                distinct.setdefault(str(state["observation"]), state["command"])
+            print(*(f"  {command}" for command in [*distinct.values()][:_MOST_STATES]), sep="\n")
 
 
 def _cells(values: Iterable[Any]) -> list[Any]:

@@ -14,6 +14,7 @@ from espjax.cli import (
     explain,
     export,
     listing,
+    overview,
     report,
     slurm,
     status,
@@ -42,6 +43,8 @@ app.command("evaluate")(evaluate.evaluate)
 app.command("export")(export.export)
 app.command("explain")(explain.explain)
 app.command("audit")(audit.audit)
+app.command("summarize")(overview.summarize)
+app.command("compare")(overview.compare)
 app.command("watch")(watch.watch)
 app.command("ask")(ask.ask)
 

@@ -1,6 +1,6 @@
 """`espjax explain`."""
 
-import json
+import dataclasses
 import sys
 import textwrap
 from pathlib import Path
@@ -12,6 +12,7 @@ from espjax.cli import cache, choosing, common, output
 from espjax.errors import InputError, StoreError
 
 if TYPE_CHECKING:
+    from espjax.explanations.explanation import Explanation
     from espjax.explanations.review import ActionPairs, Decisions, Review
     from espjax.policies.audit_file import Record
     from espjax.runs import Run
@@ -26,10 +27,18 @@ def explain(
     run_id: choosing.RunId = None,
     step: choosing.Snapshot = None,
     preferred: Annotated[
-        str | None, typer.Option(metavar="A", help="The action to explain: a name or number.")
+        str | None,
+        typer.Option(metavar="A", help="The action to explain: a name, a number or X,Y,..."),
     ] = None,
     other: Annotated[
         str | None, typer.Option(metavar="B", help="The action to compare it with.")
+    ] = None,
+    what_if: Annotated[
+        str | None,
+        typer.Option(metavar="ACTION", help="Also find the smallest change that makes it do this."),
+    ] = None,
+    vary: Annotated[
+        list[str] | None, typer.Option(metavar="ENTRY", help="An entry that --what-if may change.")
     ] = None,
     observation: Annotated[
         str | None,
@@ -62,17 +71,24 @@ def explain(
 ) -> None:
     """Say why a trained agent prefers one action to another, and check it by playing both."""
     outs = [out.expanduser() for out in outs or ()]
-    _check_outs(outs, every_step)
+    check_outs(outs, _KINDS)
+    if every_step and not any(out.suffix.lower() in (".json", ".csv") for out in outs):
+        raise InputError("--every-step is for an export; add --out FILE.json or FILE.csv.")
     values = None if observation is None else choosing.read_observation(observation)
     if values is not None and (measure or worst):
         raise InputError(
             f"{'--measure' if measure else '--worst'} needs the environment's state, which an "
             "observation alone does not give; leave out --observation."
         )
+    if vary and what_if is None:
+        raise InputError("--vary says what a counterfactual may change; add --what-if ACTION.")
     cache.use_compilation_cache()
+    import numpy as np
+
     from espjax.explanations.episode import EPSILON, Episode, observed, play_to_explain, underlying
     from espjax.explanations.explainer import Explainer
-    from espjax.explanations.review import Review
+    from espjax.explanations.review import Decisions, Review
+    from espjax.explanations.text import paragraph
     from espjax.policies import audit_file
     from espjax.store import files
 
@@ -94,13 +110,14 @@ def explain(
         episode = Episode.of_observation(explainer.env, values)
     counter = output.Counter()
     review = Review(run, episode, source.features, rollouts * (_MORE if measure else 1), counter)
-    questions = review.questions(preferred, other)
+    questions = _questions(review, preferred, other, what_if)
     index = questions.widest(1)[0] if at is None else _index_at(review, questions, at)
-    listed = review.answers(questions.take([index]))
-    shown, verdict = listed.take(0), _audit_note(source, run, audited)
-    moment = f"State {worst} of the audit's worst" if worst else _moment(review, shown.times, at)
+    time, why = int(questions.times[index]), review.answer(questions, index)
+    change = {} if what_if is None else _what_if(review, time, what_if, vary)
+    verdict = _audit_note(source, run, audited)
+    moment = f"State {worst} of the audit's worst" if worst else _moment(review, time, at)
 
-    scene = explainer.env, episode.at(shown.times)
+    scene = explainer.env, episode.at(time)
     counter.clear()
     print(label)
     if episode.action is not None:
@@ -109,7 +126,10 @@ def explain(
         print(_with_values(moment, observed(*scene)))
     if worst and (hidden := underlying(*scene)):
         print(_with_values("Behind that observation, the environment holds", hidden))
-    print(f"\n{shown.why!r}\n\n{textwrap.fill(verdict, 100) if audited else verdict}\n", flush=True)
+    print(f"\n{why!r}\n")
+    if change:
+        print(f"{paragraph(change['sentence'])}\n")
+    print(f"{paragraph(verdict) if audited else verdict}\n", flush=True)
 
     for out in outs:
         kind = out.suffix.lower()[1:]
@@ -121,13 +141,16 @@ def explain(
                 review, questions, index, title=label, audit=verdict * bool(audited)
             )
         elif kind in ("json", "csv"):
-            listed = review.answers(questions) if every_step else listed
-            content = _export(kind, review, listed, every_step, audited.get("verdict"))
+            listed = review.answers(questions) if every_step else Decisions(np.array(time), why)
+            notes = {"audit_verdict": audited.get("verdict")} | (
+                {"what_if": change} if change else {}
+            )
+            content = _export(kind, review, listed, notes)
         else:
             from espjax.figures.decision import decision_figure, picture
 
             title = f"{label}. {moment}." if values is None else label
-            content = picture(decision_figure(shown.why, *scene, title), kind)
+            content = picture(decision_figure(why, *scene, title), kind)
         files.write(out, content)
         counter.clear()
         print(f"Wrote {out}.")
@@ -135,12 +158,33 @@ def explain(
         print("Add --out why.html for a page to explore, or --out why.png for a figure.")
 
 
-def _check_outs(outs: list[Path], every_step: bool) -> None:
+def check_outs(outs: list[Path], kinds: tuple[str, ...]) -> None:
     for out in outs:
-        if out.suffix.lower() not in _KINDS:
-            raise InputError(f"--out {out} has no known format; end it in {', '.join(_KINDS)}.")
-    if every_step and not any(out.suffix.lower() in (".json", ".csv") for out in outs):
-        raise InputError("--every-step is for an export; add --out FILE.json or FILE.csv.")
+        if out.suffix.lower() not in kinds:
+            raise InputError(f"--out {out} has no known format; end it in {', '.join(kinds)}.")
+
+
+def _questions(review: "Review", preferred: Any, other: Any, what_if: str | None) -> "ActionPairs":
+    """Unless told otherwise, --what-if compares the agent's choice with the wanted action."""
+    if what_if is None or preferred is not None or other is not None:
+        return review.questions(preferred, other)
+    questions, ranking = review.questions(other=what_if), review.ranking
+    own = ranking.actions[questions.times, ranking.own[questions.times]]
+    elsewhere = (questions.actions[:, 0] == own).reshape(len(own), -1).all(axis=1)
+    return questions._replace(gaps=questions.gaps * elsewhere)  # so that no other step is picked
+
+
+def _what_if(review: "Review", time: int, action: str, vary: list[str] | None) -> "Record":
+    import numpy as np
+
+    from espjax.explanations import counterfactual, requests
+
+    wanted = requests.read_actions(review.explainer.env, "--what-if", action, ())[0]
+    found = counterfactual.find(review.explainer, review.episode.at(np.array([time])), wanted, vary)
+    if found is None:
+        limit = " of these entries" if vary else " within the observation space"
+        return {"sentence": f'No change{limit} was found that makes the agent choose "{action}".'}
+    return dataclasses.asdict(found)
 
 
 def _stored_audit(source: choosing.Source, run: "Run") -> "Record":
@@ -185,10 +229,10 @@ def _with_values(lead: str, values: dict[str, str]) -> str:
     return textwrap.fill(f"{lead}{': ' * bool(named)}{named}.", 100)
 
 
-def _export(
-    kind: str, review: "Review", listed: "Decisions", every_step: bool, verdict: str | None
-) -> str:
+def _export(kind: str, review: "Review", listed: "Decisions", notes: "Record") -> str:
+    """One decision, or all of an episode's."""
     from espjax.analysis import decisions
+    from espjax.explanations.text import to_json
     from espjax.store import files
 
     if kind == "csv":
@@ -200,14 +244,12 @@ def _export(
         "env": run.experiment.env.name,
         "seed": run.seed,
         "step": run.step,
-        "audit_verdict": verdict,
+        **notes,
     }
-    records = [
-        source
-        | {"time": int(time), "observation": observations[time].tolist()}
-        | decisions.record(why)
-        for time, why in zip(*listed, strict=True)
-    ]
-    return (
-        json.dumps(records if every_step else records[0], indent=None if every_step else 2) + "\n"
-    )
+
+    def record(time: int, why: "Explanation") -> "Record":
+        return source | {"time": time, "observation": observations[time]} | decisions.record(why)
+
+    if listed.why.shape:
+        return to_json(list(map(record, *listed)), indent=None)
+    return to_json(record(int(listed.times), listed.why))

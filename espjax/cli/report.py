@@ -14,7 +14,7 @@ _FEW_ROWS = 8  # for the speed and area tables of a large sweep
 
 
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders.")],
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="Run folders.")],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Write one self-contained page.")
     ] = None,

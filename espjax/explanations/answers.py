@@ -1,6 +1,7 @@
 """Explanations of pairs of actions: what the agent believes, and what is then measured."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +12,16 @@ from espjax import ops
 from espjax.envs import EnvBatch
 from espjax.errors import InputError
 from espjax.explanations import ranking, requests
-from espjax.explanations.episode import Purpose, survey
-from espjax.explanations.evidence import UNRESOLVED, Evidence
+from espjax.explanations.episode import Purpose, entries, survey
+from espjax.explanations.evidence import RIGHT_SIGN, UNRESOLVED, Evidence, beyond_noise
 from espjax.explanations.explainer import Explainer, once
 from espjax.explanations.explanation import Explanation
 from espjax.explanations.ranking import in_blocks
-from espjax.explanations.rollouts import Player
+from espjax.explanations.rollouts import Columns, Player, is_random
 from espjax.explanations.table import Terms
+from espjax.explanations.text import action_names
 from espjax.explanations.trials import Progress, Trials, silent
-from espjax.explanations.weights import post_hoc_weights, reward_weights
+from espjax.explanations.weights import feature_ranges, post_hoc_weights, reward_weights
 from espjax.settings import Rule
 
 ROLLOUTS = 1024  # the most for each action of one decision
@@ -34,7 +36,9 @@ def check_alone(explainer: Explainer, observations: np.ndarray) -> None:
             "be measured from the environment's state. Give state= beside the observation, or "
             "leave the observation out to explain a step of an episode."
         )
-    requests.check_bounds(explainer.env, observations, lambda: survey(explainer).extremes)
+    requests.check_bounds(
+        explainer.env, observations, lambda: entries(survey(explainer).envs.observation)
+    )
 
 
 def believed(
@@ -61,11 +65,11 @@ class Measurement:
     """Pairs of actions in known states, and the evidence on them so far."""
 
     def __init__(self, explainer: Explainer, envs: EnvBatch, actions: np.ndarray) -> None:
-        """`actions` is [count, 2], preferred and other."""
+        """`actions` is [count, 2, ...], preferred and other."""
         self.explainer, self.envs, self.actions = explainer, envs, actions
-        self.evidence = Evidence(len(actions), len(explainer.env.features) + 1, explainer.exact)
+        self.evidence = Evidence(len(actions), len(explainer.env.features), explainer.exact)
         if explainer.post_hoc:
-            self._chosen = ranking.own_scores(explainer, envs).argmax(axis=-1)
+            self._chosen = ranking.choices(explainer, envs)
         else:
             self._beliefs = believed(explainer, envs.observation, actions, envs.mask)
 
@@ -76,7 +80,7 @@ class Measurement:
 
         Pairs that already have evidence are left as they are. Returns are costly if the reward
         has a longer horizon than the features, so they are then summed only post hoc, or for a
-        state that is explained `alone`.
+        few states that are explained `alone`.
         """
         rollouts = Rule(int, low=_FEWEST_ROLLOUTS).read("rollouts", rollouts)
         explainer, rows = self.explainer, np.flatnonzero(self.evidence.rollouts == 0)
@@ -93,80 +97,116 @@ class Measurement:
             rows = rows[_unsettled(why)[rows]]
             more = min(count, rollouts - count, budget // max(len(rows), 1))
             if not len(rows) or more < _FEWEST_ROLLOUTS:
-                return why
+                return dataclasses.replace(why, timeline=self.evidence.timeline)
             self.play(trials, rows, range(count, count + more), whole=False)
             count, budget = count + more, budget - more * len(rows)
 
-    def play(self, trials: Trials, rows: np.ndarray, rollouts: range, whole: bool) -> None:
-        for row, _, sums, peak in trials.play(rows, rollouts, whole):
-            self.evidence.add(row, sums, peak, level=whole / len(rollouts))
+    def play(
+        self, trials: Trials, rows: np.ndarray, rollouts: range, whole: bool, timeline: bool = True
+    ) -> None:
+        watch = self.evidence.add_steps if timeline else None
+        for row, _, sums, peak, cut in trials.play(rows, rollouts, whole, watch):
+            self.evidence.add(row, sums, peak, cut, level=whole / len(rollouts))
 
     def explanation(self, returns: bool) -> Explanation:
         """Explain by the evidence so far. `returns` says whether the returns were summed."""
-        explainer, mean, error = self.explainer, self.evidence.mean, self.evidence.error
-        if not np.isfinite(mean).all():
+        explainer, evidence = self.explainer, self.evidence
+        mean, error = Columns.of(evidence.mean), Columns.of(evidence.error)
+        if not np.isfinite(evidence.mean).all():
             raise InputError(
                 f"Playing on in {explainer.env.name} gave a feature or a reward that is not "
                 "finite; check the environment and its features."
             )
-        why = self._post_hoc(mean) if explainer.post_hoc else self._beliefs
-        return dataclasses.replace(
+        why = self._post_hoc(mean, error) if explainer.post_hoc else self._beliefs
+        why = dataclasses.replace(
             why,
             terms=_checked_terms(explainer),
-            measured_delta=why.delta if explainer.post_hoc else mean[:, :-1],
-            measured_error=error[:, :-1],
-            rollouts=self.evidence.rollouts,
-            measured_gap=mean[:, -1] if returns else None,
-            measured_gap_error=error[:, -1] if returns else None,
+            measured_delta=why.delta if explainer.post_hoc else mean.features,
+            measured_error=error.features,
+            rollouts=evidence.rollouts,
+            undiscounted_delta=np.where(evidence.finished[:, None], mean.undiscounted, np.nan),
+            undiscounted_error=error.undiscounted,
+        )
+        if not returns:
+            return why
+        return dataclasses.replace(
+            why,
+            measured_gap=why.q_gap if explainer.post_hoc else mean.reward,
+            measured_gap_error=error.reward,
+            episode_gap=mean.episode_reward,
+            episode_gap_error=error.episode_reward,
         )
 
-    def _post_hoc(self, mean: np.ndarray) -> Explanation:
-        """Explain by the measured GVFs, as if the agent weighed them with a linear combiner."""
-        explainer, level, half = self.explainer, self.evidence.level, mean[:, :-1] / 2
-        theta = np.tile(post_hoc_weights(explainer)[0], (len(mean), 1))
-        worth = np.sum(theta * half, axis=-1)
+    def _post_hoc(self, mean: Columns, error: Columns) -> Explanation:
+        """Explain by the measured GVFs and returns, with a linear combiner between them."""
+        explainer, level = self.explainer, Columns.of(self.evidence.level)
+        theta = np.tile(post_hoc_weights(explainer)[0], (len(mean.reward), 1))
+        contributions = theta * mean.features
+        # There are reasons only for a sure gap in return, which the features mostly account for.
+        explained = beyond_noise(mean.reward, error.reward, theta.shape[1]) > 0
+        explained &= np.abs(contributions.sum(axis=1) - mean.reward) <= np.abs(mean.reward) / 2
         fields = {
-            "preferred_q": level[:, -1] + worth,
-            "other_q": level[:, -1] - worth,
-            "preferred_gvfs": level[:, :-1] + half,
-            "other_gvfs": level[:, :-1] - half,
+            "preferred_q": level.reward + mean.reward / 2,
+            "other_q": level.reward - mean.reward / 2,
+            "preferred_gvfs": level.features + mean.features / 2,
+            "other_gvfs": level.features - mean.features / 2,
             "theta": theta,
             "chosen": self._chosen,
-            **in_blocks(_sufficient, explainer, np.float32(2 * theta * half)),
+            **in_blocks(_sufficient, explainer, np.float32(contributions * explained[:, None])),
         }
         return _explanation(explainer, _terms(explainer), self.actions, fields)
 
 
 def _unsettled(why: Explanation) -> np.ndarray:
-    """Whether a member of the MSX, or a main drawback, is still unresolved: [count]."""
+    """Whether a member of the MSX, or a main drawback, still lacks a final verdict: [count]."""
     for_winner = why.contributions * np.sign(why.contributions.sum(axis=-1, keepdims=True))
     largest_drawback = (for_winner < 0) & (for_winner == for_winner.min(axis=-1, keepdims=True))
     main = why.reasons | why.drawbacks | largest_drawback
-    return (main & (why.verdicts == UNRESOLVED)).any(axis=-1)
+    is_open = (main & np.isin(np.asarray(why.verdicts), (UNRESOLVED, RIGHT_SIGN))).any(axis=-1)
+    # Post hoc, more rollouts may yet show a difference in return.
+    return is_open | (why.post_hoc & ~why.reasons.any(axis=-1) & (why.q_gap != 0))
 
 
 def _explanation(
-    explainer: Explainer, terms: Terms, actions: np.ndarray, fields: dict[str, np.ndarray]
+    explainer: Explainer, terms: Terms, actions: np.ndarray, fields: dict[str, Any]
 ) -> Explanation:
     env = explainer.env
-    names = tuple(map(env.action_name, range(env.spec.num_actions)))
-    return Explanation(env.spec.feature_names, names, terms, *actions.T, **fields)
+    return Explanation(
+        env.spec.feature_names, action_names(env), terms, actions[:, 0], actions[:, 1], **fields
+    )
 
 
 def _terms(explainer: Explainer) -> Terms:
-    features = explainer.env.features
-    units, decays = tuple(f.unit for f in features), any(f.decay for f in features)
-    return Terms(explainer.discounts, units, decays, explainer.epsilon, explainer.post_hoc)
+    features, later = explainer.env.features, explainer.later
+    return Terms(
+        explainer.discounts,
+        units=tuple(feature.unit for feature in features),
+        decays=any(feature.decay for feature in features),
+        epsilon=later.behaviour.epsilon,
+        later=later.phrase,
+        post_hoc=explainer.post_hoc,
+        random=is_random(explainer.agent),
+    )
 
 
 @once
 def _checked_terms(explainer: Explainer) -> Terms:
-    found = reward_weights(explainer)
+    """With what only playing can tell."""
+    found, (low, high, is_event, is_ending) = reward_weights(explainer), feature_ranges(explainer)
+    # A sample bounds a feature's sign, but its size only if it takes a single value.
+    with np.errstate(divide="ignore"):
+        times = np.where(is_ending, 1, 1 / (1 - np.array(explainer.discounts)))
+    most = np.where(is_event, times, np.inf) * np.where(size := np.maximum(-low, high), size, 1)
+    lowest = np.where((low >= 0) & (high > 0), 0, -most)
+    highest = np.where((high <= 0) & (low < 0), 0, most)
     return dataclasses.replace(
         _terms(explainer),
         fitted=explainer.post_hoc and post_hoc_weights(explainer)[1],
-        known_weights=tuple(found.known.tolist()),
+        known_weights=tuple(found.known.tolist()) if found.exact else (),
         groups=found.groups,
+        contradicted=tuple(np.flatnonzero(found.contradicted).tolist()),
+        ranges=tuple(zip(lowest.tolist(), highest.tolist(), strict=True)),
+        step_sizes=tuple(size.tolist()),
     )
 
 

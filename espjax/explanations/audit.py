@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,25 +11,31 @@ from jax.typing import ArrayLike
 from espjax import settings
 from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
-from espjax.explanations import ranking, scores
+from espjax.explanations import ranking, scores, sensors
 from espjax.explanations.answers import Measurement
-from espjax.explanations.episode import EPSILON, MOST_STEPS, Purpose, visit
+from espjax.explanations.episode import EPSILON, Purpose, play_many
 from espjax.explanations.evidence import beyond_noise
 from espjax.explanations.explainer import Explainer, Features, Trained
 from espjax.explanations.explanation import Explanation
-from espjax.explanations.findings import SOUND, UNSOUND, Case, Finding, findings
-from espjax.explanations.rollouts import Player, joined, side_by_side, take, without_keys
+from espjax.explanations.findings import SOUND, UNSOUND, Case, Finding, findings, remarks
+from espjax.explanations.performance import Performance, Split, assess
+from espjax.explanations.rollouts import Behaviour, Columns, Player, take, without_keys
 from espjax.explanations.scores import Sample, paired
+from espjax.explanations.text import aligned, listed, number, paragraph, quoted
 from espjax.explanations.trials import Progress, Trials, first_alike, horizon, silent
 from espjax.explanations.weights import reward_weights
 from espjax.settings import Rule
 from espjax.types import PyTree
 
 STATES, ROLLOUTS = 1000, 16
+SCORES = (
+    *("gvf_mse", "constant_mse", "delta_correlation", "msx_sign_agreement"),
+    *("reason_mse", "q_gap_mse", "regret"),
+)
 _WORST = 10
 _SUSPECTS, _SUSPECT_ROLLOUTS = 128, 8  # pairs that get a second look, with this many times more
 _SURPRISE_SAMPLES = 32
-_EXPLAINED = 0.01  # weights are true if they leave less than this share of the returns out
+_MOST_ROWS = 16
 _COUNT = Rule(int, low=1)
 
 
@@ -42,7 +49,8 @@ class FeatureAudit:
     gvf_mse: float  # squared error over the true GVF's variance
     delta_correlation: float  # of predicted with true differences
     weight: float  # the mean of θ
-    reward_weight: float  # by a regression of single rewards, if that accounts for the returns
+    reward_weight: float  # by a regression of single rewards, if it is known well
+    earns: float  # its part of the return of an episode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,19 +60,19 @@ class WorstState:
     observation: np.ndarray  # [*observation_shape]
     state: PyTree = dataclasses.field(repr=False)  # the environment's
     carry: PyTree = dataclasses.field(repr=False)  # a recurrent agent's memory
-    preferred: int  # the agent's action
-    other: int  # the one that it is compared with
+    preferred: Any  # the agent's action: a number, or a list if it is continuous
+    other: Any  # the one that it is compared with
     doubt: float  # by how much, beyond noise and in units of Q
     sentence: str  # the explanation in words
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Audit:
-    """The verdict on one run, and its scores. One that cannot be told is NaN.
+    """The verdict on one run, and its scores. Printing it gives a report.
 
-    `msx_sign_agreement` counts only differences that are exact, or two standard errors from zero.
-    `q_gap_mse` is NaN where `agent.target_epsilon` makes Q another policy's. For `regret`, half of
-    the rollouts rank the actions, and the others score them.
+    A score that cannot be told is NaN. `msx_sign_agreement` counts only differences that are exact,
+    or two standard errors from zero. For `regret`, half of the rollouts rank the actions, and the
+    others score them.
     """
 
     verdict: str  # "sound", "doubtful" or "unsound"
@@ -84,10 +92,37 @@ class Audit:
     pairs: int  # the greedy action of a state, with one other
     horizon: int  # the most steps of a rollout
     rollouts: int  # of each state and action
-    groups: list[list[str]] = dataclasses.field(repr=False)  # weights that cannot be told apart
-    findings: tuple[Finding, ...] = dataclasses.field(repr=False)  # the likeliest cause first
-    features: tuple[FeatureAudit, ...] = dataclasses.field(repr=False)  # each one's scores
-    worst: tuple[WorstState, ...] = dataclasses.field(repr=False)  # up to ten, the worst first
+    groups: list[list[str]]  # weights that cannot be told apart
+    findings: tuple[Finding, ...]  # the likeliest cause first
+    features: tuple[FeatureAudit, ...]  # each one's scores
+    worst: tuple[WorstState, ...]  # up to ten, the worst first
+    performance: Performance  # what the agent achieves, beside random and constant play
+    notes: tuple[str, ...]  # what else there is to know, though it is no fault
+
+    def report(self) -> str:
+        """What the agent achieves, the verdict, and the findings."""
+        largest = sorted(self.features, key=lambda feature: -abs(feature.earns))[:3]
+        earns = [f'{number(each.earns, True)} from "{each.name}"' for each in largest if each.earns]
+        sources = f" Of its return, it gets {listed(earns)}." if earns else ""
+        found = [paragraph(f"{each.cause} {each.advice}", "- ") for each in self.findings]
+        verdict = paragraph(f"The verdict is {self.verdict}. {'' if found else self.cause}")
+        return "\n".join([paragraph(f"{self.performance}{sources}"), verdict, *found])
+
+    def __repr__(self) -> str:
+        columns = "earns", "reward_weight", "weight", "gvf_mse", "delta_correlation"
+        shown = sorted(self.features, key=lambda feature: -abs(feature.earns))[:_MOST_ROWS]
+        table = {name: [getattr(feature, name) for feature in shown] for name in columns}
+        table = {name: values for name, values in table.items() if not np.isnan(values).all()}
+        cells = ([number(value).replace("nan", "-") for value in each] for each in table.values())
+        rows = zip([feature.name for feature in shown], *cells, strict=True)
+        values = [(name, getattr(self, name)) for name in SCORES if name != "constant_mse"]
+        known = [f"{name} {value:.3f}" for name, value in values if not math.isnan(value)]
+        legend = [f"Scores: {', '.join(known)}. 0 is best for regret and an mse."] if known else []
+        tried = f"Actions were tried in {self.states:,} states."
+        notes = paragraph(" ".join([tried, *legend, *self.notes]))
+        return "\n\n".join(
+            [self.report(), aligned([["feature", *table], *rows], ["feature"]), notes]
+        )
 
 
 def audit(
@@ -99,17 +134,17 @@ def audit(
     features: Features = None,
     progress: Progress = silent,
 ) -> Audit:
-    """Take each action in states of a run's own episodes, and judge it by what follows.
+    """Judge a run by what it achieves, and by what follows each action in its own states.
 
-    One state is drawn evenly from each of `states` episodes, played at ε = 0.1. Every legal action
-    is tried. In a task with more than 8, those are the greedy one, the runner-up and two at random.
-    A difference is the greedy action's less another's. The 128 pairs that look worst are measured
-    afresh, with eight times the rollouts.
+    One state is drawn evenly from each of `states` episodes. Half of those are greedy, and half are
+    played at ε = 0.1. Every legal action is tried. In a task with more than 8, those are the greedy
+    one, the runner-up and two at random. A continuous action meets a little more and a little less
+    of itself. A difference is the greedy action's less another's. The 128 pairs that look worst
+    are measured afresh, with eight times the rollouts.
 
     The variance of the noise is estimated from the rollouts, and taken out of every score.
 
     Args:
-        run: any run with discrete actions.
         states: how many to try.
         rollouts: of each state and action. One is enough where chance plays no part.
         key: a JAX random key. By default the run's seed decides.
@@ -119,20 +154,25 @@ def audit(
     states, rollouts = Rule(int, low=2).read("states", states), _COUNT.read("rollouts", rollouts)
     explainer = Explainer.of(run, features)
     random = _generator(explainer, key)
-    sample = _sample(explainer, states, rollouts, random, progress)
-    marks, true_weights = scores.of(sample), _true_weights(explainer, sample.differences)
-
-    measurement = sample.measurement
-    looks = first_alike((measurement.envs.observation, measurement.envs.carry, measurement.actions))
-    surprise = _surprise(sample, random)
+    seed = int(random.integers(2**31))
+    is_greedy = np.arange(states) % 2 == 0
+    behaviour = Behaviour(epsilon=np.where(is_greedy, 0, EPSILON))
+    visited = play_many(explainer, (Purpose.VISIT, seed), behaviour, states)
+    sample, actions = _sample(explainer, visited.drawn, rollouts, random, progress)
+    marks, surprise = scores.of(sample), _surprise(sample, random)
     why = _second_look(sample, surprise, random, progress)
-    case = Case(why, sample.state, looks, np.fmax(np.abs(why.theta), np.abs(true_weights)))
-    found = findings(case, marks, true_weights)
-    first = found[0] if found else Finding(SOUND, _all_is_well(explainer), "")
+    twins = sensors.twins(explainer, visited.drawn, actions, visited.sample.envs, random)
+    performance, own = assess(explainer, seed, progress, swaps=True)
+    case = Case(explainer, performance, sample, marks, why, twins, visited, is_greedy)
+    found = findings(case)
+    first = found[0] if found else Finding(SOUND, _all_is_well(explainer), "", "")
     mean, variance, errors = marks.levels
     varies = ~np.isnan(variance) | explainer.post_hoc
+    constant = tuple(np.array(why.feature_names, object)[~varies])
     std = np.sqrt(np.where(varies, variance, 0))
-    columns = mean, std, errors, marks.correlations, why.theta.mean(axis=0), true_weights
+    weights = why.theta.mean(axis=0), reward_weights(explainer).known
+    earns = Split.of(explainer, own.totals, own.lengths).contributions
+    columns = mean, std, errors, marks.correlations, *weights, earns
     return Audit(
         verdict=UNSOUND if any(each.verdict == UNSOUND for each in found) else first.verdict,
         cause=first.cause,
@@ -144,17 +184,19 @@ def audit(
         reason_mse=marks.reasons.value,
         q_gap_mse=marks.gaps.value,
         regret=marks.regret.value,
-        constant_features=tuple(np.array(why.feature_names, object)[~varies]),
+        constant_features=constant,
         post_hoc=explainer.post_hoc,
-        gvf_epsilon=explainer.epsilon,
+        gvf_epsilon=why.gvf_epsilon,
         states=states,
         pairs=len(why),
         horizon=horizon(max(*explainer.discounts, explainer.reward_discount)),
-        rollouts=sample.sums.shape[1],
+        rollouts=sample.sums.reward.shape[1],
         groups=why.groups,
         findings=tuple(found),
         features=tuple(map(FeatureAudit, why.feature_names, *(each.tolist() for each in columns))),
-        worst=_worst(case, surprise, measurement.envs),
+        worst=_worst(case, surprise),
+        performance=performance,
+        notes=_notes(case, found, constant),
     )
 
 
@@ -180,7 +222,7 @@ def measure(
     actions, rollouts = _checked(explainer.env, envs, actions), _COUNT.read("rollouts", rollouts)
     seeds = _seeds(_generator(explainer, key), len(actions))
     trials = Trials(explainer, envs, actions, seeds, Purpose.AUDIT, returns=False)
-    return trials.samples(rollouts, whole=True)[0][..., :-1].mean(axis=1)
+    return Columns.of(trials.samples(rollouts, whole=True).sums).features.mean(axis=1)
 
 
 def _generator(explainer: Explainer, key: jax.Array | None) -> np.random.Generator:
@@ -196,14 +238,13 @@ def _seeds(random: np.random.Generator, count: int) -> np.ndarray:
 
 def _sample(
     explainer: Explainer,
-    states: int,
+    envs: EnvBatch,
     rollouts: int,
     random: np.random.Generator,
     progress: Progress,
-) -> Sample:
-    envs = _visited(explainer, states, random)
-    own = ranking.own_scores(explainer, envs)
-    actions, legal = ranking.candidates(own, random)
+) -> tuple[Sample, np.ndarray]:
+    """Try a few actions in each state. The actions [states, k, ...] are returned too."""
+    states, (actions, legal) = len(envs.observation), ranking.candidates(explainer, envs, random)
     legal &= legal[:, 1:].any(axis=1, keepdims=True)
     if not legal.any():
         raise InputError(f"The agent never had a choice in {states} states; audit more of them.")
@@ -211,37 +252,26 @@ def _sample(
     measurement = Measurement(explainer, take(envs, state), pairs)
     seeds = _seeds(random, states) // 2
     trials = Trials(explainer, envs, actions, seeds, Purpose.AUDIT, progress=progress)
-    sums, peak = trials.samples(rollouts, whole=not explainer.post_hoc)
-    for rollout in sums.swapaxes(0, 1):
-        measurement.evidence.add(np.arange(len(pairs)), paired(rollout, legal), peak)
-    values = own[state[:, None], pairs] if _values_are_of_its_policy(explainer, envs) else None
-    return Sample(measurement, measurement.explanation(returns=True), sums, legal, values)
-
-
-def _visited(explainer: Explainer, count: int, random: np.random.Generator) -> EnvBatch:
-    """One state, drawn evenly, from each of `count` ε-greedy episodes."""
-    seeds = _seeds(random, math.ceil(count / explainer.budget.width))
-
-    def states(seed: int) -> EnvBatch:
-        return visit(explainer, (Purpose.VISIT, seed), EPSILON, (0, MOST_STEPS)).envs
-
-    blocks = side_by_side(states, seeds.tolist(), first_alone=True)
-    return take(joined(blocks), slice(count))
+    _, _, sums, peak, cut = trials.samples(rollouts, whole=not explainer.post_hoc)
+    for repeat in range(sums.shape[1]):
+        both = paired(sums[:, repeat], legal)
+        measurement.evidence.add(np.arange(len(pairs)), both, peak, cut[state, repeat])
+    values = None
+    if _values_are_of_its_policy(explainer, envs):
+        values = ranking.own_scores(explainer, envs)[state[:, None], pairs]
+    why = measurement.explanation(returns=True)
+    return Sample(measurement, why, Columns.of(sums), legal, values), actions
 
 
 def _values_are_of_its_policy(explainer: Explainer, envs: EnvBatch) -> bool:
     """Whether the agent has Q-values, and they are of the policy that the rollouts follow."""
     target_epsilon = settings.values(explainer.agent).get("target_epsilon")
-    same = target_epsilon is None or math.isclose(target_epsilon, explainer.epsilon, rel_tol=1e-6)
-    return same and ranking.kind(explainer.agent, envs.carry) == "values"
-
-
-def _true_weights(explainer: Explainer, differences: np.ndarray) -> np.ndarray:
-    """The rewards' weights, if they account for the measured returns [pairs, rollouts, signals]."""
-    found, returns = reward_weights(explainer), differences[..., -1]
-    left_over = returns - differences[..., :-1] @ found.weights
-    explained = scores.squared_mean(left_over) < _EXPLAINED * scores.squared_mean(returns)
-    return found._replace(exact=found.exact or explained).known
+    epsilon = explainer.later.behaviour.epsilon
+    same = target_epsilon is None or math.isclose(target_epsilon, epsilon, rel_tol=1e-6)
+    has_values = (
+        explainer.env.spec.discrete and ranking.kind(explainer.agent, envs.carry) == "values"
+    )
+    return same and has_values
 
 
 def _surprise(sample: Sample, random: np.random.Generator) -> np.ndarray:
@@ -289,41 +319,58 @@ def _second_look(
         return sample.why
     suspects = np.argsort(-_blame(_at_face_value(sample.why), surprise))[:_SUSPECTS]
     measurement.evidence.table[suspects] = 0
-    seeds, rollouts = _seeds(random, len(actions)), _SUSPECT_ROLLOUTS * sample.sums.shape[1]
+    seeds, rollouts = _seeds(random, len(actions)), _SUSPECT_ROLLOUTS * sample.sums.reward.shape[1]
     trials = Trials(explainer, envs, actions, seeds, Purpose.CHECK, progress=progress)
-    measurement.play(trials, suspects, range(rollouts), whole=False)
+    measurement.play(trials, suspects, range(rollouts), whole=False, timeline=False)
     return measurement.explanation(returns=True)
 
 
 def _at_face_value(why: Explanation) -> Explanation:
     """The explanation as if its measurements had no noise."""
     none = np.zeros_like(why.theta)
-    return dataclasses.replace(why, measured_error=none, measured_gap_error=none[:, 0])
+    return dataclasses.replace(
+        why, measured_error=none, measured_gap_error=none[:, 0], episode_gap_error=none[:, 0]
+    )
 
 
-def _worst(case: Case, surprise: np.ndarray, envs: EnvBatch) -> tuple[WorstState, ...]:
-    """The worst pair of each of the worst states. Those that the agent confuses come first."""
-    doubt, blame = case.why.doubt, _blame(case.why, surprise)
-    confused = np.isin(case.look, case.look[case.confused]) & ((doubt > 0) | case.confused)
+def _worst(case: Case, surprise: np.ndarray) -> tuple[WorstState, ...]:
+    """The worst pair of each of the worst states. Any whose observations hide something lead."""
+    doubt, blame, envs = case.why.doubt, _blame(case.why, surprise), case.sample.measurement.envs
+    confused = np.isin(case.sample.state, case.confused) & (doubt > 0)
     order = np.lexsort((-_at_face_value(case.why).doubt, -doubt, -blame, ~confused))
     _, firsts = np.unique(first_alike(envs)[order], return_index=True)
 
     def describe(row: int) -> WorstState:
         why, (observation, state, carry, _) = case.why[row], take(envs, row)
-        actions = int(why.preferred), int(why.other)
+        actions = why.preferred.tolist(), why.other.tolist()
         return WorstState(observation, state, carry, *actions, float(doubt[row]), why.sentence)
 
     return tuple(map(describe, order[np.sort(firsts)[:_WORST]].tolist()))
 
 
 def _all_is_well(explainer: Explainer) -> str:
+    choices = "It beats random and constant play, and another action seldom earns much more"
+    return f"{choices}." if explainer.post_hoc else f"{choices}. Its beliefs are better than none."
+
+
+def _notes(case: Case, found: list[Finding], constant: tuple[str, ...]) -> tuple[str, ...]:
+    explainer, notes = case.explainer, []
     if explainer.post_hoc:
-        return "Another action seldom earns clearly more than the agent's choice."
-    return "The agent's beliefs and choices stand up to measurement."
+        notes.append("The agent has no GVFs of these features, so only its choices are judged.")
+    if explainer.later.phrase:
+        notes.append(f"In the rollouts, later actions are {explainer.later.phrase}.")
+    notes += remarks(case, found)
+    if constant:
+        named = quoted(constant) if len(constant) <= 4 else f"{len(constant)} features"
+        notes.append(f"The GVFs of {named} never vary measurably, and are not scored.")
+    notes += [f"The weights of {quoted(group)} cannot be told apart." for group in case.why.groups]
+    return tuple(notes)
 
 
 def _checked(env: Env, envs: EnvBatch, given: ArrayLike) -> np.ndarray:
     actions, states, spec = np.asarray(given), len(envs.observation), env.spec
+    if not spec.discrete:
+        raise InputError(f"measure takes discrete actions; for those of {env.name}, use explain.")
     if actions.ndim != 2 or len(actions) != states or actions.dtype.kind not in "iu":
         raise InputError(
             f"actions is {actions.dtype} of shape {actions.shape}; give integers [{states}, k]."

@@ -1,16 +1,17 @@
 """Why an agent prefers one action to another (Lin, Lam and Fern, 2021)."""
 
+import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 
 from espjax.envs import EnvBatch
 from espjax.errors import InputError
-from espjax.explanations import answers, ranking, requests
+from espjax.explanations import answers, requests, sensors
 from espjax.explanations.episode import play_to_explain
 from espjax.explanations.explainer import Explainer, Features, Trained
 from espjax.explanations.explanation import Explanation
+from espjax.explanations.ranking import Ranking
 from espjax.explanations.review import Review
 from espjax.explanations.rollouts import masks
 from espjax.types import PyTree
@@ -31,12 +32,14 @@ def explain(
     """Split Q(s, preferred) - Q(s, other) into one contribution for each named feature.
 
     Args:
-        run: any run with discrete actions, such as `espjax.load(DIR)[0]`.
+        run: any run, such as `espjax.load(DIR)[0]`.
         observation: one, or a batch with any leading axes. By default, the step of an episode at
             which the choice matters most.
-        preferred: a number or a name, for all observations or for each. By default the best
-            legal action that is not `other`.
-        other: likewise. By default the best legal action that is not `preferred`.
+        preferred: a number or a name, or a vector if actions are continuous; one for all
+            observations, or one for each. By default the agent's choice, unless that is `other`.
+        other: likewise. By default the runner-up, or the next best action if the two are as good
+            as equal. For continuous actions, it is a little more or a little less in the dimension
+            that changes the return most, and `opposite` holds the other direction.
         mask: [..., actions], true where legal. By default the environment's own.
         state: the environment's, behind each observation. With it both actions are played out;
             without it nothing is checked, and only an ESP agent has anything to say.
@@ -49,8 +52,8 @@ def explain(
 
     Raises:
         InputError: for a wrong shape, NaN, an illegal or repeated action, a state with one legal
-            action, or a diverged run. Also for a lone observation outside the observation space,
-            unless the environment itself is seen to leave it.
+            action, a state that does not give its observation, or a diverged run. Also for a lone
+            observation outside its space, unless the environment itself is seen to leave it.
     """
     explainer = Explainer.of(run, features)
     if observation is None:
@@ -58,13 +61,11 @@ def explain(
             raise InputError("A mask, a state or a carry needs its observation; give that too.")
         review = Review(run, play_to_explain(explainer), features, rollouts)
         questions = review.questions(preferred, other)
-        return review.answers(questions.take(questions.widest(1))).why[0]
+        return review.answer(questions, questions.widest(1)[0])
 
     env = explainer.env
     rows, leading = requests.read_observations(env, observation)
-    roles = {"preferred": preferred, "other": other}
-    asked = np.stack([requests.read_actions(env, *role, leading) for role in roles.items()], -1)
-    requests.refuse_repeats(env, asked)
+    asked = requests.read_pairs(env, preferred, other, leading)
     mask = requests.read_mask(env.spec, env.read(observation, mask)[1], leading)
     if state is None:
         answers.check_alone(explainer, rows)
@@ -77,7 +78,19 @@ def explain(
         mask = np.asarray(masks(env, rows, states))
     carries = requests.read_tree("carry", carry, like.carry, leading)
     envs = EnvBatch(rows, states, carries, mask if env.gives_masks else None)  # type: ignore[arg-type]
-    actions, allowed = jax.device_get(ranking.pair(ranking.scores(explainer, envs, mask), asked))
-    requests.check_pairs(env, asked, actions, allowed, leading)
-    measurement = answers.Measurement(explainer, envs, actions)
-    return measurement.settle(np.arange(len(rows)), rollouts, alone=not leading).reshaped(leading)
+    sensors.check_observations(explainer, envs, leading)
+
+    def measured(actions: np.ndarray) -> Explanation:
+        measurement = answers.Measurement(explainer, envs, actions)
+        return measurement.settle(np.arange(len(rows)), rollouts, alone=not leading)
+
+    if not env.spec.discrete and not np.isnan(asked).any():
+        return measured(asked).reshaped(leading)
+    ranking = Ranking.of(explainer, envs, mask)
+    actions, allowed, _ = ranking.pairs(asked)
+    if env.spec.discrete:
+        requests.check_pairs(env, asked, actions, allowed, leading)
+        return measured(actions).reshaped(leading)
+    opposites = ranking.opposites(np.arange(len(rows)), actions)
+    opposite = None if np.array_equal(opposites, actions) else measured(opposites)
+    return dataclasses.replace(measured(actions), opposite=opposite).reshaped(leading)

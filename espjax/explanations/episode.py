@@ -1,9 +1,10 @@
-"""Episodes of a trained agent: one recorded whole, or many from which samples are kept."""
+"""Episodes of a trained agent: one recorded whole, or many of which a sample is kept."""
 
 import contextlib
 import dataclasses
 import enum
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +12,19 @@ import numpy as np
 
 from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
-from espjax.explanations import rollouts, table
+from espjax.explanations import rollouts, text
 from espjax.explanations.explainer import Explainer, Trained, check_is_run, once
 from espjax.explanations.requests import read_observations
-from espjax.explanations.rollouts import Budget, Player, Rollouts, Steps, joined, take
+from espjax.explanations.rollouts import (
+    Behaviour,
+    Budget,
+    Player,
+    Rollouts,
+    Steps,
+    joined,
+    put,
+    take,
+)
 from espjax.settings import Rule
 
 EPSILON = 0.1  # as in the paper; a few random actions reach states where the choice matters
@@ -33,6 +43,9 @@ class Purpose(enum.IntEnum):
     CHECK = 4
     VISIT = 5
     AUDIT = 6
+    SCREEN = 7
+    SCORE = 8
+    IMITATE = 9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,18 +84,32 @@ class Episode:
     @property
     def summary(self) -> str:
         if self.reward is None:
-            return "one observation" if self.position.state is None else "one state"
+            kind = "observation" if self.position.state is None else "state"
+            return f"one {kind}" if len(self) == 1 else f"{len(self)} {kind}s"
         steps = f"{len(self):,} step{'s' * (len(self) > 1)}"
         return f"{'' if self.finished else 'the first '}{steps}, return {self.reward.sum():,.5g}"
 
 
-class Visits(NamedTuple):
-    """Samples of many episodes."""
+class Chunk(NamedTuple):
+    """A few steps of the episodes that are still being played."""
 
-    envs: EnvBatch  # [episodes, ...], one state drawn evenly from each
-    signals: np.ndarray  # [steps, features + 1], the features and reward of every step
-    terminates: bool  # whether any episode ended other than by its time limit
-    extremes: np.ndarray  # [2, entries], the lowest and highest of each entry of the observations
+    episodes: np.ndarray  # [envs], which ones those are
+    steps: Steps
+    running: np.ndarray  # [steps, envs], false once an episode has ended
+
+
+class Episodes(NamedTuple):
+    """What is kept of many episodes."""
+
+    totals: np.ndarray  # [episodes, features + 1], undiscounted; the last is the return
+    lengths: np.ndarray  # [episodes]
+    last: Steps  # [episodes], the final step of each
+    drawn: EnvBatch  # [episodes], one state drawn evenly from each
+    sample: Steps  # [samples], drawn evenly from all steps
+
+    @property
+    def returns(self) -> np.ndarray:
+        return self.totals[:, -1]
 
 
 def play(
@@ -105,14 +132,17 @@ def record(player: Player, epsilon: float, number: int, most_steps: int, width: 
     epsilon = Rule(float, low=0, high=1).read("epsilon", epsilon)
     number = Rule(int, low=0).read("episode", number)
     most_steps = Rule(int, low=1).read("most_steps", most_steps)
-    if epsilon and not player.env.spec.discrete:
-        raise InputError(
-            f"epsilon={epsilon} needs discrete actions, which {player.env.name} lacks."
-        )
-    chunks = _episodes(player, (Purpose.RECORD, number), [epsilon], (0, most_steps), width)
-    steps, running = joined(list(chunks))
+    chunks = list(
+        play_chunks(player, (Purpose.RECORD, number), Behaviour(epsilon), 1, width, most_steps)
+    )
+    steps, running = joined([chunk[1:] for chunk in chunks])
     steps = take(steps, (running[:, 0], 0))
-    explored = steps.action != steps.proposed if epsilon else None
+    explored, spec = None, player.env.spec
+    if epsilon and spec.discrete:
+        explored = steps.action != steps.proposed
+    elif epsilon:
+        own = np.clip(steps.proposed, spec.action_low, spec.action_high)
+        explored = ~np.isclose(steps.action, own).all(axis=1)
     reward, finished = steps.signals[:, -1], bool(steps.done[-1])
     return Episode(steps.envs, steps.action, reward, finished, epsilon, explored)
 
@@ -122,50 +152,123 @@ def play_to_explain(explainer: Explainer, number: int = 0) -> Episode:
     return record(explainer.player, EPSILON, number, MOST_STEPS, explainer.budget.episode_width)
 
 
-def visit(
-    explainer: Explainer, seeds: tuple[int, int], epsilon: Any, steps: tuple[int, int]
-) -> Visits:
-    """Play a block of episodes.
-
-    Args:
-        epsilon: the chance of a random action, for all episodes or for each.
-        steps: the fewest and the most to take.
-    """
-    count, random = explainer.budget.width, np.random.default_rng(seeds)
-    epsilons, every, lengths = np.full(count, epsilon), np.arange(count), np.zeros(count)
-    kept, signals, extremes, terminates = None, [], [], False
-    for played, running in _episodes(explainer.player, seeds, epsilons, steps, count):
-        # Reservoir sampling: a new step replaces the kept one in proportion to its share.
-        new = running.sum(axis=0)
-        lengths += new
-        drawn = take(played.envs, (random.integers(np.maximum(new, 1)), every))
-        replaced = random.random(count) * lengths < new
-        kept = drawn if kept is None else take(joined([kept, drawn]), every + count * replaced)
-        # NumPy reduces a long axis far faster when it is the last.
-        seen = played.envs.observation.reshape(running.size, -1).T.copy()
-        extremes += [seen.min(axis=1), seen.max(axis=1)]
-        signals.append(played.signals.reshape(running.size, -1))
-        terminates |= bool(played.terminated.any())
-    assert kept is not None
-    ends = np.array([np.min(extremes, axis=0), np.max(extremes, axis=0)], float)
-    return Visits(kept, np.concatenate(signals), terminates, ends)
+def play_many(
+    explainer: Explainer, seeds: tuple[int, int], behaviour: Behaviour, count: int
+) -> Episodes:
+    """Play episodes to their ends. The same seeds give any policy the same starts and chances."""
+    chunks = play_chunks(explainer.player, seeds, behaviour, count, explainer.budget.width)
+    return collect(chunks, count, explainer.budget.samples)
 
 
 @once
-def survey(explainer: Explainer) -> Visits:
-    """Episodes that range from the agent's own play to purely random play."""
-    epsilons = np.linspace(0, 1, explainer.budget.width) ** 2
-    return visit(explainer, (Purpose.SURVEY, 0), epsilons, _SURVEYED_STEPS)
+def survey(explainer: Explainer) -> Steps:
+    """A sample [steps] of what can happen in the agent's own, random and constant play."""
+    count, (least, most) = explainer.budget.width, _SURVEYED_STEPS
+    spec, random = explainer.env.spec, np.random.default_rng(0)
+    if spec.discrete:
+        actions = random.permutation(max(count, spec.num_actions))[:count] % spec.num_actions
+    else:
+        low, high = rollouts.action_range(spec)
+        actions = random.uniform(low, high, (count, len(low)))
+    # Holding one action reaches extremes that neither good play nor random play does.
+    holds = np.arange(count) % 4 == 3
+    behaviour = Behaviour(np.linspace(0, 1, count) ** 2, action=actions, always=holds)
+    seeds = Purpose.SURVEY, 0
+    chunks = play_chunks(explainer.player, seeds, behaviour, count, count, most, least_steps=least)
+    # Steps after a reset are as good as any. Endings are rare and matter, so they are added.
+    episodes = collect(chunks, count, explainer.budget.samples, after_resets=True)
+    return joined([episodes.sample, take(episodes.last, episodes.last.done)])
+
+
+def play_chunks(
+    player: Player,
+    seeds: tuple[int, int],
+    behaviour: Behaviour,
+    count: int,
+    width: int,
+    most_steps: int = MOST_STEPS,
+    least_steps: int = 0,
+    copies: int = 1,
+) -> Iterator[Chunk]:
+    """Play episodes a few steps at a time, and drop each once it has ended.
+
+    Args:
+        width: how many environments the compiled program steps at once.
+        least_steps: until then, an environment whose episode has ended plays on.
+        copies: how often each of the `count` episodes is played, with a behaviour of its own.
+    """
+    block, places = Budget.of(player).width, np.tile(np.arange(count), copies)
+    starts = [rollouts.start(player, (*seeds, first), block) for first in range(0, count, block)]
+    playing = Rollouts.of(
+        player.env.spec, take(joined(starts), places), (*seeds, places), behaviour
+    )
+    episodes, ended = np.arange(len(places)), np.zeros(len(places), bool)
+    discounts = np.zeros(len(player.env.features) + 1, np.float32)
+    for time in range(0, most_steps, rollouts.STEPS):
+        playing, steps, _ = rollouts.advance(player, playing, time, discounts, width)
+        over = np.logical_or.accumulate([ended, *steps.done])
+        running, ended = ~over[:-1], over[-1]
+        running[most_steps - time :] = False
+        _check_actions(player.env, steps.proposed[running])
+        yield Chunk(episodes, steps, running)
+        if ended.any() and time + rollouts.STEPS >= least_steps:
+            playing, episodes, ended = take((playing, episodes, ended), ~ended)
+        if not len(episodes):
+            return
+
+
+def collect(
+    chunks: Iterable[Chunk], count: int, samples: int, after_resets: bool = False
+) -> Episodes:
+    """Sum up `count` episodes, and keep at most `samples` of their steps."""
+    random, totals, lengths = np.random.default_rng(0), None, np.zeros(count)
+    sample: list[Steps] = []
+    share = 1.0  # of all steps, that the sample holds
+    for episodes, steps, running in chunks:
+        if totals is None:
+            totals = np.zeros((count, steps.signals.shape[-1]))
+            last, drawn = jax.tree.map(lambda array: array[0].copy(), (steps, steps.envs))
+        new, every = running.sum(axis=0), np.arange(len(episodes))
+        lengths[episodes] += new
+        totals[episodes] += np.where(running[..., None], steps.signals, 0).sum(axis=0, dtype=float)
+        put(last, episodes[new > 0], take(steps, (new[new > 0] - 1, every[new > 0])))
+        # Reservoir sampling: a new step replaces the drawn one in proportion to its share.
+        replace = random.random(len(new)) * lengths[episodes] < new
+        put(
+            drawn,
+            episodes[replace],
+            take(steps.envs, (random.integers(new[replace]), every[replace])),
+        )
+        kept = (running | after_resets) & (random.random(running.shape) < share)
+        sample.append(take(steps, np.nonzero(kept)))
+        while (size := sum(len(part.done) for part in sample)) > samples:
+            sample, share = [take(joined(sample), random.random(size) < 0.5)], share / 2
+    assert totals is not None
+    return Episodes(totals, lengths, last, drawn, joined(sample))
+
+
+def entries(observations: Any) -> np.ndarray:
+    """A batch of observations as floats [batch, entries]."""
+    array = np.asarray(observations, float)
+    return array.reshape(len(array), math.prod(array.shape[1:]))
+
+
+def entry_names(env: Env) -> list[str]:
+    """What to call each entry of an observation."""
+    names, shape = env.traits.observation_names, env.spec.observation_shape
+    if len(names) == math.prod(shape):
+        return list(names)
+    if len(shape) == 3 and len(names) == shape[-1]:
+        return [f"{names[c]} at row {y}, column {x}" for y, x, c in np.ndindex(shape)]
+    return [f"observation {index}" for index in range(math.prod(shape))]
 
 
 def observed(env: Env, position: EnvBatch) -> dict[str, str]:
     """The entries of one observation by name, as text, if they are few."""
-    names, values = env.traits.observation_names, np.ravel(position.observation)
+    values = np.ravel(position.observation)
     if len(values) > _MOST_VALUES:
         return {}
-    if len(names) != len(values):
-        names = [f"observation {index}" for index in range(len(values))]
-    return dict(zip(names, map(_as_text, values), strict=True))
+    return dict(zip(entry_names(env), map(_as_text, values), strict=True))
 
 
 def underlying(env: Env, position: EnvBatch) -> dict[str, str]:
@@ -180,30 +283,7 @@ def underlying(env: Env, position: EnvBatch) -> dict[str, str]:
 
 
 def _as_text(value: np.ndarray) -> str:
-    return f"{int(value):,}" if float(value).is_integer() else table.number(value)
-
-
-def _episodes(
-    player: Player, seeds: tuple[int, int], epsilons: Any, limits: tuple[int, int], width: int
-) -> Iterator[tuple[Steps, np.ndarray]]:
-    """Play an episode for each ε, a few steps at a time.
-
-    With the steps comes a mask [steps, envs], which is false once an episode has ended.
-    """
-    places, (least_steps, most_steps) = np.arange(len(epsilons)), limits
-    envs = take(rollouts.start(player, seeds, Budget.of(player).width), places)
-    playing, ended = Rollouts.of(envs, (*seeds, places), epsilons), np.zeros(len(places), bool)
-    discounts = np.zeros(len(player.env.features) + 1, np.float32)
-    for time in range(0, most_steps, rollouts.STEPS):
-        playing, steps, _ = rollouts.advance(player, playing, time, discounts, width)
-        assert steps is not None
-        over = np.logical_or.accumulate([ended, *steps.done])
-        running, ended = ~over[:-1], over[-1]
-        running[most_steps - time :] = False
-        _check_actions(player.env, steps.proposed[running])
-        yield steps, running
-        if ended.all() and time + rollouts.STEPS >= least_steps:
-            return
+    return f"{int(value):,}" if float(value).is_integer() else text.number(value)
 
 
 def _check_actions(env: Env, actions: np.ndarray) -> None:
@@ -211,4 +291,8 @@ def _check_actions(env: Env, actions: np.ndarray) -> None:
     if count and (outside := actions[(actions < 0) | (actions >= count)]).size:
         raise InputError(
             f"The policy chose action {outside[0]}, but {env.name} has actions 0 to {count - 1}."
+        )
+    if not count and not np.isfinite(actions).all():
+        raise InputError(
+            "The policy chose an action that is not finite; the run may have diverged."
         )

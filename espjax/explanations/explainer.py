@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import jax
 import numpy as np
@@ -12,9 +12,11 @@ from espjax.agents import Explainable
 from espjax.envs import Env, EnvBatch
 from espjax.envs.features import Feature
 from espjax.envs.probes import is_deterministic
+from espjax.envs.shaping import ShapedReward
+from espjax.envs.wrapping import layers
 from espjax.errors import InputError
 from espjax.experiment import Experiment
-from espjax.explanations.rollouts import Budget, Player, batch_shapes
+from espjax.explanations.rollouts import Behaviour, Budget, Player, batch_shapes, is_random
 
 Features = str | Sequence[Feature] | None  # a set's name, a list, or None for the run's own
 T = TypeVar("T")
@@ -32,6 +34,13 @@ class Trained(Protocol):
     def seed(self) -> int: ...
 
 
+class LaterPolicy(NamedTuple):
+    """The policy that rollouts follow after their first action."""
+
+    behaviour: Behaviour
+    phrase: str  # completes "Later actions are ..."; empty if they are simply the greedy ones
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Explainer:
     """What all questions about one run share, if they are asked in the same features."""
@@ -47,10 +56,6 @@ class Explainer:
         """It is kept on the run, so that later questions reuse what earlier ones found out."""
         check_is_run(run)
         agent, env = run.experiment.agent, run.experiment.env
-        if not env.spec.discrete:
-            raise InputError(
-                f"{env.name} has continuous actions, and explanations compare discrete ones."
-            )
         if features is not None or not env.features:
             env = env.set({"features": "default" if features is None else features})
         if not env.features:
@@ -75,9 +80,25 @@ class Explainer:
         return batch_shapes(self.player, self.budget.width)
 
     @functools.cached_property
-    def epsilon(self) -> float:
-        """The chance of a random action in the policy that is played after the first action."""
-        return 0.0 if self.post_hoc else _as_written(self.agent.gvf_epsilon)
+    def later(self) -> LaterPolicy:
+        """An ESP agent is checked against the policy that its GVFs describe."""
+        if is_random(self.agent):
+            return LaterPolicy(Behaviour(), "drawn at random by the policy itself")
+        if self.post_hoc:
+            return LaterPolicy(Behaviour(), "")
+        if hasattr(self.agent, "gvf_policy"):
+            phrase = "drawn from the softmax policy that the GVFs describe"
+            return LaterPolicy(Behaviour(soft=True), phrase)
+        epsilon = _as_written(self.agent.gvf_epsilon)
+        phrase = f"random {100 * epsilon:.3g}% of the time" if epsilon else ""
+        return LaterPolicy(Behaviour(epsilon), phrase)
+
+    @functools.cached_property
+    def unshaped(self) -> "Explainer":
+        """The same with the rewards from before any shaping, by which a policy is scored."""
+        if not any(isinstance(layer, ShapedReward) for layer in layers(self.env.gymnax)):
+            return self
+        return dataclasses.replace(self, env=self.env.replace(unshaped=True))
 
     @functools.cached_property
     def reward_discount(self) -> float:
@@ -97,7 +118,7 @@ class Explainer:
         # Finding out takes a trace, so the answer is kept on the environment, which seeds share.
         if "_deterministic" not in vars(self.env):
             vars(self.env)["_deterministic"] = is_deterministic(self.env)
-        return not self.epsilon and vars(self.env)["_deterministic"]
+        return not self.later.phrase and vars(self.env)["_deterministic"]
 
 
 def once(fn: Callable[[Explainer], T]) -> Callable[[Explainer], T]:
@@ -114,7 +135,10 @@ def once(fn: Callable[[Explainer], T]) -> Callable[[Explainer], T]:
 
 def check_is_run(run: Any) -> None:
     if not isinstance(run, Trained):
-        raise InputError(f"{run!r} is not one run; pick one, such as runs[0].")
+        raise InputError(
+            f"{run!r:.60} is not one run; pick one, such as runs[0]. For an agent from your own "
+            "loop, make one with espjax.from_agent(agent, state, env)."
+        )
 
 
 def _as_written(value: Any) -> float:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from espjax.explanations import evidence, sentences
-from espjax.explanations.table import Estimate, Row, Table, Terms, number
+from espjax.explanations.table import Estimate, Row, Table, Terms
+from espjax.explanations.text import name_actions, number
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -18,14 +19,14 @@ class Explanation:
     Arrays are NumPy's and start with the batch's axes. Indexing picks decisions of a batch, and
     printing gives the sentence and the table. What is measured is None without a state.
 
-    A post hoc explanation's `delta` is the measured one, and its Q is the weights times those GVFs.
-    There a difference is confirmed once it is known to within a factor of two.
+    A post hoc explanation's `delta` is the measured one, and its Q-values are measured returns.
+    Its `residual` is the part of their gap that the features leave unexplained.
     """
 
     feature_names: tuple[str, ...]  # along the last axis
-    action_names: tuple[str, ...]  # of all actions, by number
+    action_names: tuple[str, ...]  # of all actions by number, or of a continuous one's dimensions
     terms: Terms  # what holds for all explanations of the run
-    preferred: np.ndarray  # [...], the action to explain
+    preferred: np.ndarray  # [...], the action to explain; [..., dimensions] if it is continuous
     other: np.ndarray  # [...], the one that it is compared with
     preferred_q: np.ndarray  # [...]
     other_q: np.ndarray  # [...]
@@ -40,6 +41,18 @@ class Explanation:
     measured_gap: np.ndarray | None = None  # [...], the difference in return, where it is summed
     measured_gap_error: np.ndarray | None = None  # [...], its standard error
     chosen: np.ndarray | None = None  # [...], the agent's own action, where Q does not show it
+    episode_gap: np.ndarray | None = None  # [...], `measured_gap`, but only until the time limit
+    episode_gap_error: np.ndarray | None = None  # [...], its standard error
+    # [..., features], `measured_delta` without discounting; NaN if it goes on beyond the rollouts
+    undiscounted_delta: np.ndarray | None = None
+    undiscounted_error: np.ndarray | None = None  # [..., features], its standard error
+    # [..., steps, features], the mean measured difference in each step, without discounting. Row 0
+    # is the action's own step, and the last row is the last with any difference. A batch keeps only
+    # as many rows as give 16 million numbers.
+    timeline: np.ndarray | None = None
+    # If `other` is by default a little more or less of a continuous action, the same comparison
+    # with a change in the other direction.
+    opposite: "Explanation | None" = None
 
     @property
     def post_hoc(self) -> bool:
@@ -66,6 +79,8 @@ class Explanation:
         """How each `delta` stands up to the measurement: [..., features]."""
         if self.measured_delta is None or self.measured_error is None:
             return None
+        if self.post_hoc:
+            return evidence.judge_alone(self.measured_delta, self.measured_error)
         return evidence.judge(self.delta, self.measured_delta, self.measured_error)
 
     @functools.cached_property
@@ -79,14 +94,23 @@ class Explanation:
 
     @functools.cached_property
     def regret(self) -> np.ndarray:
-        """How much less, beyond noise, the agent's choice earns than the other action: [...]."""
-        if self.measured_gap is None or self.measured_gap_error is None:
-            return np.zeros(self.shape)
+        """How much less, beyond noise, the agent's choice earns than the other action: [...].
+
+        A loss counts only as far as it occurs both with the time limit and without it.
+        """
         side = np.sign(self.q_gap)
         if self.chosen is not None:
-            side = 1.0 * (self.chosen == self.preferred) - (self.chosen == self.other)
-        loss = np.maximum(-side * self.measured_gap, 0)
-        return evidence.beyond_noise(loss, self.measured_gap_error, len(self.feature_names))
+            axes = tuple(range(len(self.shape), np.ndim(self.chosen)))
+            first, second = (np.all(self.chosen == a, axes) for a in (self.preferred, self.other))
+            side = 1.0 * first - second
+
+        def loss(gap: np.ndarray | None, error: np.ndarray | None) -> np.ndarray:
+            if gap is None or error is None:
+                return np.zeros(self.shape)
+            return evidence.beyond_noise(np.maximum(-side * gap, 0), error, len(self.feature_names))
+
+        within = loss(self.episode_gap, self.episode_gap_error)
+        return np.minimum(loss(self.measured_gap, self.measured_gap_error), within)
 
     @property
     def doubt(self) -> np.ndarray:
@@ -131,24 +155,24 @@ class Explanation:
     @property
     def preferred_name(self) -> Any:
         """The name of `preferred`: [...]."""
-        return np.array(self.action_names, object)[self.preferred]
+        return self._names(0)
 
     @property
     def other_name(self) -> Any:
         """The name of `other`: [...]."""
-        return np.array(self.action_names, object)[self.other]
+        return self._names(1)
 
     @property
     def sentence(self) -> Any:
         """The decision in words. For a batch, a list."""
         if self.shape:
             return [one.sentence for one in self]
-        return sentences.of(self.table, self.swapped().table)
+        return sentences.of(self.table, self.swapped().table, self._opposite_table())
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The batch's axes; () for one decision."""
-        return np.shape(self.preferred)
+        return np.shape(self.preferred_q)
 
     @functools.cached_property
     def table(self) -> Table:
@@ -156,7 +180,7 @@ class Explanation:
         terms, margin = self.terms, evidence.margin(len(self.feature_names))
 
         def estimate(value: Any, error: Any, index: Any = ()) -> Estimate | None:
-            if value is None:
+            if value is None or np.isnan(value[index]):
                 return None
             return Estimate(float(value[index]), float(error[index]), margin)
 
@@ -172,12 +196,18 @@ class Explanation:
                 role="MSX" if self.reasons[i] else "MSX-" if self.drawbacks[i] else "",
                 measured=estimate(self.measured_delta, self.measured_error, i),
                 verdict="" if self.verdicts is None else str(self.verdicts[i]),
+                undiscounted=estimate(self.undiscounted_delta, self.undiscounted_error, i),
+                timeline=None if self.timeline is None else self.timeline[:, i],
                 known_weight=terms.known_weights[i] if terms.known_weights else np.nan,
+                range=terms.ranges[i] if terms.ranges else (-np.inf, np.inf),
+                step_size=terms.step_sizes[i] if terms.step_sizes else 0.0,
             )
             for i, name in enumerate(self.feature_names)
         )
+        chosen = [] if self.chosen is None else [self.chosen]
+        names = name_actions(self.action_names, [self.preferred, self.other, *chosen])
         return Table(
-            actions=(self.preferred_name, self.other_name),
+            actions=(names[0], names[1]),
             values=(float(self.preferred_q), float(self.other_q)),
             gap=float(self.q_gap),
             residual=float(self.residual),
@@ -185,12 +215,14 @@ class Explanation:
             terms=terms,
             rollouts=0 if self.rollouts is None else int(self.rollouts),
             measured_gap=estimate(self.measured_gap, self.measured_gap_error),
-            regret=float(self.regret),
-            chosen="" if self.chosen is None else self.action_names[self.chosen],
+            episode_gap=estimate(self.episode_gap, self.episode_gap_error),
+            chosen=names[2] if chosen else "",
         )
 
     def swapped(self) -> "Explanation":
         """The same decisions, asked the other way round."""
+        signed = "measured_delta", "measured_gap", "episode_gap", "undiscounted_delta", "timeline"
+        flipped = {name: -value for name in signed if (value := getattr(self, name)) is not None}
         return dataclasses.replace(
             self,
             preferred=self.other,
@@ -199,8 +231,8 @@ class Explanation:
             other_q=self.preferred_q,
             preferred_gvfs=self.other_gvfs,
             other_gvfs=self.preferred_gvfs,
-            measured_delta=None if self.measured_delta is None else -self.measured_delta,
-            measured_gap=None if self.measured_gap is None else -self.measured_gap,
+            opposite=None,
+            **flipped,
         )
 
     def __getitem__(self, index: Any) -> "Explanation":
@@ -225,7 +257,26 @@ class Explanation:
         return 0 not in self.shape
 
     def __repr__(self) -> str:
-        return self._summary() if self.shape else self.table.printed(self.sentence)
+        if self.shape:
+            return self._summary()
+        if not (opposite := self._opposite_table()):
+            return self.table.printed(self.sentence)
+        second = opposite.printed("And with a change in the other direction:")
+        return f"{self.table.printed(self.sentence, notes=False)}\n\n{second}"
+
+    def _opposite_table(self) -> Table | None:
+        """At a bound of the actions, there is no other direction."""
+        if self.opposite is None or np.array_equal(self.opposite.other, self.other):
+            return None
+        return self.opposite.table
+
+    def _names(self, side: int) -> Any:
+        pairs = np.stack([self.preferred, self.other], axis=len(self.shape))
+        if pairs.dtype.kind != "f":
+            return np.array(self.action_names, object)[pairs[..., side]]
+        rows = pairs.reshape(-1, *pairs.shape[-2:])
+        names = [name_actions(self.action_names, pair)[side] for pair in rows]
+        return np.array(names, object).reshape(self.shape)[()]
 
     def _summary(self) -> str:
         size = " x ".join(f"{length:,}" for length in self.shape)
@@ -237,8 +288,8 @@ class Explanation:
                 f"largest residual {number(np.abs(self.residual).max(), digits=2)}"
             )
         if self.verdicts is not None and self.reasons.any():
-            confirmed = np.mean(self.verdicts[self.reasons] == evidence.CONFIRMED)
-            text += f", {confirmed:.0%} of reasons confirmed"
+            best = evidence.MEASURED if self.post_hoc else evidence.CONFIRMED
+            text += f", {np.mean(self.verdicts[self.reasons] == best):.0%} of reasons {best}"
         if doubtful := np.sum(~self.holds):
             text += f", {doubtful:,} tied or not preferred"
         return f"<{text}. Index it to read one.>"
@@ -246,4 +297,5 @@ class Explanation:
     def _map(self, fn: Callable[[np.ndarray], np.ndarray]) -> "Explanation":
         fields = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))
         arrays: dict[str, Any] = {name: fn(v) for name, v in fields if isinstance(v, np.ndarray)}
-        return dataclasses.replace(self, **arrays)
+        opposite = None if self.opposite is None else self.opposite._map(fn)
+        return dataclasses.replace(self, opposite=opposite, **arrays)

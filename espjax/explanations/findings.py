@@ -7,184 +7,344 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from espjax.explanations.evidence import beyond_noise
+from espjax.explanations import scores
+from espjax.explanations.episode import Episodes, entries, entry_names, survey
+from espjax.explanations.evidence import squared_means
+from espjax.explanations.explainer import Explainer
 from espjax.explanations.explanation import Explanation
-from espjax.explanations.scores import Scores, known
+from espjax.explanations.performance import Performance, Score
+from espjax.explanations.scores import Sample, Scores
+from espjax.explanations.sensors import Twins, stuck_entries
 from espjax.explanations.sentences import weight_fault
-from espjax.explanations.table import listed, number
+from espjax.explanations.text import action_names, listed, name_actions, number, percent
+from espjax.explanations.weights import reward_weights
 
 SOUND, DOUBTFUL, UNSOUND = "sound", "doubtful", "unsound"
-# Where a fault becomes doubtful, and where unsound. `Finding` lists them.
-_HIDDEN_SHARE = 0.004, 0.25
-_WRONG_SHARE = 0.02, 0.5
-_RELATIVE_ERROR = 0.5, 0.9
-_REGRET = 0.25, 0.6
+# Where a fault becomes doubtful, and where unsound. `Finding` says what each one measures.
+_HIDDEN = 0.05, 0.5
+_SWAP_GAIN = 0.05, 0.25
+_LEFT_OUT = 0.15, math.inf
+_REASON_MSE = 0.9, 2.0
 _GVF_MSE = 1.0, 10.0
-_GROSS = 0.5  # an error above this share of the usual difference counts against a state
+_WRONG_SHARE = 0.05, 0.5
+_COSTLY_SHARE = 0.05, 0.5
+_REGRET = 0.35, 0.6
+_COSTLY = 0.1  # a loss counts if it is this share of the agent's lead over random play
 _MATTERS = 0.03  # a wrong weight is ignored if it moves less than this share of all worth
+_SURE = 3  # standard errors that a mean must clear
+_OPEN_WORST = "Explain the audit's worst states (`worst`, or `espjax explain DIR --worst 1`)"
+_TRAIN_LONGER = "Train for longer, or give the features a shorter horizon with agent.gvf_discount."
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One fault that an audit found. An agent without GVFs can have the first and the last three.
+    """One fault that an audit found. Findings come in this order, since each can cause the next.
 
-    | Finding | Doubtful above | Unsound above |
-    |---|---|---|
-    | States that turn out unlike others with the same observation | 0.4% of states | 25% |
-    | A weight is off by half, and moves 3% of all worth | Any | The wrong sign, or all worth |
-    | `reason_mse` or `q_gap_mse`, less two standard errors | 0.5 | 0.9 |
-    | `gvf_mse` | 1 | 10 |
-    | Contributions are off by more than their own size, and the usual one | 2% of states | 50% |
-    | Another action earns more, by half the root mean square gap | 2% of states | 50% |
-    | `regret`, less two standard errors, where chance plays a part | 0.25 | 0.6 |
-    | No difference between the actions could be told from noise | Always | |
+    | `kind` | Fault | Doubtful above | Unsound above |
+    |---|---|---|---|
+    | declaration | The rewards contradict a declared `sign` or `weight` | | Any |
+    | sensor | Return that turns on what the observation hides | 5% of the stakes | 50% |
+    | sensor | A named entry never changes, and some state variable shows nowhere | Any | |
+    | swapped actions | Return gained by exchanging two actions | 5% of the stakes | 25% |
+    | no better | It does not clearly beat random and constant play | | Any |
+    | missing feature | Reward that no feature carries, by root mean square | 15% | |
+    | weight | A weight is off by half, and moves 3% of all worth | Any | The wrong sign |
+    | beliefs | `reason_mse`, less two standard errors | 0.9 | 2 |
+    | beliefs | `gvf_mse` | 1 | 10 |
+    | beliefs | Contributions off by more than their size and the usual one | 5% of states | 50% |
+    | choices | Another action earns more, by a tenth of the stakes | 5% of states | 50% |
+    | choices | `regret`, less two standard errors, if it costs that much an episode | 0.35 | 0.6 |
+
+    The stakes are the agent's lead over random play. Weights and beliefs need an agent with GVFs.
     """
 
     verdict: str  # "doubtful" or "unsound"
     cause: str  # the fault, in words
     advice: str  # what to try
+    kind: str  # as in the table
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """The greedy action of some states, each against other actions. Arrays are [pairs]."""
+    """All that an audit has measured."""
 
-    why: Explanation
-    state: np.ndarray  # which state
-    look: np.ndarray  # equal where the agent sees the same, and the other action is the same
-    weights: np.ndarray  # [pairs, features], how much each matters, to the agent or to the reward
+    explainer: Explainer
+    performance: Performance
+    sample: Sample
+    scores: Scores
+    why: Explanation  # [pairs], as in `sample`, but with the suspects measured afresh
+    twins: Twins
+    visited: Episodes  # from which the states were drawn
+    is_greedy: np.ndarray  # [states], whether the state is from the agent's own play
 
     @functools.cached_property
-    def worth(self) -> np.ndarray:
-        """What the measured differences are worth: [pairs, features]."""
-        return np.abs(self.weights * self.why.measured_delta)
+    def stakes(self) -> float:
+        """How much the agent's play matters: its lead over random play, or one typical gap."""
+        gaps = self.sample.differences(self.sample.sums.reward)
+        return max(abs(self.performance.random.lead), max(squared_means(gaps).mean(), 0) ** 0.5)
 
     @functools.cached_property
-    def hidden(self) -> np.ndarray:
-        """How much each pair's outcome differs from that of pairs with the same observation."""
-        why, apart = self.why, np.zeros(len(self.look))
-        assert why.measured_delta is not None and why.measured_error is not None
-        for look in np.flatnonzero(np.bincount(self.look) > 1):
-            same = self.look == look
-            measured, error = why.measured_delta[same], why.measured_error[same]
-            difference = measured - np.median(measured, axis=0)
-            both = np.hypot(error, np.median(error, axis=0))
-            sure = beyond_noise(difference, both, len(why.feature_names))
-            apart[same] = np.sum(self.weights[same] * sure, axis=-1)
-        return apart
+    def hidden(self) -> float:
+        """How much of an episode's return surely turns on hidden variables, over `stakes`."""
+        states, effects, share, _ = self.twins
+        if len(states) < 2:
+            return 0.0
+        per_episode = Score.of(share * effects * self.visited.lengths[states])
+        return (per_episode.mean - _SURE * per_episode.error) / (self.stakes or math.inf)
 
     @property
     def confused(self) -> np.ndarray:
-        """Whether each pair turns out grossly unlike those with the same observation."""
-        return self.hidden > _GROSS * self.worth.sum(axis=-1).mean()
+        """The states in which a hidden variable matters most, if it is a fault."""
+        states, effects = self.twins[:2]
+        return states[effects > effects.mean()] if self.hidden > _HIDDEN[0] else states[:0]
 
-    def share(self, faulty: np.ndarray) -> float:
-        """The share of the states that have a faulty pair."""
-        return len(set(self.state[faulty])) / len(set(self.state))
+    @functools.cached_property
+    def left_over(self) -> np.ndarray:
+        """The differences in return that the rewards' weights miss: [pairs, rollouts]."""
+        sums, weights = self.sample.sums, reward_weights(self.explainer).weights
+        return self.sample.differences(sums.reward - sums.features @ weights)
+
+    @property
+    def misses_reward(self) -> bool:
+        """Whether what the features leave out is more than noise in the rewards.
+
+        Noise would be in most steps, and would make no difference between the actions.
+        """
+        if np.mean(reward_weights(self.explainer).residuals != 0) < 0.5:
+            return True
+        gaps = squared_means(self.sample.differences(self.sample.sums.reward)).mean()
+        left = Score.of(squared_means(self.left_over))
+        return _is_positive(left) and left.mean > 0.01**2 * gaps
+
+    def share(self, faulty: np.ndarray, among: np.ndarray | bool = True) -> float:
+        """The share of the states that have a faulty pair, `among` those that a mask marks."""
+        state = self.sample.state
+        counted = (among & np.ones(len(self.is_greedy), bool))[state]
+        return len(set(state[faulty & counted])) / max(len(set(state[counted])), 1)
 
 
-def findings(case: Case, scores: Scores, true_weights: np.ndarray) -> list[Finding]:
-    """The gravest come first. A hidden variable leads, since it would cause all the others."""
-    found: list[Finding] = []
-    if not case.why.post_hoc:
-        found += _wrong_weights(case.why, true_weights)
-        found += _wrong_beliefs(case, scores)
-    found += _costly_choices(case, scores)
-    return _hidden_state(case) + sorted(found, key=lambda finding: finding.verdict != UNSOUND)
+def findings(case: Case) -> list[Finding]:
+    checks = [_declarations, _hidden_state, _swapped_actions, _no_better, _missing_feature]
+    checks += [] if case.explainer.post_hoc else [_wrong_weights, _wrong_beliefs]
+    return [finding for check in [*checks, _costly_choices] for finding in check(case)]
 
 
-def _graded(value: float, limits: tuple[float, float], cause: str, advice: str) -> list[Finding]:
+def remarks(case: Case, found: list[Finding]) -> list[str]:
+    """What was seen, but is too small to be a finding."""
+    kinds, swapped, notes = {finding.kind for finding in found}, case.performance.swapped, []
+    if "missing feature" not in kinds and reward_weights(case.explainer).residuals.any():
+        noise = "" if case.misses_reward else " That may be only noise."
+        notes.append(_left_out(case.explainer) + noise)
+    if not kinds and swapped and _is_positive(Score(-swapped.lead, swapped.lead_error)):
+        notes.append(f"With {swapped.name}, it would earn {number(-swapped.lead)} more.")
+    return notes
+
+
+def _graded(kind: str, value: float, limits: tuple[float, float], *words: str) -> Iterator[Finding]:
     if value > limits[0]:
-        return [Finding(UNSOUND if value > limits[1] else DOUBTFUL, cause, advice)]
-    return []
+        cause, advice = words
+        yield Finding(UNSOUND if value > limits[1] else DOUBTFUL, cause, advice, kind)
 
 
-def _hidden_state(case: Case) -> list[Finding]:
-    share = case.share(case.confused)
-    return _graded(
-        share,
-        _HIDDEN_SHARE,
-        f"The observation hides something that matters: {share:.1%} of states turn out unlike "
-        "others that look the same to the agent.",
-        "Check the observation for a variable that is missing, clipped, rounded or wrapped.",
+def _is_positive(score: Score) -> bool:
+    return score.mean > _SURE * score.error
+
+
+def _declarations(case: Case) -> Iterator[Finding]:
+    found, features, faults = reward_weights(case.explainer), case.explainer.env.features, []
+    for index in np.flatnonzero(found.contradicted)[:3]:
+        feature, weight = features[index], number(found.weights[index], True)
+        declared = (
+            f"sign={feature.sign}" if feature.weight is None else f"weight={feature.weight:g}"
+        )
+        true = f"give it {weight}" if np.isfinite(found.errors[index]) else "do not allow that"
+        faults.append(f'"{feature.name}" is declared with {declared}, but the rewards {true}.')
+    if faults:
+        advice = "Either the reward has a wrong sign or size, or the declaration does; check both."
+        yield Finding(UNSOUND, " ".join(faults), advice, "declaration")
+
+
+def _hidden_state(case: Case) -> Iterator[Finding]:
+    advice = "Check the observation for a variable that is missing, stuck, clipped or wrapped."
+    if not len(case.confused):
+        if always := [
+            f'"{n}" always reads {x:g}' for n, x in stuck_entries(case.explainer).items()
+        ]:
+            cause = f"In the observation, {listed(always)}, even in random play."
+            yield Finding(DOUBTFUL, cause, advice, "sensor")
+        return
+    seen, names = (
+        entries(case.visited.drawn.observation[case.confused]),
+        entry_names(case.explainer.env),
+    )
+    # A sensor that is stuck or clipped reads the same in all of them.
+    typical = np.median(seen, axis=0)
+    stuck = np.flatnonzero(np.mean(seen == typical, axis=0) >= 0.9)
+    readings = [f'"{names[i]}" reads {typical[i]:g}' for i in stuck]
+    there = f" In nearly all such states, {listed(readings)}." if 0 < len(stuck) <= 3 else ""
+    yield from _graded(
+        "sensor",
+        case.hidden,
+        _HIDDEN,
+        "The observation hides something that matters: states that look the same to the agent "
+        f'differ in "{case.twins.variable}", which changes what is best to do.{there}',
+        advice,
     )
 
 
-def _wrong_weights(why: Explanation, true: np.ndarray) -> Iterator[Finding]:
-    sizes = np.abs(why.delta)
-    misplaced = np.mean(np.abs(why.theta - true) * sizes, axis=0)
-    worth = np.abs(true) * sizes.mean(axis=0)
-    wrong = np.flatnonzero((misplaced > worth / 2) & (misplaced > _MATTERS * np.nansum(worth)))
-    if wrong.size:
-        theta, wrong = why.theta.mean(axis=0), wrong[np.argsort(-misplaced[wrong])]
-        faults = [weight_fault(why.feature_names[i], theta[i], true[i]) for i in wrong[:3]]
-        grave = (theta * true)[wrong].min() < 0 or misplaced[wrong].sum() > np.nansum(worth)
-        yield Finding(
-            UNSOUND if grave else DOUBTFUL,
-            f"The agent weighs {listed(faults)}.",
-            "Check the reward and any weight= or sign= that these features declare; if they "
-            "declare none, declare them.",
+def _swapped_actions(case: Case) -> Iterator[Finding]:
+    """An exchange that only gives a constant or random player's return shows nothing."""
+    played, swapped = case.performance, case.performance.swapped
+    if swapped is None or not _is_positive(Score(-swapped.lead, swapped.lead_error)):
+        return
+    rival = max(played.random, played.constant, key=lambda each: each.mean_return)
+    ahead = Score(rival.lead - swapped.lead, math.hypot(rival.lead_error, swapped.lead_error))
+    if _is_positive(ahead):
+        yield from _graded(
+            "swapped actions",
+            -swapped.lead / (swapped.mean_return - played.random.mean_return),
+            _SWAP_GAIN,
+            f"With {swapped.name}, the agent would earn {number(swapped.mean_return)} and not "
+            f"{number(played.mean_return)}.",
+            "Check that the environment and the policy agree on what each action does.",
         )
 
 
-def _wrong_beliefs(case: Case, scores: Scores) -> Iterator[Finding]:
-    gvf_mse, reasons, gaps = scores.gvf_mse, scores.reasons, scores.gaps
+def _no_better(case: Case) -> Iterator[Finding]:
+    played = case.performance
+    rivals = played.random, played.constant
+    if unbeaten := [r for r in rivals if not _is_positive(Score(r.lead, r.lead_error))]:
+        others = listed([f"{rival.name} ({number(rival.mean_return)})" for rival in unbeaten])
+        taken = np.unique(case.why.preferred[case.is_greedy[case.sample.state]], axis=0)
+        name = name_actions(case.why.action_names, taken[:1])
+        idle = f' It chose "{name[0]}" in all of its states.' if len(taken) == 1 else ""
+        yield Finding(
+            UNSOUND,
+            f"At {number(played.mean_return)} an episode, it does no better than {others}.{idle}",
+            "Check that the reward pays for what you want, and that the agent has learned at all.",
+            "no better",
+        )
+
+
+def _missing_feature(case: Case) -> Iterator[Finding]:
+    explainer = case.explainer
+    residuals, rewards = reward_weights(explainer).residuals, survey(explainer).signals[:, -1]
+    if residuals.any() and case.misses_reward:
+        share = float(np.linalg.norm(residuals) / np.linalg.norm(rewards))
+        advice = "Add a feature for that part, or no explanation can name it."
+        yield from _graded("missing feature", share, _LEFT_OUT, _left_out(explainer), advice)
+
+
+def _left_out(explainer: Explainer) -> str:
+    residuals, rewards = reward_weights(explainer).residuals, survey(explainer).signals[:, -1]
+    share = percent(np.abs(residuals).sum() / np.abs(rewards).sum())
+    return f"The features leave out {share} of the reward{_where_left_out(explainer)}."
+
+
+def _where_left_out(explainer: Explainer) -> str:
+    """The narrowest kind of step that holds nearly all of it, as the end of a sentence."""
+    steps, env, sizes = (
+        survey(explainer),
+        explainer.env,
+        np.abs(reward_weights(explainer).residuals),
+    )
+    kinds = {"as an episode terminates": steps.terminated}
+    if env.spec.discrete:
+        names = action_names(env)
+        kinds |= {
+            f'on steps that take "{names[a]}"': steps.action == a
+            for a in np.unique(steps.action)[:32]
+        }
+    for name, values in zip(entry_names(env)[:32], entries(steps.envs.observation).T, strict=False):
+        for edge in {float(f"{edge:.2g}") for edge in np.quantile(values, np.arange(1, 10) / 10)}:
+            kinds[f'where "{name}" is below {edge:g}'] = values < edge
+            kinds[f'where "{name}" is above {edge:g}'] = values > edge
+    shares = {words: sizes[mask].sum() / sizes.sum() for words, mask in kinds.items()}
+    holding = [
+        words for words, share in shares.items() if share >= 0.8 and kinds[words].mean() < 0.6
+    ]
+    if not holding:
+        return ", spread over all kinds of step"
+    words = max(holding, key=lambda words: shares[words] - kinds[words].mean())
+    return f", {percent(round(shares[words], 6))} of it {words}"
+
+
+def _wrong_weights(case: Case) -> Iterator[Finding]:
+    """An agent may rightly use a feature as a stand-in for what the features leave out."""
+    why, true = case.why, reward_weights(case.explainer).known
+    sizes, allowed = np.abs(why.delta), 2 * max(squared_means(case.left_over).mean(), 0) ** 0.5
+    misplaced = np.mean(np.abs(why.theta - true) * sizes, axis=0)
+    worth = np.abs(np.where(np.isnan(true), why.theta.mean(axis=0), true)) * sizes.mean(axis=0)
+    wrong = np.flatnonzero(misplaced > np.maximum(worth / 2, max(_MATTERS * worth.sum(), allowed)))
+    if wrong.size:
+        theta, wrong = why.theta.mean(axis=0), wrong[np.argsort(-misplaced[wrong])]
+        faults = [weight_fault(why.feature_names[i], theta[i], true[i]) for i in wrong[:3]]
+        grave = (theta * true)[wrong].min() < 0
+        yield Finding(
+            UNSOUND if grave else DOUBTFUL,
+            f"The agent weighs {listed(faults)}.",
+            "Check the reward, and declare weight= or sign= for these features.",
+            "weight",
+        )
+
+
+def _wrong_beliefs(case: Case) -> Iterator[Finding]:
+    gvf_mse, reasons = case.scores.gvf_mse, case.scores.reasons
     why, misjudged = case.why, case.why.misjudged
     name = why.feature_names[misjudged.sum(axis=0).argmax()]
-    most = f', most of all for "{name}"' * bool(misjudged.any())
+    most = f', most of all for "{name}"' if misjudged.any() else ""
     yield from _graded(
+        "beliefs",
         reasons.at_least,
-        _RELATIVE_ERROR,
+        _REASON_MSE,
         f"The differences that the agent expects between actions are far from the measured ones"
         f"{most}: reason_mse is {reasons.value:.2f}, where expecting none scores 1.",
-        "Train for longer, or give the features a shorter horizon with agent.gvf_discount.",
+        _TRAIN_LONGER,
     )
     yield from _graded(
+        "beliefs",
         gvf_mse,
         _GVF_MSE,
         f"The GVFs are worse than a constant: gvf_mse is {number(gvf_mse)}, where that scores 1.",
-        "Train for longer, or give the features a shorter horizon with agent.gvf_discount.",
+        _TRAIN_LONGER,
+    )
+    usual = np.abs(why.theta * why.measured_delta).sum(axis=-1).mean()
+    share = case.share(
+        misjudged.sum(axis=-1) > np.maximum(usual, np.abs(why.contributions).sum(axis=-1))
     )
     yield from _graded(
-        gaps.at_least,
-        _RELATIVE_ERROR,
-        f"The Q gaps are far from the measured differences in return: q_gap_mse is "
-        f"{gaps.value:.2f}, where expecting none scores 1.",
-        "Add features that account for the reward, or train for longer.",
-    )
-    usual = np.maximum(case.worth.sum(axis=-1).mean(), np.abs(why.contributions).sum(axis=-1))
-    share = case.share(misjudged.sum(axis=-1) > usual)
-    yield from _graded(
+        "beliefs",
         share,
         _WRONG_SHARE,
         f"In {share:.1%} of states the agent's beliefs are grossly wrong{most}.",
-        "Open the worst states, and look for what they share: the agent may not see it, or may "
-        "seldom have met it.",
+        f"{_OPEN_WORST}, and look for what they share: the agent may seldom have met it.",
     )
     if math.isnan(reasons.value) and why.contributions.any():
         yield Finding(
             DOUBTFUL,
             "The agent gives reasons, but no difference between the actions could be measured.",
             "Audit with more rollouts, or choose features that the actions change.",
+            "beliefs",
         )
 
 
-def _costly_choices(case: Case, scores: Scores) -> list[Finding]:
-    why, regret = case.why, scores.regret
-    assert why.measured_gap is not None and why.measured_gap_error is not None
-    costly = why.regret > _GROSS * np.mean(why.measured_gap**2) ** 0.5
-    share, loss = case.share(costly), known(np.median, why.regret[costly])
+def _costly_choices(case: Case) -> Iterator[Finding]:
+    """Only losses count that the agent can meet in its own episodes, before their time limit."""
+    why, sample, advice = case.why, case.sample, f"{_OPEN_WORST}; or train for longer."
+    costly = why.regret > _COSTLY * case.stakes
+    share = case.share(costly, among=case.is_greedy)
     cause = (
-        f"In {share:.1%} of states another action earns more return than the agent's choice, "
-        f"typically by {number(loss, digits=2)}."
+        f"In {share:.1%} of its states another action earns much more return than the agent's "
+        f"choice, typically by {number(scores.known(np.median, why.regret[costly]), digits=2)}."
     )
-    advice = "Open the worst states, and look for what they share; or train for longer."
-    found = _graded(share, _WRONG_SHARE, cause, advice)
-    if found or not why.measured_gap_error.any():
-        return found
-    if why.post_hoc and math.isnan(regret.value) and why.measured_gap.any():
-        cause = "The returns of the actions could not be told apart from noise."
-        return [Finding(DOUBTFUL, cause, "Audit with more rollouts, or more states.")]
-    # Noise can hide in each state what shows over all of them.
-    cause = f"The agent's choices lose {regret.value:.0%} of what is at stake between the actions."
-    return _graded(regret.at_least, _REGRET, cause, advice)
+    if found := list(_graded("choices", share, _COSTLY_SHARE, cause, advice)):
+        yield from found
+        return
+    # Small losses can add up, and noise can hide in each state what shows over all of them.
+    own = case.is_greedy & sample.legal[:, 0]
+    both = sample.sums.reward[own], sample.sums.episode_reward[own]
+    regret = min(map(scores.regret, both), key=lambda ratio: np.nan_to_num(ratio.at_least))
+    lost = min(np.mean(scores.losses(each)[0] * case.visited.lengths[own]) for each in both)
+    if lost > _COSTLY * case.stakes and not case.explainer.exact:
+        cause = f"Its choices lose {regret.value:.0%} of what is at stake between the actions."
+        yield from _graded("choices", regret.at_least, _REGRET, cause, advice)

@@ -1,5 +1,7 @@
 """Checks on what a user asks to have explained. They run on the host, before anything compiles."""
 
+import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -32,11 +34,11 @@ def read_observations(env: Env, observation: Any) -> tuple[np.ndarray, tuple[int
     return env.layout.typed(array).reshape(-1, *shape), leading
 
 
-def check_bounds(env: Env, rows: np.ndarray, extremes: Callable[[], np.ndarray]) -> None:
+def check_bounds(env: Env, rows: np.ndarray, seen: Callable[[], np.ndarray]) -> None:
     """Refuse observations that the environment cannot give.
 
-    Some environments leave their own declared bounds, which then do not count. `extremes` gives
-    the lowest and highest value [2, entries] that real play reaches.
+    Some environments leave their own declared bounds, which then do not count. `seen` gives
+    observations [samples, entries] from real play.
     """
     bounds = observation_bounds(env)
     slack = _SLACK * np.abs(bounds)
@@ -44,8 +46,8 @@ def check_bounds(env: Env, rows: np.ndarray, extremes: Callable[[], np.ndarray])
     flat = rows.reshape(-1, len(low))
     outside = (flat < low) | (flat > high)
     if outside.any():
-        lowest, highest = extremes()
-        outside &= (lowest >= low) & (highest <= high)
+        played = seen()
+        outside &= ((played >= low) & (played <= high)).all(axis=0)
     for row, entry in np.argwhere(outside)[:1]:
         names = env.traits.observation_names
         name = f'"{names[entry]}"' if len(names) == len(low) else f"Entry {entry}"
@@ -74,8 +76,28 @@ def read_tree(role: str, tree: PyTree, like: PyTree, leading: tuple[int, ...]) -
     return jax.tree.map_with_path(rows, tree, like)
 
 
+def read_pairs(env: Env, preferred: Any, other: Any, leading: tuple[int, ...]) -> np.ndarray:
+    """The two actions that were asked about for each observation: [count, 2, ...]."""
+    one, two = (
+        read_actions(env, "preferred", preferred, leading),
+        read_actions(env, "other", other, leading),
+    )
+    same = (one == two) & (two != DEFAULT) if env.spec.discrete else (one == two).all(axis=1)
+    if same.any():
+        raise InputError(
+            f"preferred and other are the same action, {_described(env, one[same][0])}; "
+            "give two different ones."
+        )
+    return np.stack([one, two], axis=1)
+
+
 def read_actions(env: Env, role: str, action: Any, leading: tuple[int, ...]) -> np.ndarray:
-    """Actions given by number or by name, one for each observation: [count]."""
+    """Actions given by number or by name, one for each observation: [count].
+
+    Continuous ones are [count, dimensions], with NaN in place of `DEFAULT`.
+    """
+    if not env.spec.discrete:
+        return _read_continuous(env, role, action, leading)
     if action is None:
         return np.full(leading, DEFAULT, np.int32).ravel()
     array, count = np.asarray(action), env.spec.num_actions
@@ -106,15 +128,6 @@ def read_mask(spec: Spec, mask: Any, leading: tuple[int, ...]) -> np.ndarray | N
     return _spread("mask", array.astype(bool, copy=False), shape).reshape(-1, spec.num_actions)
 
 
-def refuse_repeats(env: Env, asked: np.ndarray) -> None:
-    preferred, other = asked.T
-    if (same := preferred[(preferred == other) & (other != DEFAULT)]).size:
-        raise InputError(
-            f"preferred and other are the same action, {_described(env, same[0])}; "
-            "give two different ones."
-        )
-
-
 def check_pairs(
     env: Env, asked: np.ndarray, actions: np.ndarray, allowed: np.ndarray, leading: tuple[int, ...]
 ) -> None:
@@ -138,7 +151,33 @@ def place(faults: np.ndarray, leading: tuple[int, ...]) -> str:
     return f"observation {', '.join(map(str, index))}" if leading else "this observation"
 
 
-def _described(env: Env, action: int) -> str:
+def _read_continuous(env: Env, role: str, action: Any, leading: tuple[int, ...]) -> np.ndarray:
+    low, high = env.spec.action_low, env.spec.action_high
+    shape = (*leading, len(low))
+    if action is None:
+        return np.full(shape, np.nan, np.float32).reshape(-1, len(low))
+    if isinstance(action, str):
+        with contextlib.suppress(ValueError):  # `numbers` says what is wrong
+            action = [float(part) for part in action.strip("[] ").split(",")]
+    array = numbers(role, action).astype(np.float32)
+    if array.size in (len(low), math.prod(shape)):  # also one number for one dimension, or a matrix
+        array = array.reshape(shape if array.size > len(low) else -1)
+    if array.shape[-1:] != (len(low),):
+        raise InputError(
+            f"{role} has shape {array.shape}, but {env.name} takes actions of {(len(low),)}."
+        )
+    rows = _spread(role, array, shape).reshape(-1, len(low))
+    for row, dimension in np.argwhere(~(np.isfinite(rows) & (rows >= low) & (rows <= high)))[:1]:
+        raise InputError(
+            f"{role} holds {rows[row, dimension]:g}, but {env.name} takes actions from "
+            f"{low[dimension]:g} to {high[dimension]:g} there."
+        )
+    return rows
+
+
+def _described(env: Env, action: Any) -> str:
+    if not env.spec.discrete:
+        return f"[{', '.join(f'{value:g}' for value in action)}]"
     return f"{action} ({env.action_name(action)})" if env.traits.action_names else str(action)
 
 

@@ -9,15 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from espjax.errors import InputError
-from espjax.explanations import answers, ranking, requests
+from espjax.explanations import answers, requests
 from espjax.explanations.episode import Episode
+from espjax.explanations.evidence import beyond_noise
 from espjax.explanations.explainer import Explainer, Features
 from espjax.explanations.explanation import Explanation
+from espjax.explanations.ranking import Ranking
+from espjax.explanations.text import quoted
 from espjax.explanations.trials import Progress, silent
 
 # If there are many actions, a page keeps only as many as give this number of contributions.
 _MOST_CONTRIBUTIONS = 50_000
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 6, 16
+_FEW_STEPS = 10
 _STRETCHES = 50  # steps closer than this share of an episode count as one moment
 
 
@@ -25,7 +29,7 @@ class ActionPairs(NamedTuple):
     """Pairs of actions to compare, each at one step of an episode."""
 
     times: np.ndarray  # [pairs]
-    actions: np.ndarray  # [pairs, 2], preferred and other
+    actions: np.ndarray  # [pairs, 2, ...], preferred and other
     gaps: np.ndarray  # [pairs], by how much the agent prefers the first
 
     def take(self, index: Any) -> "ActionPairs":
@@ -45,7 +49,12 @@ class Decisions(NamedTuple):
         return Decisions(self.times[index], self.why[index])
 
     def widest(self, count: int = 5) -> list[int]:
-        return peaks(self.times, np.abs(self.why.q_gap), count)
+        """Post hoc the gaps are measured, and those that may be all noise are left out."""
+        gaps, error = np.abs(self.why.q_gap), self.why.measured_gap_error
+        if not self.why.post_hoc or error is None:
+            return peaks(self.times, gaps, count)
+        sure = beyond_noise(gaps, error, len(self.why.feature_names)) > 0
+        return [index for index in peaks(self.times, gaps * sure, count) if sure[index]]
 
     def most_doubtful(self, count: int = 5) -> list[int]:
         doubt = self.why.doubt
@@ -68,13 +77,13 @@ def peaks(times: np.ndarray, sizes: np.ndarray, count: int) -> list[int]:
 class Review:
     """Explains the steps of an episode, and measures the answers if its states are known."""
 
-    run: Any  # with discrete actions
+    run: Any
     episode: Episode  # as `play` gives it
     features: Features = None  # a set's name or a list; by default the run's own
     rollouts: int = answers.ROLLOUTS  # the most for each action of a decision; 0 measures nothing
     progress: Progress = silent  # told how far the rollouts have come
     # By step and pair, so that a question gets one answer however often it is asked.
-    _evidence: dict[tuple, np.ndarray] = dataclasses.field(default_factory=dict, init=False)
+    _evidence: dict[tuple, tuple] = dataclasses.field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if self.episode.position.state is None:
@@ -87,84 +96,100 @@ class Review:
         return Explainer.of(self.run, self.features)
 
     @functools.cached_property
+    def ranking(self) -> Ranking:
+        return Ranking.of(self.explainer, self.episode.position, progress=self.progress)
+
+    @property
     def scores(self) -> np.ndarray:
         """How the agent ranks the actions: [steps, actions], -inf for an illegal one."""
-        return ranking.scores(self.explainer, self.episode.position)
+        return self.ranking.scores
 
     def decisions(self, preferred: Any = None, other: Any = None) -> Decisions:
         """The answers to `questions`: their steps as `times`, and the explanations as `why`."""
         return self.answers(self.questions(preferred, other))
 
     def questions(self, preferred: Any = None, other: Any = None) -> ActionPairs:
-        """A pair of actions, given by name or number, for each step at which both are legal.
+        """A pair of actions for each step at which both are legal. Defaults are `explain`'s."""
+        env = self.explainer.env
+        asked = requests.read_pairs(env, preferred, other, ())
+        return self._possible(np.repeat(asked, len(self.episode), axis=0))
 
-        By default, as in the paper, the best action is compared with the worst. An action that
-        is given alone is compared with the best of the others.
-        """
-        env, legal = self.explainer.env, self.scores != -np.inf
-        roles = {"preferred": preferred, "other": other}
-        asked = np.stack([requests.read_actions(env, *role, ()) for role in roles.items()], -1)
-        requests.refuse_repeats(env, asked)
-        given = asked[asked != requests.DEFAULT].tolist()
-        possible = (legal.sum(axis=1) > 1) & legal[:, given].all(axis=1)
-        if not (times := np.flatnonzero(possible)).size:
-            names = " and ".join(f'"{env.action_name(action)}"' for action in given)
-            needs = f" in which {names} would be legal" if given else ""
-            raise InputError(f"The agent never had a choice{needs}; try other actions or states.")
+    def against_worst(self) -> ActionPairs:
+        """The agent's choice and the worst legal action of each step, as in the ESP paper."""
+        orders = map(self.ranking.order, range(len(self.episode)))
+        ends = np.array([(order[0], order[-1]) for order in orders])
+        return self._possible(self.ranking.actions[np.arange(len(ends))[:, None], ends])
 
-        def pair(order: list[int]) -> list[int]:
-            if not given:
-                return [order[0], order[-1]]
-            best = next((action for action in order if action not in given), order[0])
-            return [best if action == requests.DEFAULT else action for action in asked[0].tolist()]
-
-        return self._questions([(time, *pair(self._ranking(time))) for time in times.tolist()])
-
-    def pairs(self, including: ActionPairs) -> ActionPairs:
-        """Every two legal actions of every step, the better one first.
+    def offers(self, including: ActionPairs) -> list[list[Any]]:
+        """The actions that a page offers at each step, the agent's choice first.
 
         If there are very many, a step keeps those that `including` compares, the one played, the
         worst, and then the best.
         """
         wanted = dict(zip(including.times.tolist(), including.actions.tolist(), strict=True))
-        rows, most = [], self._candidates()
-        for time in range(len(self.episode)):
-            order = self._ranking(time)
+        offers, most = [], self._candidates()
+        for time, actions in enumerate(self.ranking.actions):
+            order, asked = actions[self.ranking.order(time)].tolist(), wanted.get(time, [])
+            if not self.explainer.env.spec.discrete:  # the agent's own, then more, then less
+                order = actions[self.scores[time] != -np.inf].tolist()
+                offers.append(order + [action for action in asked if action not in order])
+                continue
             played = [] if self.episode.action is None else [self.episode.action[time]]
-            in_order = *wanted.get(time, ()), *played, order[-1], *order
-            kept = set(list(dict.fromkeys(in_order))[:most])
-            actions = [action for action in order if action in kept]
-            rows += [(time, *pair) for pair in itertools.combinations(actions, 2)]
-        return self._questions(rows)
+            kept = set(list(dict.fromkeys([*asked, *played, order[-1], *order]))[:most])
+            offers.append([action for action in order if action in kept])
+        return offers
+
+    def pairs(self, including: ActionPairs) -> ActionPairs:
+        """Every two of the actions that `offers` gives for each step."""
+        offers = enumerate(self.offers(including))
+        rows = [(time, pair) for time, each in offers for pair in itertools.combinations(each, 2)]
+        times, actions = zip(*rows, strict=True)
+        return self._pairs(np.array(times), np.array(actions, including.actions.dtype))[0]
 
     def answers(self, questions: ActionPairs) -> Decisions:
+        """Explain each pair. A pair that was measured before keeps its measurement."""
         (times, actions, _), envs = questions, self.episode.at(questions.times)
         if envs.state is None or not self.rollouts:
             why = answers.believed(self.explainer, envs.observation, actions, envs.mask)
             return Decisions(times, why)
         measurement = answers.Measurement(self.explainer, envs, actions)
-        table = measurement.evidence.table
-        keys = list(zip(times.tolist(), *actions.T.tolist(), strict=True))
+        evidence = measurement.evidence
+        keys = [
+            (t, one.tobytes(), two.tobytes()) for t, (one, two) in zip(times, actions, strict=True)
+        ]
         for row, key in enumerate(keys):
             if key in self._evidence:
-                table[row] = self._evidence[key]
-        why = measurement.settle(times, self.rollouts, len(self.episode) == 1, self.progress)
-        swapped = measurement.evidence.swapped()
+                evidence.restore(row, self._evidence[key])
+        alone = len(self.episode) <= _FEW_STEPS
+        why = measurement.settle(times, self.rollouts, alone, self.progress)
         for row, (time, one, two) in enumerate(keys):
-            self._evidence[time, one, two] = table[row]
-            self._evidence[time, two, one] = swapped[row]
+            self._evidence[time, one, two] = evidence.saved(row, swapped=False)
+            self._evidence[time, two, one] = evidence.saved(row, swapped=True)
         return Decisions(times, why)
 
-    def _questions(self, rows: list[tuple]) -> ActionPairs:
-        table = np.array(rows, np.int32)
-        scores = self.scores[table[:, :1], table[:, 1:]]
-        return ActionPairs(table[:, 0], table[:, 1:], scores[:, 0] - scores[:, 1])
+    def answer(self, questions: ActionPairs, index: int) -> Explanation:
+        """Explain one of the pairs, and for a continuous action its `opposite` too."""
+        pair = questions.take([index])
+        why = self.answers(pair).why[0]
+        if self.explainer.env.spec.discrete:
+            return why
+        opposite = pair._replace(actions=self.ranking.opposites(pair.times, pair.actions))
+        return dataclasses.replace(why, opposite=self.answers(opposite).why[0])
 
-    def _ranking(self, time: int) -> list[int]:
-        """The legal actions, best first."""
-        scores = self.scores[time]
-        legal = np.flatnonzero(scores != -np.inf)
-        return legal[np.argsort(-scores[legal], kind="stable")].tolist()
+    def _possible(self, asked: np.ndarray) -> ActionPairs:
+        pairs, possible = self._pairs(np.arange(len(asked)), asked)
+        if not possible.any():
+            env, given = self.explainer.env, asked[0].ravel()
+            names = [env.action_name(a) for a in np.unique(given[given >= 0]) if env.spec.discrete]
+            needs = f" in which {quoted(names)} would be legal" if names else ""
+            raise InputError(f"The agent never had a choice{needs}; try other actions or states.")
+        return pairs.take(possible)
+
+    def _pairs(self, times: np.ndarray, asked: np.ndarray) -> tuple[ActionPairs, np.ndarray]:
+        """The pairs with their defaults filled in, and which of them can be compared."""
+        actions, legal, gaps = self.ranking.at(times).pairs(asked)
+        differ = (actions[:, 0] != actions[:, 1]).reshape(len(times), -1).any(axis=1)
+        return ActionPairs(times, actions, gaps), legal.all(axis=1) & differ
 
     def _candidates(self) -> int:
         features = len(self.explainer.env.features)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from espjax.explanations.answers import Measurement
-from espjax.explanations.evidence import ROUNDING
+from espjax.explanations.evidence import ROUNDING, squared_means
 from espjax.explanations.explanation import Explanation
+from espjax.explanations.rollouts import Columns
 
 _CLEAR = 3  # a variance within this many standard errors of zero may be all noise
 
@@ -50,7 +51,7 @@ class Sample(NamedTuple):
 
     measurement: Measurement  # [pairs]
     why: Explanation  # [pairs]
-    sums: np.ndarray  # [states, rollouts, k, features + 1]; states 2i and 2i + 1 share their seed
+    sums: Columns  # [states, rollouts, k, ...]; states 2i and 2i + 1 share their seed
     legal: np.ndarray  # [states, k], false for padding
     values: np.ndarray | None  # [pairs, 2], the agent's Q, if it is of the policy that was played
 
@@ -59,10 +60,9 @@ class Sample(NamedTuple):
         """The state that each pair belongs to."""
         return np.nonzero(self.legal[:, 1:])[0]
 
-    @property
-    def differences(self) -> np.ndarray:
-        """The greedy action's sums less the other's: [pairs, rollouts, features + 1]."""
-        both = paired(self.sums.swapaxes(1, 2), self.legal)
+    def differences(self, sums: np.ndarray) -> np.ndarray:
+        """The greedy action's sums less the other's: [states, rollouts, k] to [pairs, rollouts]."""
+        both = paired(sums.swapaxes(1, 2), self.legal)
         return both[:, 0] - both[:, 1]
 
 
@@ -74,12 +74,13 @@ def paired(table: np.ndarray, legal: np.ndarray) -> np.ndarray:
 
 def of(sample: Sample) -> Scores:
     why, evidence, legal = sample.why, sample.measurement.evidence, sample.legal
-    truth, noise = evidence.mean[:, :-1], evidence.noise[:, :-1]
-    lost = regret(sample.sums[legal[:, 0], ..., -1])
+    mean, variance = Columns.of(evidence.mean), Columns.of(evidence.noise)
+    truth, noise = mean.features, variance.features
+    lost = regret(sample.sums.reward[legal[:, 0]])
     gaps = unknown = Ratio(math.nan, math.nan)
     if sample.values is not None:
         gaps = relative_error(
-            -np.diff(sample.values), evidence.mean[:, -1:], evidence.noise[:, -1:]
+            -np.diff(sample.values), mean.reward[:, None], variance.reward[:, None]
         )
     if why.post_hoc:
         nothing = np.full(len(why.feature_names), math.nan)
@@ -88,7 +89,7 @@ def of(sample: Sample) -> Scores:
     predicted[sample.state, 0], predicted[:, 1:][legal[:, 1:]] = why.preferred_gvfs, why.other_gvfs
     clear = why.msx & (truth**2 >= 2**2 * noise)
     return Scores(
-        levels(predicted, sample.sums[..., :-1], legal),
+        levels(predicted, sample.sums.features, legal),
         correlations(why.delta, truth, noise),
         known(np.mean, (np.sign(why.delta) == np.sign(truth))[clear]),
         relative_error(why.contributions, why.theta * truth, why.theta**2 * noise),
@@ -148,10 +149,15 @@ def regret(returns: np.ndarray) -> Ratio:
 
     Half of the rollouts [states, rollouts, k] rank the actions, and the others score them.
     """
+    return _ratio(*losses(returns), noisy=returns.shape[1] > 1)
+
+
+def losses(returns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each state, what the best action earns over the first, and over the worst."""
     half, states = returns.shape[1] // 2, np.arange(len(returns))
     ranking, scoring = returns[:, : max(half, 1)].mean(axis=1), returns[:, half:].mean(axis=1)
     best, worst = (scoring[states, pick(ranking, axis=1)] for pick in (np.argmax, np.argmin))
-    return _ratio(best - scoring[:, 0], best - worst, noisy=half > 0)
+    return best - scoring[:, 0], best - worst
 
 
 def _ratio(above: np.ndarray, below: np.ndarray, noisy: Any) -> Ratio:
@@ -161,12 +167,6 @@ def _ratio(above: np.ndarray, below: np.ndarray, noisy: Any) -> Ratio:
     ratio = above.mean() / below.mean()
     error = np.std(above - ratio * below) / math.sqrt(len(below)) / below.mean()
     return Ratio(max(float(ratio), 0.0), float(error))
-
-
-def squared_mean(samples: np.ndarray) -> float:
-    """Estimate each pair's squared true mean from [pairs, rollouts], and average over pairs."""
-    noise = samples.var(axis=1) / max(samples.shape[1] - 1, 1)
-    return float(np.mean(samples.mean(axis=1) ** 2 - noise))
 
 
 def known(statistic: Callable[[np.ndarray], np.floating], values: np.ndarray) -> float:
@@ -188,8 +188,7 @@ def _variance(samples: np.ndarray, legal: np.ndarray) -> tuple[np.ndarray, np.nd
     terms = np.zeros((len(weights), samples.shape[-1]))
     for action in range(legal.shape[1]):
         apart = samples[ones, :, action, None] - samples[twos]
-        squared = apart.mean(axis=1) ** 2 - apart.var(axis=1, ddof=1) / samples.shape[1]
-        terms += np.sum(weights[:, action, :, None] * squared, axis=1) / 2
+        terms += np.sum(weights[:, action, :, None] * squared_means(apart), axis=1) / 2
     return terms.sum(axis=0) / weights.sum(), terms.std(axis=0) * len(terms) ** 0.5 / weights.sum()
 
 

@@ -1,65 +1,85 @@
 """One decision in words. The terminal, the figure and the page all say this.
 
-Only what was measured and confirmed is stated as fact. The rest is called the agent's belief.
+Every number is one of the table's, or a sum of its rows. Only what was measured beyond noise is
+stated as fact. The rest is called the agent's belief.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from espjax.explanations.evidence import CONFIRMED, UNRESOLVED
-from espjax.explanations.table import Row, Table, listed, number, total
+from espjax.explanations.evidence import CONFIRMED, RIGHT_SIGN, UNRESOLVED
+from espjax.explanations.table import Estimate, Row, Table, total
+from espjax.explanations.text import listed, number, quoted
 
+POST_HOC = "This is post hoc: it says what follows from an action, not how the agent decides."
 _MOST_NAMED = 3
 _MOST_MISSED = 2
 _LARGE = 0.25  # a missed effect is named if it is worth this share of the largest contribution
 _MATTERS = 0.1  # a wrong weight is named if it moves this share of the largest contribution
+_OFF = 0.1  # a second number is given beside the first if they differ by this share
 _ROUNDING = 16 * np.finfo(np.float32).eps  # a gap below this share of a Q-value is a tie
-_MISTAKEN, _UNCHECKED = "mistaken", "unchecked"
 
 
-def of(table: Table, reverse: Table) -> str:
-    """`reverse` is the same decision with the actions swapped."""
-    story = _Story(reverse if reverse.holds else table)
-    opening = _outcome(table) if table.terms.post_hoc else _preference(table, reverse)
-    grounds = story.grounds() if story.table.holds else story.without_grounds()
-    faults = [*story.missed(), *story.wrong_weights()]
-    return " ".join([opening, *_shortfall(table), *grounds, *faults, *_caveats(table)])
+def of(table: Table, reverse: Table, opposite: Table | None = None) -> str:
+    """The words for a decision.
+
+    Args:
+        reverse: the same decision with the actions swapped.
+        opposite: for continuous actions, the comparison with a change in the other direction.
+    """
+    if table.terms.post_hoc:
+        also = [outcome(opposite)] if opposite else []
+        parts = [POST_HOC, _choice(table), outcome(table), *_effects(table), *also]
+    else:
+        parts = [_preference(table, reverse), *_beliefs(reverse if reverse.holds else table)]
+    return " ".join([*parts, *_caveats(table)])
 
 
 def weight_fault(name: str, weight: float, true: float) -> str:
     return f'"{name}" at {number(weight, True)} where the rewards give {number(true, True)}'
 
 
-def _horizon(discount: float) -> str:
-    """The span of a discounted sum, whose weights add up to 1 / (1 - discount) steps."""
-    if discount == 1:
-        return "by the end of the episode"
-    steps = round(float(f"{1 / (1 - discount):.2g}"))
-    return f"over the next {steps:,} steps" if steps > 1 else "on the next step"
+def outcome(table: Table) -> str:
+    """How the returns of the two actions compare."""
+    (first, second), gap, within = _actions(table), table.measured_gap, table.episode_gap
+    assert gap is not None
+    if not gap.beyond_noise:
+        found = f"no clear difference in return ({gap})" if gap.error else "no difference in return"
+        return f"Played out, there is {found} between {first} and {second}."
+    said = f"Played out, {first} earns about {_amount(gap.value)} return than {second}"
+    if within and within.value / gap.value < _OFF:
+        return f"{said}, but only if play goes on past the time limit."
+    return f"{said}."
 
 
-def _actions(table: Table) -> tuple[str, str]:
-    return f'"{table.actions[0]}"', f'"{table.actions[1]}"'
+def _choice(table: Table) -> str:
+    if table.terms.random:
+        return f'The policy draws its actions at random, and typically chooses "{table.chosen}".'
+    return f'The agent chooses "{table.chosen}".'
 
 
-def _is_tie(table: Table) -> bool:
-    return bool(abs(table.gap) <= _ROUNDING * abs(table.values[0]))
-
-
-def _largest_first(rows: Iterable[Row]) -> list[Row]:
-    return sorted(rows, key=lambda row: -abs(row.contribution))
-
-
-def _standing(row: Row) -> str:
-    if not row.verdict:
-        return _UNCHECKED
-    return row.verdict if row.verdict in (CONFIRMED, UNRESOLVED) else _MISTAKEN
-
-
-def _amount(row: Row, value: float) -> str:
-    words = number(abs(value), digits=2), row.unit, "more" if value > 0 else "less"
-    return " ".join(filter(None, words))
+def _effects(table: Table) -> Iterator[str]:
+    """Post hoc: the largest sure differences, from the side of the first action."""
+    gap, sure = table.measured_gap, _largest_first(r for r in table.shown_rows()[0] if r.is_sure)
+    assert gap is not None
+    if not sure:
+        differs = any(row.difference for row in table.rows)
+        yield "No feature differs clearly." if differs else "No feature was seen to differ."
+        return
+    # Fitted weights that miss this decision's return would only mislead.
+    missed = abs(table.unexplained) > abs(gap.value) / 2 + gap.margin * gap.error
+    with_worth = not (missed and table.terms.fitted)
+    side = np.sign(gap.value) if gap.beyond_noise and with_worth else 0
+    along = [row for row in sure if row.contribution * side > 0]
+    named = ([row for row in along if row.role] or along[:1] or sure[:2])[:_MOST_NAMED]
+    for place, row in enumerate(named):
+        lead = "Also" if place else "In particular" if along else "Still"
+        yield f"{lead}, {_fact(table, row, with_worth)}."
+    for row in [row for row in sure if row.contribution * side < 0 and along][:1]:
+        yield f"On the other hand, {_fact(table, row)}."
+    if missed and gap.beyond_noise:
+        yield f"The features leave {table.worth(table.unexplained)} of the return unexplained."
 
 
 def _preference(table: Table, reverse: Table) -> str:
@@ -72,170 +92,174 @@ def _preference(table: Table, reverse: Table) -> str:
     return f"The agent prefers {winner} to {loser} by {gap}."
 
 
-def _outcome(table: Table) -> str:
-    """The agent's choice, and the returns of the two actions."""
-    (first, second), gap = _actions(table), table.measured_gap
-    assert gap is not None
-    lead = f'The agent chooses "{table.chosen}". Played out,'
-    if gap.beyond_noise:
-        winner, loser = (first, second) if gap.value > 0 else (second, first)
-        amount = number(abs(gap.value), digits=2)
-        return f"{lead} {winner} earns about {amount} more return than {loser}."
-    if not gap.error:
-        return f"{lead} {first} and {second} earn the same return."
-    spread = f"{number(gap.value, True, 2)} ± {number(gap.error, digits=1)}"
-    return f"{lead} {first} earns no clearly different return from {second} ({spread})."
-
-
-def _shortfall(table: Table) -> list[str]:
-    """Say so if fitted weights do not account for the returns of this decision."""
-    if not table.terms.fitted or (measured := table.measured_gap) is None:
-        return []
-    left_over = measured._replace(value=table.gap - measured.value)
-    if left_over.beyond_noise <= max(abs(table.gap), abs(measured.value)) / 2:
-        return []
-    favoured, gap = _actions(table)[table.gap < 0], number(abs(table.gap), digits=2)
-    return [
-        f"The features do not account for that: by fitted weights they favour {favoured} by {gap}."
-    ]
-
-
-def _caveats(table: Table) -> list[str]:
-    if table.terms.post_hoc:
-        return ["This is post hoc: it says what follows from an action, not how the agent decides."]
-    caveats, measured = [], table.measured_gap
-    if measured is not None and table.regret > _LARGE * abs(table.gap):
-        better, gap = _actions(table)[measured.value < 0], number(abs(measured.value), digits=2)
-        caveats.append(f"Played out, it is {better} that earns more return, by about {gap}.")
-    if epsilon := table.terms.epsilon:
-        caveats.append(f"All this is with {100 * epsilon:.3g}% of later actions at random.")
-    if not table.rollouts:
-        caveats.append("Nothing was checked: these are only the agent's beliefs.")
-    return caveats
-
-
-class _Story:
-    """The sentences on behalf of the first action. It remembers what it said, to say it once."""
-
-    def __init__(self, table: Table) -> None:
-        self.table, self.action, self.post_hoc = table, _actions(table)[0], table.terms.post_hoc
-        self.largest = max(abs(row.contribution) for row in table.rows)
-        self.named: set[str] = set()
-        self.horizon = ""
-
-    def grounds(self) -> list[str]:
-        reasons = _largest_first(self.table.reasons)
-        named = reasons if len(reasons) <= _MOST_NAMED + 1 else reasons[:_MOST_NAMED]
-        told = [
-            self._reasons([row for row in named if _standing(row) == standing])
-            for standing in dict.fromkeys(map(_standing, named))
-        ]
+def _beliefs(table: Table) -> Iterator[str]:
+    """An ESP agent's reasons for the first action, and what is wrong with them."""
+    reasons, against = _largest_first(table.reasons), [r for r in table.rows if r.contribution < 0]
+    named: list[Row] = []
+    if table.holds:
+        named = reasons[:_MOST_NAMED] if len(reasons) > _MOST_NAMED + 1 else reasons[:]
+        yield from (_capitalised(_judged(table, row)) for row in named)
         if rest := reasons[len(named) :]:
             confirmed = sum(row.verdict == CONFIRMED for row in rest)
-            tally = f", {confirmed} of them borne out" if self.table.rollouts else ""
-            worth = number(total(rest), True)
-            told.append(f"There are {len(rest)} smaller reasons ({worth}){tally}.")
-        return [*told, *self._drawbacks()]
+            tally = f", {confirmed} of them confirmed" if table.rollouts else ""
+            yield f"It has {len(rest)} smaller reasons ({table.worth(total(rest))}){tally}."
+        for row in _largest_first(against)[:1]:
+            named.append(row)
+            yield f"On the other hand, {_judged(table, row)}"
+        yield _balance(table, reasons, against)
+    elif not _is_tie(table):
+        yield "No set of features accounts for it: their contributions do not favour it."
+    elif named := _largest_first(row for row in table.rows if row.difference)[:1]:
+        yield _capitalised(_judged(table, named[0]))
+    else:
+        yield "It expects the same future after either."
+    yield from _missed(table, named)
+    yield from _impossible(table)
+    yield from _wrong_weights(table, named)
+    gap = table.measured_gap
+    if gap and gap.value * table.gap < 0 and gap.beyond_noise > _LARGE * abs(table.gap):
+        yield outcome(table)
 
-    def without_grounds(self) -> list[str]:
-        rows = self.table.rows
-        if not _is_tie(self.table):
-            return ["No set of features accounts for it: their contributions do not favour it."]
-        if not any(row.difference for row in rows):
-            same = "No feature was seen to differ." if self.post_hoc else ""
-            return [same or "It expects the same future after either."]
-        largest = max(rows, key=lambda r: abs(r.contribution if self.largest else r.difference))
-        return [f"The largest difference for {self.action} is {self._judged(largest)}."]
 
-    def missed(self) -> list[str]:
-        """Large measured effects that the agent expects less than half of."""
-        large = []
-        for row in self.table.rows:
-            if self.post_hoc or row.measured is None or row.name in self.named:
-                continue
-            sure, measured = row.measured.beyond_noise, row.measured.value
+def _balance(table: Table, reasons: list[Row], against: list[Row]) -> str:
+    if not against:
+        return "It sees no drawback."
+    pro, con = table.worth(total(reasons)), table.worth(total(against))
+    ours = "the reason" if len(reasons) == 1 else f"the {len(reasons)} reasons"
+    verb = f"{'just ' * (pro[1:] == con[1:])}outweigh{'s' * (len(reasons) == 1)}"
+    theirs = {1: "the drawback", 2: "both drawbacks"}.get(
+        len(against), f"all {len(against)} drawbacks"
+    )
+    return f"In its view, {ours} ({pro}) {verb} {theirs} ({con})."
+
+
+def _judged(table: Table, row: Row) -> str:
+    """What the agent expects of one feature, and what became of that."""
+    action, worth = _actions(table)[0], table.worth(row.contribution)
+    belief = (
+        f'expects {action} to bring {_amount(row.difference, row)} "{row.name}" (worth {worth})'
+    )
+    if row.measured is None:
+        return f"it {belief}."
+    if row.verdict == UNRESOLVED:
+        return f"it {belief}, which {table.rollouts:,} rollouts left unresolved."
+    if row.verdict in (CONFIRMED, RIGHT_SIGN) and row.is_sure:
+        lead = "playing both out confirms that" if row.verdict == CONFIRMED else "played out,"
+        if abs(row.difference - row.measured.value) <= _OFF * abs(row.measured.value):
+            return f"{lead} {_fact(table, row)}."
+        expected = f"{_amount(row.difference, row)} (worth {worth})"
+        return f"{lead} {_fact(table, row)}, where the agent expects {expected}."
+    found = f"no clear difference ({row.measured})" if row.measured.error else "no difference"
+    found = _fact(table, row, named=False) if row.is_sure else f"there is {found}"
+    return f"it mistakenly {belief}; played out, {found}."
+
+
+def _fact(table: Table, row: Row, with_worth: bool = True, named: bool = True) -> str:
+    """A sure measured difference, with what that very amount is worth."""
+    measured, plain = row.measured, row.undiscounted
+    assert measured is not None
+    action, name = _actions(table)[0], f' "{row.name}"' if named else ""
+    error = f" ± {number(measured.error, digits=1)}" if row.verdict == RIGHT_SIGN else ""
+    amount = f"about {_amount(measured.value, row, error)}"
+    notes = [f"worth {table.worth(row.measured_worth)}"] if with_worth else []
+    if timing := _timing(row, measured):
+        claim = f"{action} brings{name or ' it'} {timing}, which discounting counts as {amount}"
+    else:
+        claim = f"{action} brings {amount}{name}"
+        if plain and plain.beyond_noise and abs(plain.value / measured.value - 1) > _OFF:
+            notes.append(f"{_amount(plain.value, row)} without discounting")
+    return f"{claim} ({'; '.join(notes)})" if notes else claim
+
+
+def _timing(row: Row, measured: Estimate) -> str:
+    """Either "sooner" or "later", if the two actions bring the same amount in the end."""
+    (low, high), plain = row.range, row.undiscounted
+    if plain is None or low < 0 < high:  # gains and losses can cancel without any delay
+        return ""
+    size = abs(measured.value)
+    if (
+        abs(plain.value) > max(2 * plain.error, _OFF * size)
+        or abs(plain.value) + plain.error > size / 2
+    ):
+        return ""
+    return "sooner" if (measured.value > 0) == (low >= 0) else "later"
+
+
+def _missed(table: Table, named: list[Row]) -> Iterator[str]:
+    """Large measured effects of which the agent expects less than half."""
+    largest, said, large = _largest(table), {row.name for row in named}, []
+    for row in table.shown_rows()[0]:
+        if row.measured and row.name not in said:
+            sure = row.measured.beyond_noise
             worth = sure * np.fmax(abs(row.weight), abs(row.known_weight))
-            if worth > _LARGE * self.largest and sure > 2 * row.difference * np.sign(measured):
-                large.append((worth, row, measured))
-        effects = [
-            f"{self._fact(row)} (worth {number(row.weight * measured, True)} to it)"
-            for _, row, measured in sorted(large, key=lambda each: -each[0])[:_MOST_MISSED]
-        ]
-        return [f"The agent misses that {self.action} brings {listed(effects)}."] if effects else []
+            if worth > _LARGE * largest and sure > 2 * row.difference * np.sign(row.measured.value):
+                large.append((worth, row))
+    for _, row in sorted(large, key=lambda each: -each[0])[:_MOST_MISSED]:
+        yield f"The agent misses that {_fact(table, row)}."
 
-    def wrong_weights(self) -> list[str]:
-        """Those that matter here, and are not within a factor of two of the rewards' own."""
 
-        def is_wrong(row: Row) -> bool:
-            low, high = sorted([row.known_weight / 2, row.known_weight * 2])
-            misplaced = abs((row.weight - row.known_weight) * row.difference)
-            matters = row.name in self.named or misplaced > _MATTERS * self.largest
-            return matters and (row.weight < low or row.weight > high)
+def _impossible(table: Table) -> Iterator[str]:
+    """GVFs that lie outside what their features can add up to, by more than a trifle."""
+    faults = []
+    for row in _largest_first(table.shown_rows()[0]):
+        excess = [max(row.range[0] - gvf, gvf - row.range[1]) for gvf in row.gvfs]
+        side = int(np.argmax(excess))
+        if excess[side] > _OFF * row.step_size:
+            gvf, is_low = row.gvfs[side], row.gvfs[side] < row.range[0]
+            bound = f"at least {row.range[0]:.3g}" if is_low else f"at most {row.range[1]:.3g}"
+            after = _actions(table)[side]
+            faults.append(f'{number(gvf, digits=4)} "{row.name}" after {after} (it is {bound})')
+    if faults:
+        yield f"By all steps seen, it expects the impossible: {listed(faults[:_MOST_MISSED])}."
 
-        wrong = [] if self.post_hoc else _largest_first(filter(is_wrong, self.table.rows))
-        faults = [weight_fault(row.name, row.weight, row.known_weight) for row in wrong]
-        return [f"It mistakenly weighs {listed(faults[:_MOST_NAMED])}."] if faults else []
 
-    def _reasons(self, rows: list[Row]) -> str:
-        """One sentence for reasons that all have the same standing."""
-        standing, claims = _standing(rows[0]), listed([self._claim(row) for row in rows])
-        if standing == CONFIRMED:
-            lead = "In particular, " if self.post_hoc else "Playing both out confirms that "
-            return f"{lead}{self.action} brings {claims}."
-        if standing == _MISTAKEN:
-            return f"It mistakenly expects {claims}."
-        if standing == _UNCHECKED:
-            return f"It expects {claims}."
-        lead = f"Perhaps {self.action} brings" if self.post_hoc else "It expects"
-        return f"{lead} {claims}, which {self.table.rollouts:,} rollouts left unresolved."
+def _wrong_weights(table: Table, named: list[Row]) -> Iterator[str]:
+    """Those that matter here, and are not within a factor of two of the rewards' own."""
+    largest, said = _largest(table), {row.name for row in named}
 
-    def _drawbacks(self) -> list[str]:
-        against = _largest_first(row for row in self.table.rows if row.contribution < 0)
-        if not against:
-            return ["No drawback was measured." if self.post_hoc else "It sees no drawback."]
-        lead = "By these weights that outweighs" if self.post_hoc else "In its view that outweighs"
-        if len(against) == 1:
-            return [f"{lead} the one drawback, which is {self._judged(against[0])}."]
-        count = "both drawbacks" if len(against) == 2 else f"all {len(against)} drawbacks"
-        worth = number(total(against))
-        return [f"{lead} {count} ({worth}).", f"The largest is {self._judged(against[0])}."]
+    def is_wrong(row: Row) -> bool:
+        low, high = sorted([row.known_weight / 2, row.known_weight * 2])
+        misplaced = abs((row.weight - row.known_weight) * row.difference)
+        matters = misplaced > _MATTERS * largest or (row.name in said and row.known_weight != 0)
+        return matters and (row.weight < low or row.weight > high)
 
-    def _judged(self, row: Row) -> str:
-        standing = _standing(row)
-        lead = {CONFIRMED: "real:", _UNCHECKED: "that it expects"}.get(standing)
-        lead = lead or f"{standing}: {'perhaps' if self.post_hoc else 'it expects'}"
-        return f"{lead} {self._claim(row)}"
+    wrong = _largest_first(filter(is_wrong, table.shown_rows()[0]))[:_MOST_NAMED]
+    if faults := [weight_fault(row.name, row.weight, row.known_weight) for row in wrong]:
+        yield f"It mistakenly weighs {listed(faults)}."
 
-    def _claim(self, row: Row) -> str:
-        """The amount, its unit and the horizon, then its worth."""
-        standing, worth = _standing(row), self._worth(row)
-        self.named.add(row.name)
-        if standing == CONFIRMED:
-            return f"{self._fact(row)} ({worth})"
-        if standing == _MISTAKEN and row.measured:
-            found = f"about {_amount(row, row.measured.value)}"
-            if not row.measured.beyond_noise:
-                found = "no clear difference" if row.measured.error else "no difference"
-            worth += f"; measured: {found}"
-        return f"{self._effect(row, row.difference)} ({worth})"
 
-    def _fact(self, row: Row) -> str:
-        assert row.measured is not None
-        return f"about {self._effect(row, row.measured.value)}"
+def _caveats(table: Table) -> Iterator[str]:
+    terms = table.terms
+    if names := [table.rows[index].name for index in terms.contradicted]:
+        yield f"The rewards contradict the weight or sign that is declared for {quoted(names)}."
+    if min(terms.discounts) < 1:
+        yield f"Amounts are discounted by {table.discounts()} a step."
+    if terms.later:
+        yield f"Later actions are {terms.later}."
+    if not table.rollouts:
+        yield "Nothing was checked: these are only the agent's beliefs."
 
-    def _effect(self, row: Row, value: float) -> str:
-        said, self.horizon = self.horizon, _horizon(row.discount)
-        span = f" {self.horizon}" if self.horizon != said else ""
-        return f'{_amount(row, value)} "{row.name}"{span}'
 
-    def _worth(self, row: Row) -> str:
-        group = next((group for group in self.table.groups if row in group), [row])
-        if any(member.name in self.named for member in group):
-            return "counted above"
-        holder = "" if self.post_hoc or self.named else " to the agent"
-        worth = f"worth {number(total(group), signed=True)}{holder}"
-        others = [f'"{other.name}"' for other in group if other is not row]
-        if not others:
-            return worth
-        partners = listed(others) if len(others) <= _MOST_NAMED else f"{len(others)} other features"
-        return f"{worth} together with {partners}, as their weights cannot be told apart"
+def _actions(table: Table) -> tuple[str, str]:
+    return f'"{table.actions[0]}"', f'"{table.actions[1]}"'
+
+
+def _amount(value: float, row: Row | None = None, error: str = "") -> str:
+    words = number(abs(value)) + error, row.unit if row else "", "more" if value > 0 else "less"
+    return " ".join(filter(None, words))
+
+
+def _capitalised(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def _is_tie(table: Table) -> bool:
+    return bool(abs(table.gap) <= _ROUNDING * abs(table.values[0]))
+
+
+def _largest(table: Table) -> float:
+    return max(abs(row.contribution) for row in table.rows)
+
+
+def _largest_first(rows: Iterable[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: (-abs(row.contribution), -abs(row.difference)))

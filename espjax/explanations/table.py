@@ -1,29 +1,20 @@
 """One decision as rows of plain numbers, and as a printed table with notes on how to read it."""
 
 import dataclasses
+import itertools
 import math
-import textwrap
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from espjax.explanations.text import aligned, number, paragraph, quoted, with_error
 
 MOST_ROWS = 16
-LINE = 100
 _LONG_NAME = 18
-
-
-def number(value: Any, signed: bool = False, digits: int = 3) -> str:
-    """A few significant digits, without an exponent unless it is tiny or huge."""
-    value, sign = float(value), "+" if signed else ""
-    if value == 0 or not math.isfinite(value):
-        return f"{value + 0:g}"
-    value = float(f"{value:.{digits}g}") if abs(value) < 10**digits else value  # 9.996 is 10.0
-    if not 1e-4 <= abs(value) < 1e7:
-        return f"{value:{sign}.1e}"
-    return f"{value:{sign}.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
-
-
-def listed(parts: Sequence[str]) -> str:
-    return parts[0] if len(parts) == 1 else f"{', '.join(parts[:-1])} and {parts[-1]}"
+_MOST_BARS, _FEWEST_BARS = 24, 8  # of a timeline
+_SHOWN_SHARE = 0.95  # a timeline shows the steps that hold this share of the discounted difference
+_FAINT = 0.15  # a bar below this share of the largest is not marked in the terminal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +25,15 @@ class Terms:
     units: tuple[str, ...]
     decays: bool = False  # whether steps can lower some feature's discount
     epsilon: float = 0.0  # of the policy that follows the action
+    later: str = ""  # how that policy is described, unless it is the greedy one
     post_hoc: bool = False
-    fitted: bool = False  # the weights are a fit to measured returns
+    random: bool = False  # the agent has no greedy action, only a typical one
+    fitted: bool = False  # some weights are a fit to measured returns
     known_weights: tuple[float, ...] = ()  # as the rewards give them; NaN where they do not
     groups: tuple[tuple[int, ...], ...] = ()  # features whose weights cannot be told apart
+    contradicted: tuple[int, ...] = ()  # features whose declared weight or sign is false
+    ranges: tuple[tuple[float, float], ...] = ()  # of each GVF, as far as the steps seen tell
+    step_sizes: tuple[float, ...] = ()  # the largest magnitude that was seen in one step
 
 
 class Estimate(NamedTuple):
@@ -53,8 +49,7 @@ class Estimate(NamedTuple):
         return max(abs(self.value) - self.margin * self.error, 0)
 
     def __str__(self) -> str:
-        error = f" ± {number(self.error, digits=1)}" if self.error else ""
-        return number(self.value, signed=True) + error
+        return with_error(self.value, self.error, signed=True)
 
 
 class Row(NamedTuple):
@@ -68,27 +63,53 @@ class Row(NamedTuple):
     weight: float
     contribution: float  # the difference times the weight
     role: str  # "MSX", "MSX-" or "", on behalf of whichever action wins
-    measured: Estimate | None  # the difference as it really turns out
     verdict: str  # empty if nothing was measured
+    measured: Estimate | None  # the difference as it really turns out
+    undiscounted: Estimate | None  # the same without discounting, if it was played to its end
+    timeline: np.ndarray | None  # [steps], the same step by step
     known_weight: float  # as the rewards give it, or NaN
+    range: tuple[float, float]  # that a GVF can have
+    step_size: float  # the largest magnitude that was seen in one step
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether the measured difference has a sure sign."""
+        return self.measured is not None and self.measured.beyond_noise > 0
+
+    @property
+    def measured_worth(self) -> float:
+        return self.weight * self.measured.value if self.measured else 0.0
 
 
 def total(rows: Iterable[Row]) -> float:
     return sum(row.contribution for row in rows)
 
 
+class Timelines(NamedTuple):
+    """When the sure differences of a decision arise, cut into a few bars for a small plot."""
+
+    bars: dict[str, np.ndarray]  # by feature, the undiscounted difference within each bar
+    steps_per_bar: int
+
+    @property
+    def note(self) -> str:
+        steps = self.steps_per_bar * len(next(iter(self.bars.values())))
+        each = "one step" if self.steps_per_bar == 1 else f"{self.steps_per_bar} steps"
+        return f"steps 0 to {steps - 1}, {each} at a time"
+
+
 class Table(NamedTuple):
     """One decision. The sentence, the terminal, the figure and the page all read this."""
 
     actions: tuple[str, str]  # the names of the preferred action and the other
-    values: tuple[float, float]  # their Q-values
+    values: tuple[float, float]  # their Q-values, or post hoc their measured returns
     gap: float  # between the two
     residual: float  # the part of the gap that the contributions miss
     rows: tuple[Row, ...]
     terms: Terms
     rollouts: int  # of each action; 0 if nothing was measured
     measured_gap: Estimate | None  # the difference in return
-    regret: float  # how much less the agent's choice earns, beyond noise
+    episode_gap: Estimate | None  # the same, but only until the time limit
     chosen: str  # post hoc, the name of the agent's own action
 
     @property
@@ -100,105 +121,142 @@ class Table(NamedTuple):
     def holds(self) -> bool:
         return self.gap > 0 and bool(self.reasons)
 
-    @property
-    def groups(self) -> list[list[Row]]:
-        """The features whose weights cannot be told apart."""
-        return [[self.rows[index] for index in group] for group in self.terms.groups]
+    def worth(self, value: float) -> str:
+        """A part of the gap as text. It has the gap's decimals, so that the parts add up."""
+        if not (value and self.gap):
+            return number(value, signed=True)
+        larger = math.floor(math.log10(abs(value))) - math.floor(math.log10(abs(self.gap)))
+        return number(value, signed=True, digits=3 + min(max(larger, 0), 3))
 
     def shown_rows(self) -> tuple[list[Row], list[Row]]:
         """The rows that there is room for, from the best reason to the worst, and the rest."""
-        order = sorted(self.rows, key=lambda row: (not row.role, -abs(row.contribution)))
+
+        def rank(row: Row) -> tuple[bool, float]:
+            return not row.role, -max(abs(row.contribution), row.is_sure * abs(row.measured_worth))
+
+        order = sorted(self.rows, key=rank)
         most = MOST_ROWS + (len(order) == MOST_ROWS + 1)  # a row for "1 other" would save nothing
         return sorted(order[:most], key=lambda row: -row.contribution), order[most:]
 
-    def printed(self, sentence: str) -> str:
-        """The sentence, the table, and how to read it."""
-        names, notes = self.actions, []
+    def timelines(self) -> Timelines | None:
+        """The shown rows whose differences are sure. Others would show only noise."""
+        rows = [(row, row.timeline) for row in self.shown_rows()[0] if row.is_sure]
+        steps, lines = _FEWEST_BARS, {}
+        for row, line in rows:
+            if line is not None and line.any():
+                mass = np.cumsum(np.abs(line) * row.discount ** np.arange(len(line)))
+                steps = max(steps, 1 + int(np.argmax(mass >= _SHOWN_SHARE * mass[-1])))
+                lines[row.name] = line
+        size = math.ceil(steps / _MOST_BARS)
+        steps = size * math.ceil(steps / size)
+        bars = {
+            name: np.pad(line[:steps], (0, max(steps - len(line), 0))).reshape(-1, size).sum(axis=1)
+            for name, line in lines.items()
+        }
+        return Timelines(bars, size) if bars else None
+
+    def printed(self, sentence: str, notes: bool = True) -> str:
+        """The sentence, the table, what playing it out adds, and how to read them."""
+        names, said = self.actions, []
         if max(map(len, names)) > _LONG_NAME:
-            names, notes = ("A", "B"), [f'A is "{names[0]}". B is "{names[1]}".']
-        notes += [f"Under each action is {self.gvf_note()}", "Difference x weight = contribution."]
-        if self.rollouts:
-            notes += [
-                self.rollout_note(),
-                "Confirmed means the right sign, within a factor of two.",
-            ]
+            names, said = ("A", "B"), [f'A is "{names[0]}". B is "{names[1]}".']
+        said += self._legend() if notes else []
+        parts = paragraph(sentence), self._grid(names), self._played(), paragraph(" ".join(said))
+        return "\n\n".join(filter(None, parts))
+
+    def gvf_note(self) -> str:
+        """What a GVF is, and which policy and discounts it describes."""
+        terms = self.terms
+        source = "that follows" if terms.post_hoc else "that the agent expects"
+        decay = ", and by any decay" if terms.decays else ""
+        return (
+            f"the sum of the feature {source} (its GVF), discounted by {self.discounts()} a "
+            f"step{decay}. Later actions are {terms.later or 'the greedy ones'}."
+        )
+
+    def discounts(self) -> str:
+        low, high = min(self.terms.discounts), max(self.terms.discounts)
+        return f"{low:g}" if low == high else f"{low:g} to {high:g}"
+
+    def method_notes(self) -> list[str]:
+        """How this decision was measured, and which of its weights mean little alone."""
+        notes, shown = [], {row.name for row in self.shown_rows()[0]}
+        if any(row.measured and row.measured.error for row in self.rows):
+            notes.append(
+                f"Measured by {self.rollouts:,} rollouts of each action with the same random "
+                "numbers; ± is a standard error."
+            )
+        elif self.rollouts:
+            notes.append("Chance plays no part, so one rollout of each action measures it exactly.")
+        for group in ([self.rows[index] for index in group] for group in self.terms.groups):
+            if shown.intersection(names := [row.name for row in group]):
+                notes.append(
+                    f"The weights of {quoted(names)} cannot be told apart; together they are "
+                    f"worth {self.worth(total(group))}."
+                )
+        return notes
+
+    def weight_note(self) -> str:
+        """Where the weights of a post hoc explanation come from."""
+        if self.terms.fitted:
+            return "The rewards do not give every weight, so some are a fit to measured returns."
+        return "The weights are those of the rewards."
+
+    def _legend(self) -> list[str]:
+        notes = [f"Under each action is {self.gvf_note()}", "Difference x weight = contribution."]
+        notes += self.method_notes()
         if self.terms.post_hoc:
-            notes.append(self.weight_note())
+            notes += ["Measured means known within a factor of two.", self.weight_note()]
+        elif self.rollouts:
+            notes.append("Confirmed means the right sign, within a factor of two.")
         if any(row.role for row in self.rows):
             notes.append(
                 "MSX marks the fewest reasons that outweigh all drawbacks; MSX- the drawbacks that "
                 "make each of them necessary."
             )
-        notes += self.group_notes()
+        if timelines := self.timelines():
+            notes.append(f"When shows {timelines.note}: + is more after the first action, - less.")
         if not self.terms.post_hoc:
             missed = number(abs(self.residual), digits=2)
             notes.append(f"The contributions miss the Q gap by {missed}.")
-        words, legend = (textwrap.fill(text, LINE) for text in (sentence, " ".join(notes)))
-        return "\n\n".join([words, self._grid(names), legend])
-
-    def gvf_note(self) -> str:
-        """What a GVF is, and which policy and discounts it describes."""
-        terms = self.terms
-        low, high = min(terms.discounts), max(terms.discounts)
-        discounts = (
-            f"{low:g}" if low == high else f"each feature's own factor, {low:g} to {high:g},"
-        )
-        decay = ", and by any decay" if terms.decays else ""
-        policy = f"at ε = {terms.epsilon:g}" if terms.epsilon else "greedily"
-        source = "that follows" if terms.post_hoc else "that the agent expects"
-        return (
-            f"the sum of the feature {source} if it plays on {policy} (its GVF), discounted by "
-            f"{discounts} a step{decay}."
-        )
-
-    def rollout_note(self) -> str:
-        if not any(row.measured and row.measured.error for row in self.rows):
-            return "Chance plays no part, so one rollout of each action measures it exactly."
-        return (
-            f"Measured by {self.rollouts:,} rollouts of each action under the same luck; ± is a "
-            "standard error."
-        )
-
-    def weight_note(self) -> str:
-        """Where the weights of a post hoc explanation come from."""
-        if self.terms.fitted:
-            return "The weights are as declared, or else a linear fit to measured returns."
-        return "The weights are those of the rewards."
-
-    def group_notes(self) -> list[str]:
-        def note(group: list[Row]) -> str:
-            names = listed([f'"{row.name}"' for row in group])
-            worth = number(total(group), signed=True)
-            return f"The weights of {names} cannot be told apart; together they are worth {worth}."
-
-        shown = {row.name for row in self.shown_rows()[0]}
-        return [note(group) for group in self.groups if any(row.name in shown for row in group)]
+        return notes
 
     def _grid(self, actions: tuple[str, str]) -> str:
         (shown, rest), post_hoc = self.shown_rows(), self.terms.post_hoc
-        lines = [["feature", *actions, "difference", "weight", "contribution", ""]]
-        lines[0] += ["measured"] * (not post_hoc) + ["verdict"] if self.rollouts else []
+        checks = [] if not self.rollouts else ["verdict"] if post_hoc else ["measured", "verdict"]
+        lines = [["feature", *actions, "difference", "weight", "contribution", "", *checks]]
         for row in shown:
             difference = str(row.measured) if post_hoc else number(row.difference, True)
             cells = [row.name, *(number(gvf, digits=4) for gvf in row.gvfs), difference]
-            cells += [number(row.weight, True), number(row.contribution, True), row.role]
-            cells += [str(row.measured)] * (not post_hoc) + [row.verdict] if self.rollouts else []
-            lines.append(cells)
+            cells += [number(row.weight, True), self.worth(row.contribution), row.role]
+            lines.append(cells + [str(row.measured), row.verdict][2 - len(checks) :])
         if rest:
-            lines.append([f"{len(rest)} others", "", "", "", "", number(total(rest), True)])
-        values = (number(value, digits=4) for value in self.values)
-        lines.append(["Q", *values, "", "", number(self.gap, True)])
+            lines.append([f"{len(rest)} others", "", "", "", "", self.worth(total(rest))])
+        if self.unexplained:
+            lines.append(["unexplained", "", "", "", "", self.worth(self.unexplained)])
+        values = [number(value, digits=4) for value in self.values]
+        gap = str(self.measured_gap) if post_hoc else number(self.gap, True)
+        lines.append(["return" if post_hoc else "Q", *values, "", "", gap])
         return aligned(lines, left=("feature", "", "verdict"), footer=True)
 
+    @property
+    def unexplained(self) -> float:
+        """Post hoc, the part of the measured gap that no feature carries, unless it is rounding."""
+        largest = max(abs(row.contribution) for row in self.rows)
+        return self.residual if self.terms.post_hoc and abs(self.residual) > 1e-3 * largest else 0.0
 
-def aligned(lines: Sequence[Sequence[str]], left: Sequence[str], footer: bool = False) -> str:
-    """Lay out a header and rows of cells. Columns align right, unless their header is in `left`."""
-    header = lines[0]
-    padded = [[*line, *[""] * (len(header) - len(line))] for line in lines]
-    widths = [max(map(len, column)) for column in zip(*padded, strict=True)]
-    formats = [f"{'<' if name in left else '>'}{w}" for name, w in zip(header, widths, strict=True)]
-    top, *body = ("  ".join(map(format, line, formats)).rstrip() for line in padded)
-    rule = "-" * max(map(len, [top, *body]))
-    if footer:
-        body.insert(-1, rule)
-    return "\n".join([top, rule, *body])
+    def _played(self) -> str:
+        """The sure differences again: their worth as measured, their plain sum, and when."""
+        timelines, lines = self.timelines(), [["played out", "worth", "undiscounted", "when"]]
+        for row in (row for row in self.shown_rows()[0] if row.is_sure):
+            bars = timelines.bars.get(row.name, np.zeros(0)) if timelines else np.zeros(0)
+            strong = np.abs(bars) > _FAINT * np.abs(bars).max(initial=0)
+            marks = "".join(np.where(strong, np.where(bars > 0, "+", "-"), "."))
+            lines.append(
+                [row.name, self.worth(row.measured_worth), str(row.undiscounted or ""), marks]
+            )
+        if self.measured_gap and not self.terms.post_hoc:
+            lines.append(["return", str(self.measured_gap)])
+        filled = [any(column) for column in itertools.zip_longest(*lines[1:])]
+        lines = [list(itertools.compress(line, filled)) for line in lines]
+        return aligned(lines, left=("played out", "when")) if filled else ""

@@ -18,11 +18,11 @@ from espjax.envs import EnvBatch
 from espjax.explanations.explainer import Explainer
 from espjax.explanations.rollouts import (
     STEPS,
+    Columns,
     KeyData,
     Player,
     Rollouts,
     Steps,
-    Sums,
     advance,
     map_keys,
     take,
@@ -30,6 +30,9 @@ from espjax.explanations.rollouts import (
 from espjax.types import PyTree
 
 Progress = Callable[[str, int, int], None]  # what is being counted, how many are done, the total
+# Called with the rows of some trials, the time, and the first action's features less the second's
+# in the next few steps: [steps, trials, features].
+Watcher = Callable[[np.ndarray, int, np.ndarray], None]
 _FADED = 1e-4  # a rollout stops once its discount has fallen to this
 _MOST_STEPS = 10_000
 _BLOCKS_AT_ONCE = 32
@@ -44,8 +47,9 @@ class Outcomes(NamedTuple):
 
     row: np.ndarray  # [trials], which state each began in
     repeat: np.ndarray  # [trials], which of that state's trials it is
-    sums: np.ndarray  # [trials, actions, features + 1], discounted; the last is the return
-    peak: np.ndarray  # [features + 1], the largest magnitude in one step
+    sums: np.ndarray  # [trials, actions, columns], as `Columns` names them
+    peak: np.ndarray  # [columns], the largest magnitude in one step
+    cut: np.ndarray  # [trials], true if the actions still had different futures when play stopped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +58,7 @@ class Trials:
 
     explainer: Explainer
     envs: EnvBatch  # [rows, ...]
-    actions: np.ndarray  # [rows, actions]
+    actions: np.ndarray  # [rows, actions], or [rows, actions, dimensions]
     seeds: np.ndarray  # [rows]; rows with equal seeds meet the same random numbers
     purpose: int  # trials with different purposes never share random numbers
     returns: bool = True  # whether the reward is summed too, which can take far longer
@@ -65,7 +69,9 @@ class Trials:
         reward_discount = self.explainer.reward_discount if self.returns else 0
         return np.array([*self.explainer.discounts, reward_discount], np.float32)
 
-    def play(self, rows: np.ndarray, repeats: range, whole: bool) -> Iterator[Outcomes]:
+    def play(
+        self, rows: np.ndarray, repeats: range, whole: bool, watch: Watcher | None = None
+    ) -> Iterator[Outcomes]:
         """Play these repeats of these rows, a few thousand trials at a time.
 
         Unless the sums must be `whole`, a trial stops once all its actions have led to the same
@@ -77,28 +83,33 @@ class Trials:
         for first in range(0, len(order), size):
             self.progress("rollouts", first, len(order))
             part = order[first : first + size]
-            rollouts = self._start(row[part], repeat[part])
-            yield Outcomes(row[part], repeat[part], *self._finish(rollouts, whole))
+            yield self._play(row[part], repeat[part], whole, watch)
 
-    def samples(self, repeats: int, whole: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The sums [rows, repeats, actions, features + 1], and the largest step of each signal.
+    def samples(self, repeats: int, whole: bool) -> Outcomes:
+        """Play every row. Here the sums are [rows, repeats, actions, columns].
 
         Where chance plays no part, there is only one repeat.
         """
-        repeats, rows = 1 if self.explainer.exact else repeats, len(self.actions)
-        sums = np.empty((rows, repeats, self.actions.shape[1], len(self.discounts)))
-        peak = np.zeros(len(self.discounts))
-        for outcomes in self.play(np.arange(rows), range(repeats), whole):
-            sums[outcomes.row, outcomes.repeat] = outcomes.sums
-            peak = np.maximum(peak, outcomes.peak)
-        return sums, peak
+        repeats, rows = 1 if self.explainer.exact else repeats, np.arange(len(self.actions))
+        sums = np.empty((len(rows), repeats, self.actions.shape[1], 2 * len(self.discounts)))
+        peak, cut = np.zeros(sums.shape[-1]), np.zeros(sums.shape[:2], bool)
+        for part in self.play(rows, range(repeats), whole):
+            sums[part.row, part.repeat], cut[part.row, part.repeat] = part.sums, part.cut
+            peak = np.maximum(peak, part.peak)
+        return Outcomes(rows, np.arange(repeats), sums, peak, cut)
+
+    def rough_sums(self) -> Columns:
+        """The mean sums [rows, actions, ...] of a few repeats. Only their differences count."""
+        repeats = self.explainer.budget.rough_repeats(len(self.actions) * self.actions.shape[1])
+        return Columns.of(self.samples(repeats, whole=False).sums.mean(axis=1))
 
     def first_steps(self, repeat: int) -> Steps:
-        """The first few steps of one trial of every row: [steps, rows * actions, ...]."""
+        """At least two steps of one trial of every row: [steps, rows * actions, ...]."""
         rows = np.arange(len(self.actions))
-        steps = self._advance(self._start(rows, np.full_like(rows, repeat)), 0, record=True)[1]
-        assert steps is not None
-        return steps
+        rollouts, width = self._start(rows, np.full_like(rows, repeat)), self.explainer.budget.width
+        # Only many repeats pay for compiling a shorter program.
+        length = STEPS if self.explainer.exact else 2
+        return advance(self._player, rollouts, 0, self.discounts, width, length=length)[1]
 
     @functools.cached_property
     def _player(self) -> Player:
@@ -108,7 +119,7 @@ class Trials:
 
     def _start(self, row: np.ndarray, repeat: np.ndarray) -> Rollouts:
         """A rollout for each action of each trial."""
-        forced = self.actions[row].ravel()
+        forced = self.actions[row].reshape(-1, *self.actions.shape[2:])
         row, repeat = (np.repeat(part, self.actions.shape[1]) for part in (row, repeat))
 
         def reseeded(key: KeyData) -> KeyData:
@@ -116,36 +127,53 @@ class Trials:
             return key.replace(data=(key.data.T ^ repeat.astype(key.data.dtype) + 1).T)
 
         envs = map_keys(reseeded, take(self.envs, row))
-        seeds = self.purpose, self.seeds[row], repeat
-        return Rollouts.of(envs, seeds, self.explainer.epsilon, forced)
+        explainer, seeds = self.explainer, (self.purpose, self.seeds[row], repeat)
+        behaviour = explainer.later.behaviour._replace(action=forced, first=True)
+        left = Player(explainer.agent, explainer.state, explainer.env).steps_left(envs)
+        return Rollouts.of(explainer.env.spec, envs, seeds, behaviour, left)
 
-    def _finish(self, rollouts: Rollouts, whole: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Play until every rollout has ended or faded. Gives the sums and peaks of `Outcomes`."""
+    def _play(
+        self, row: np.ndarray, repeat: np.ndarray, whole: bool, watch: Watcher | None
+    ) -> Outcomes:
+        """Play until every rollout has ended, or its discounts have faded."""
+        rollouts, signals = self._start(row, repeat), len(self.discounts)
         # For each trial and action, the row of `rollouts` that plays it. Equal ones share a row.
-        where = np.arange(len(rollouts.seeds)).reshape(-1, self.actions.shape[1])
-        discount = np.ones((*where.shape, len(self.discounts)))
-        total, peak = np.zeros_like(discount), np.zeros(len(self.discounts))
-        for time in range(0, _MOST_STEPS, STEPS):
+        where = np.arange(len(rollouts.seeds)).reshape(len(row), -1)
+        discount = np.ones((*where.shape, 2 * signals))
+        total, peak, cut = np.zeros_like(discount), np.zeros(2 * signals), np.zeros(len(row), bool)
+        for time in range(0, _MOST_STEPS + 1, STEPS):
             where = first_alike(rollouts)[where]
-            running = np.abs(discount).max(axis=-1) > _FADED
-            if not whole:
-                apart = (where != where[:, :1]) | (discount != discount[:, :1]).any(axis=-1)
-                running &= apart.any(axis=1, keepdims=True)
+            apart = (where != where[:, :1]) | (discount != discount[:, :1]).any(axis=-1)
+            apart = apart.any(axis=1, keepdims=True)
+            running = (np.abs(discount[..., :signals]).max(axis=-1) > _FADED) & (time < _MOST_STEPS)
+            cut |= (apart & ~running & (discount[..., -1] != 0)).any(axis=1)
+            running &= apart | whole
             if not running.any():
                 break
             needed, place = np.unique(where[running], return_inverse=True)
-            rollouts, _, sums = self._advance(take(rollouts, needed), time, record=False)
+            keep = ("signals", "done") if watch else ()
+            rollouts, steps, sums = advance(
+                self._player,
+                take(rollouts, needed),
+                time,
+                self.discounts,
+                self.explainer.budget.width,
+                keep,
+            )
             where[running], where[~running], discount[~running] = place, 0, 0
             total[running] += discount[running] * sums.total[place]
             discount[running] *= sums.discount[place]
             peak = np.maximum(peak, sums.peak.max(axis=0))
-        return total, peak
+            if watch and (live := (running & apart).any(axis=1)).any():
+                both = _until_done(steps)[:, where[live]] * running[live, :, None]
+                watch(row[live], time, both[:, :, 0] - both[:, :, 1])
+        return Outcomes(row, repeat, total, peak, cut)
 
-    def _advance(
-        self, rollouts: Rollouts, time: int, record: bool
-    ) -> tuple[Rollouts, Steps | None, Sums]:
-        width = self.explainer.budget.width
-        return advance(self._player, rollouts, time, self.discounts, width, record)
+
+def _until_done(steps: Steps) -> np.ndarray:
+    """The features [steps, envs, features], with zeros after the end of each episode."""
+    ended_before = np.cumsum(steps.done, axis=0) > steps.done
+    return np.where(ended_before[..., None], 0, steps.signals[..., :-1])
 
 
 def horizon(discount: float) -> int:

@@ -1,6 +1,6 @@
-"""What one unit of each feature is worth, as the rewards tell it."""
+"""What one unit of each feature is worth, according to the rewards."""
 
-import itertools
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,85 +8,172 @@ import numpy as np
 
 from espjax.explanations.episode import Purpose, survey
 from espjax.explanations.explainer import Explainer, once
-from espjax.explanations.ranking import candidates, own_scores
+from espjax.explanations.ranking import candidates
 from espjax.explanations.rollouts import take
 from espjax.explanations.trials import Trials
 from espjax.types import FeatureSpec
 
 _EXACT = 1e-3  # a fit is exact if its residual is below this share of the rewards
 _COLLINEAR = 1e-4  # a combination of features that varies less than this counts as constant
+_MOSTLY = 0.8  # a weight is exact if it fits this share of the steps on which its feature occurs
+_FEWEST_STEPS = 5  # that it must fit, since any weight can be made to fit one
+_WELL_KNOWN = 0.25  # the largest error of a weight that is known well, as a share of it
+_SURE = 3  # errors by which the rewards must miss a declaration to contradict it
+_ROBUST_ITERATIONS = 30
 _RETURNS_RIDGE = 0.03
-_FITTED_STATES, _FITTED_ROLLOUTS = 256, 8
+_FITTED_STATES = 256
 
 
 class RewardWeights(NamedTuple):
-    """A regression of single steps' rewards on their features."""
+    """A regression of single steps' rewards on their features. Arrays are [features]."""
 
-    weights: np.ndarray  # [features]
-    exact: bool  # whether a difference in return is exactly the GVFs' differences times these
+    weights: np.ndarray
+    errors: np.ndarray  # how far each weight may be off; infinite if the steps do not tell
+    constant: float  # the reward that every step earns besides
+    residuals: np.ndarray  # [steps of the survey], the rewards that the fit leaves out
     groups: tuple[tuple[int, ...], ...]  # features whose weights cannot be told apart
-    seen: np.ndarray  # [features], false for one that never occurred
+    contradicted: np.ndarray  # true where the rewards contradict a declared weight or sign
+    transfers: np.ndarray  # true where the weight also holds for the feature's discounted sum
+
+    @property
+    def exact(self) -> bool:
+        """Whether a difference in return is exactly the GVFs' differences times the weights."""
+        return not self.residuals.any() and bool(self.transfers.all())
+
+    @property
+    def well_known(self) -> np.ndarray:
+        return self.errors <= _WELL_KNOWN * np.abs(self.weights)
 
     @property
     def known(self) -> np.ndarray:
-        """The weights that are beyond doubt, and NaN for the others."""
-        alone = ~np.isin(np.arange(len(self.weights)), sum(self.groups, ()))
-        return np.where(self.exact & self.seen & alone, self.weights, np.nan)
+        """The weights that an agent should give its GVFs, and NaN where those are not known."""
+        return np.where(self.well_known & self.transfers, self.weights, np.nan)
+
+    @property
+    def usable(self) -> np.ndarray:
+        """The weights by which to split an undiscounted return. One that is in doubt is 0."""
+        grouped = np.isin(np.arange(len(self.weights)), sum(self.groups, ()))
+        return np.where(self.well_known | grouped, self.weights, 0)
+
+
+class FeatureRanges(NamedTuple):
+    """What the survey shows of each feature's values. Arrays are [features]."""
+
+    low: np.ndarray  # the lowest in one step
+    high: np.ndarray
+    is_event: np.ndarray  # it is either 0 or one other value
+    is_ending: np.ndarray  # it is an event that occurs only as an episode terminates
+
+
+@once
+def feature_ranges(explainer: Explainer) -> FeatureRanges:
+    steps = survey(explainer)
+    values = np.ascontiguousarray(steps.signals[:, :-1].T)
+    low, high = values.min(axis=1), values.max(axis=1)
+    size = np.where(high > 0, high, low)
+    is_event = ((values == 0) | (values == size[:, None])).all(axis=1) & (size != 0)
+    return FeatureRanges(low, high, is_event, is_event & ~values[:, ~steps.terminated].any(axis=1))
 
 
 @once
 def reward_weights(explainer: Explainer) -> RewardWeights:
-    """Fit the weights. Declared weights and signs are kept, unless the rewards disprove them."""
-    visits, features = survey(explainer), explainer.env.features
-    if not np.isfinite(visits.signals).all():
-        return RewardWeights(np.zeros(len(features)), False, (), np.zeros(len(features), bool))
-    # The columns are the features, a constant and the reward. Least squares on the small R of
-    # their QR decomposition gives the same answers as on all the steps.
-    steps = np.asarray(np.linalg.qr(np.insert(visits.signals.astype(float), -1, 1, axis=1), "r"))
-    rewards, seen = steps[:, -1], np.abs(visits.signals[:, :-1]).max(axis=0) > 0
-    undeclared = [FeatureSpec(feature.name) for feature in features]
+    """Fit the weights. Declared weights and signs are kept, unless the rewards contradict them."""
+    steps, features = survey(explainer), explainer.env.features
+    signals = np.where(np.isfinite(steps.signals).all(), steps.signals, 0).astype(float)
+    inputs, rewards = np.column_stack([signals[:, :-1], np.ones(len(signals))]), signals[:, -1]
+    fitted, errors, residuals = _regression(inputs, rewards)
+    weights, constant = fitted[:-1], fitted[-1] if abs(fitted[-1]) > errors[-1] else 0.0
+    inputs, errors = inputs[:, :-1], errors[:-1]
+    # A constant reward gives an ending a worth of its own, which no single step shows.
+    length_matters = bool(constant and steps.terminated.any())
 
-    def fit(declared: Sequence[FeatureSpec], constant: bool) -> RewardWeights:
-        columns = [*declared, *[FeatureSpec("constant")] * constant]
-        inputs = steps[:, : len(columns)]
-        needed = inputs * _adds_something(inputs, columns)
-        weights = _least_squares(needed, rewards, columns, np.zeros(len(columns)), _COLLINEAR)
-        allowed = _EXACT * np.linalg.norm(rewards)
-        # A constant reward counts where actions change how long the episode lasts.
-        exact = np.linalg.norm(inputs @ weights - rewards) < allowed
-        exact &= not (constant and visits.terminates)
-        weights[np.abs(weights) * np.linalg.norm(inputs, axis=0) < _EXACT * allowed] = 0
-        groups = _groups(inputs * [column.weight is None for column in columns], len(features))
-        return RewardWeights(weights[: len(features)], bool(exact), groups, seen)
+    low, high = _bounds(features)
+    missed = np.abs(weights - np.clip(weights, low, high))
+    contradicted = missed > _SURE * errors + 10 * _EXACT * np.abs(weights)
+    if length_matters:
+        contradicted &= ~(feature_ranges(explainer).is_ending & (low == high))
+    for group in map(list, _groups(inputs)):
+        # Collinear features can share their worth in many ways, and declarations choose one.
+        worth, members = inputs[:, group] @ weights[group], [features[i] for i in group]
+        shared = _least_squares(inputs[:, group], worth, members, weights[group], _COLLINEAR)
+        allowed = _SURE * np.linalg.norm(residuals) + _EXACT * np.linalg.norm(worth)
+        fits = np.linalg.norm(inputs[:, group] @ shared - worth) <= allowed
+        weights[group], errors[group] = shared if fits else weights[group], errors[group].min()
+        contradicted[group] = (np.isfinite(low) | np.isfinite(high))[group] & ~fits
+    weights = np.where(contradicted, weights, np.clip(weights, low, high))
 
-    fits = (fit(*case) for case in itertools.product((features, undeclared), (False, True)))
-    found = next((each for each in fits if each.exact), None) or fit(features, True)
     like_reward = [
         discount == explainer.reward_discount and not feature.decay
         for feature, discount in zip(features, explainer.discounts, strict=True)
     ]
-    return found._replace(exact=found.exact and all(like_reward | (found.weights == 0)))
+    transfers = (like_reward | (weights == 0)) & (not length_matters)
+    groups = _groups(inputs * (contradicted | (low < high)))
+    errors[list(sum(groups, ()))] = np.inf
+    return RewardWeights(weights, errors, constant, residuals, groups, contradicted, transfers)
 
 
 @once
 def post_hoc_weights(explainer: Explainer) -> tuple[np.ndarray, bool]:
-    """The weights of a linear combiner, and whether they had to be fitted to measured returns.
-
-    Only the part of the returns that the rewards' weights leave out is fitted.
-    Declared weights and signs always hold.
-    """
-    features, found = explainer.env.features, reward_weights(explainer)
-    weights = np.clip(found.weights, *_bounds(features))
-    if found.exact and np.array_equal(weights, found.weights):
-        return weights, False
-    envs = survey(explainer).envs
-    envs = take(envs, slice(None, None, len(envs.observation) // _FITTED_STATES))
-    actions, _ = candidates(own_scores(explainer, envs), np.random.default_rng(0))
-    trials = Trials(explainer, envs, actions, np.arange(len(actions)), Purpose.FIT)
-    sums = trials.samples(_FITTED_ROLLOUTS, whole=False)[0].mean(axis=1)
-    gaps = (sums[:, :1] - sums[:, 1:]).reshape(-1, sums.shape[-1])
+    """The weights of a linear combiner, and whether some had to be fitted to measured returns."""
+    found, steps = reward_weights(explainer), survey(explainer)
+    is_open = np.isnan(found.known) & steps.signals[:, :-1].any(axis=0)
+    if found.exact or not is_open.any():
+        return found.weights, False
+    features = [
+        FeatureSpec(feature.name) if found.contradicted[i] else feature.spec
+        for i, feature in enumerate(explainer.env.features)
+    ]
+    for i in np.flatnonzero(~is_open):
+        features[i] = dataclasses.replace(features[i], weight=found.weights[i])
+    random = np.random.default_rng(0)
+    envs = take(steps.envs, random.integers(len(steps.done), size=_FITTED_STATES))
+    actions, _ = candidates(explainer, envs, random)
+    sums = Trials(explainer, envs, actions, np.arange(len(actions)), Purpose.FIT).rough_sums()
+    both = np.dstack([sums.features, sums.reward])
+    gaps = (both[:, :1] - both[:, 1:]).reshape(-1, both.shape[-1])
     gaps = gaps[np.isfinite(gaps).all(axis=1)]
-    return _least_squares(gaps[:, :-1], gaps[:, -1], features, weights, _RETURNS_RIDGE), True
+    return _least_squares(gaps[:, :-1], gaps[:, -1], features, found.weights, _RETURNS_RIDGE), True
+
+
+def _regression(inputs: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The weights, their errors and the residuals.
+
+    A part of the reward that no feature names would bias every least-squares weight. So an inexact
+    fit minimises absolute errors instead, and stays exact on the steps that lack that part.
+    """
+    used = _adds_something(inputs)
+    sizes, tolerance = _rms(inputs[:, used]), _EXACT * _rms(rewards)
+    scaled, trust = inputs[:, used] / sizes, np.ones(len(rewards))
+    for _ in range(_ROBUST_ITERATIONS):
+        weighted = scaled.T * trust
+        fit = np.linalg.solve(weighted @ scaled, weighted @ rewards)
+        residuals = rewards - scaled @ fit
+        if _rms(residuals) <= tolerance:
+            residuals[:] = 0
+            break
+        trust = 1 / np.maximum(np.abs(residuals), _EXACT * tolerance)
+    residuals[np.abs(residuals) <= tolerance] = 0
+
+    # What is left out on a feature's own steps could all belong to its weight.
+    occurs, wrong = scaled != 0, residuals != 0
+    doubt = np.sqrt(residuals**2 @ scaled**2 / np.sum(scaled**2, axis=0) * occurs.mean(axis=0))
+    doubt += _rms(residuals) * np.sqrt(np.diag(np.linalg.inv(scaled.T @ scaled)))
+    # A step on which a plainly inexact feature occurs says nothing against the other weights.
+    is_inexact = occurs[wrong].sum(axis=0) > occurs.sum(axis=0) / 2
+    fitting, failing = (
+        occurs[~wrong].sum(axis=0),
+        occurs[wrong & ~occurs[:, is_inexact].any(axis=1)].sum(axis=0),
+    )
+    is_exact = ~is_inexact & (fitting >= _MOSTLY * (fitting + failing))
+    is_exact &= (fitting >= _FEWEST_STEPS) | ~wrong.any()
+    weights, errors = np.zeros(len(used)), np.full(len(used), np.inf)
+    weights[used] = np.where(np.abs(fit) > tolerance / 10, fit, 0) / sizes
+    errors[used] = np.where(is_exact, 0, doubt) / sizes
+    return weights, errors, residuals
+
+
+def _rms(values: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.mean(values**2, axis=0))
 
 
 def _bounds(features: Sequence[FeatureSpec]) -> tuple[np.ndarray, np.ndarray]:
@@ -121,24 +208,25 @@ def _least_squares(
     return np.clip(weights, low, high)
 
 
-def _adds_something(inputs: np.ndarray, features: Sequence[FeatureSpec]) -> np.ndarray:
+def _adds_something(inputs: np.ndarray) -> np.ndarray:
     """False for a column that is a combination of earlier ones, which then take its weight."""
-    basis, adds = np.zeros((len(inputs), 0)), np.ones(len(features), bool)
-    for index, (column, feature) in enumerate(zip(inputs.T, features, strict=True)):
+    # The small R of a QR decomposition has the same inner products as the tall inputs.
+    columns = np.asarray(np.linalg.qr(inputs, "r")).T
+    basis, adds = np.zeros((columns.shape[1], 0)), np.zeros(len(columns), bool)
+    for index, column in enumerate(columns):
         rest = column - basis @ (basis.T @ column)
-        if feature.weight is None:
-            adds[index] = np.linalg.norm(rest) > _COLLINEAR * np.linalg.norm(column)
-            if adds[index] and not feature.sign:
-                basis = np.column_stack([basis, rest / np.linalg.norm(rest)])
+        adds[index] = np.linalg.norm(rest) > _COLLINEAR * np.linalg.norm(column)
+        if adds[index]:
+            basis = np.column_stack([basis, rest / np.linalg.norm(rest)])
     return adds
 
 
-def _groups(inputs: np.ndarray, features: int) -> tuple[tuple[int, ...], ...]:
+def _groups(inputs: np.ndarray) -> tuple[tuple[int, ...], ...]:
     """The sets of collinear columns."""
     sizes = np.linalg.norm(inputs, axis=0)
     scaled = inputs / np.where(sizes > 0, sizes, 1)
     variances, directions = np.linalg.eigh(scaled.T @ scaled)
     flat = directions[:, variances < _COLLINEAR**2]
     tied = (np.abs(flat @ flat.T) > 1e-3) | np.eye(len(sizes), dtype=bool)
-    tied = np.linalg.matrix_power(tied, len(sizes))[:features, :features]
+    tied = np.linalg.matrix_power(tied, len(sizes))
     return tuple(sorted({tuple(np.flatnonzero(row).tolist()) for row in tied if row.sum() > 1}))

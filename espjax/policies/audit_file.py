@@ -16,34 +16,33 @@ import jax
 import numpy as np
 
 from espjax.errors import InputError, StoreError
-from espjax.explanations.audit import WorstState, audit
+from espjax.explanations.audit import SCORES, Audit, WorstState, audit
 from espjax.explanations.episode import Episode
 from espjax.explanations.explainer import Explainer
+from espjax.explanations.text import to_json
 from espjax.runs import Runs
 from espjax.store import files
 from espjax.store.folder import Folder
 
 Record = dict[str, Any]
 FILE = "audit.json"
-SCORES = (
-    *("gvf_mse", "constant_mse", "delta_correlation", "msx_sign_agreement"),
-    *("reason_mse", "q_gap_mse", "regret"),
-)
 
 
-def audit_run(runs: Runs, index: int, step: int | None, **options: Any) -> Record:
-    """A run's verdict and scores, or why it has none. `options` are those of `audit`."""
+def audit_run(
+    runs: Runs, index: int, step: int | None, **options: Any
+) -> tuple[Record, Audit | None]:
+    """A run's record and its audit, or why it has none. `options` are those of `audit`."""
     record = {"run": index, "seed": runs.plan.runs[index][1], "diverged": False}
     try:
         run = runs.at(index, step)
         record["step"] = run.step
         if runs.curves.query(f"run == {index} and step <= {run.step}")["diverged"].any():
-            return record | {"diverged": True, "left_out": "Training diverged."}
+            return record | {"diverged": True, "left_out": "Training diverged."}, None
         result = audit(run, **options)
     except (InputError, StoreError) as error:
-        return record | {"left_out": str(error)}
+        return record | {"left_out": str(error)}, None
     scores = dataclasses.asdict(dataclasses.replace(result, worst=()))
-    return record | scores | {"worst": list(map(_worst_record, result.worst))}
+    return record | scores | {"worst": list(map(_worst_record, result.worst))}, result
 
 
 def read(folder: Path) -> dict[int, Record]:
@@ -63,8 +62,7 @@ def store(folder: Path, runs: Runs, records: Sequence[Record]) -> None:
         kept = {} if whole and all(map(is_judged, records)) else read(folder)
         kept |= {r["run"]: r for r in records if is_judged(r) or r["run"] not in kept}
         report = summary(runs, [kept[run] for run in runs.ids if run in kept])
-        plain = json.loads(json.dumps(report), parse_constant=lambda _: None)  # JSON has no NaN
-        files.write(folder.expanduser() / FILE, json.dumps(plain, indent=2) + "\n")
+        files.write(folder.expanduser() / FILE, to_json(report))
 
 
 def is_judged(record: Record) -> bool:
@@ -86,7 +84,7 @@ def _summarize(runs: Runs, group: Sequence[Record]) -> Record:
     """What the runs of one setting share, and their medians."""
     described = runs.plan.describe([group[0]["run"]]).drop(columns=["run", "seed"])
     audited = [record for record in group if "features" in record]
-    of_feature = "gvf_mse", "delta_correlation", "weight", "reward_weight"
+    of_feature = "gvf_mse", "delta_correlation", "weight", "reward_weight", "earns"
     return {
         "setting": described.to_dict("records")[0],
         "options": group[0].get("options", []),

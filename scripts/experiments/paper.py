@@ -105,7 +105,7 @@ def measure(study: Study, folder: Path) -> None:
 def explanation(study: Study, run: espjax.Run) -> bytes:
     """The best action against the worst, where they are furthest apart in one episode."""
     review = Review(run, play(run, measures.EPSILON))
-    questions = review.questions()
+    questions = review.against_worst()
     time, why = review.answers(questions.take(questions.widest(1))).take(0)
     title = f"{study.name}, seed {run.seed}, step {time} of an episode"
     return picture(decision_figure(why, run.experiment.env, review.episode.at(time), title), "png")

@@ -121,7 +121,7 @@ def msx_size(runs: Runs, index: int) -> Rows:
     sizes: dict[str, list[int]] = {"runner_up": [], "worst": []}
     for number in range(10):
         review = Review(run, play(run, EPSILON, number), rollouts=0)
-        times, worst = review.decisions()
+        times, worst = review.answers(review.against_worst())
         runner_up = espjax.explain(run, review.episode.position.observation[times])
         for name, why in zip(sizes, (runner_up, worst), strict=True):
             sizes[name] += why.msx.sum(axis=-1)[why.holds].tolist()

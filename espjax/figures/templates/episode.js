@@ -9,7 +9,17 @@ const COLUMNS = [
   ...(names.measured ? [["measured", "number measured"], ["verdict", "verdict"]] : []),
   ["weight", "number"],
   ["worth", "chart"],
+  ...(names.measured ? [["when", "when"]] : []),
 ];
+// On a phone the header is hidden, and each cell says what it holds.
+const LABELS = {
+  gvfs: names.postHoc ? "what follows" : "what it expects",
+  believed: "believed",
+  measured: "measured",
+  weight: "weight",
+  worth: "worth",
+  when: "when",
+};
 const selects = [byId("preferred"), byId("other")];
 const jumps = [...document.querySelectorAll("[data-time]")];
 // Features have different units, so each has its own scale, which holds for the whole episode.
@@ -50,7 +60,11 @@ function comparison(step, [one, two]) {
     gap: flip(pair.gap),
     delta: pair.delta.map(flip),
     worth: pair.worth.map(flip),
+    others: pair.others && flip(pair.others),
+    unexplained: flip(pair.unexplained),
     measured: pair.measured?.map(flip),
+    returned: pair.returned && flip(pair.returned),
+    played: pair.played?.map((each) => each && { worth: flip(each.worth), total: flip(each.total), bars: each.bars.map((bar) => -bar) }),
   };
 }
 
@@ -59,27 +73,35 @@ function show(changes = {}) {
   view.time = Math.min(Math.max(view.time, 0), steps.length - 1);
   const step = steps[view.time];
   const actions = chosen(step);
+  const actionNames = actions?.map((action) => step.actions[action].name);
   showMoment(step);
   showQuestion(step, actions);
   showLink();
   byId("features").hidden = !actions;
   if (!actions) return byId("sentence").replaceChildren("Only one action is legal here.");
   const why = comparison(step, actions);
-  showSentence(why.sentence, actions);
-  showTable(why);
+  showSentence(why.sentence, actionNames);
+  showTable(why, actionNames);
+}
+
+// A button that is really disabled would drop the keyboard's focus.
+function dim(id, isUseless) {
+  byId(id).setAttribute("aria-disabled", isUseless);
 }
 
 function showMoment(step) {
+  const moment = names.noun === "step" ? `step ${view.time}` : `state ${view.time + 1}`;
+  byId("which").textContent = `In ${moment}:`;
   byId("scene").src = `data:image/svg+xml,${encodeURIComponent(frames[view.time])}`;
-  byId("scene").alt = `The state at step ${view.time}`;
+  byId("scene").alt = `The environment at ${moment}`;
   byId("time").value = view.time;
-  byId("clock").value = `step ${view.time}`;
+  byId("clock").value = moment;
   byId("cursor").setAttribute("d", `M${view.time},0V1`);
-  byId("previous").disabled = view.time === 0;
-  byId("next").disabled = view.time === steps.length - 1;
+  dim("previous", view.time === 0);
+  dim("next", view.time === steps.length - 1);
   const led = steps[view.time - 1]?.explored ? "A random action led here. " : "";
   const how = step.explored ? ", at random" : "";
-  byId("played").textContent = step.played === null ? "" : `${led}It played "${names.actions[step.played]}"${how}.`;
+  byId("played").textContent = step.played === null ? "" : `${led}It played "${step.played}"${how}.`;
   byId("values").replaceChildren(...step.values.map((value, index) =>
     make("div", "", make("dt", "", names.values[index]), " ", make("dd", "", value))));
   for (const jump of jumps) jump.setAttribute("aria-current", +jump.dataset.time === view.time);
@@ -88,13 +110,13 @@ function showMoment(step) {
 function showQuestion(step, actions) {
   const offered = Object.entries(step.actions);
   const isSample = offered.length > 0 && offered.length < step.legal;
-  if (isSample) offered.sort((one, two) => one[1] - two[1]);
+  if (isSample) offered.sort((one, two) => one[1].rank - two[1].rank);
   selects.forEach((select, side) => {
-    const option = ([action, rank]) => new Option(names.actions[action] + (isSample ? ` (ranks ${rank})` : ""), action);
+    const option = ([action, { name, rank }]) => new Option(name + (isSample ? ` (ranks ${rank})` : ""), action);
     select.replaceChildren(...offered.map(option));
     select.value = actions?.[side];
   });
-  byId("reset").disabled = !view.picked;
+  dim("reset", !view.picked);
   byId("note").textContent = [
     view.picked && actions !== view.picked ? "The actions that you picked are not both on offer at this step." : "",
     isSample ? `${step.legal} actions are legal here. The page holds ${offered.length}: the best ones, the worst and the one played.` : "",
@@ -105,8 +127,19 @@ function showQuestion(step, actions) {
 function showLink() {
   const picked = view.picked ? `&why=${view.picked[0]}&not=${view.picked[1]}` : "";
   byId("link").href = `#step=${view.time}${picked}`;
+  byId("address").hidden = true;
   clearTimeout(view.linking);
   view.linking = setTimeout(() => history.replaceState(null, "", byId("link").href), 300);
+}
+
+async function shareLink(event) {
+  event.preventDefault();
+  const [status, field] = byId("address").querySelectorAll("span, input");
+  byId("address").hidden = false;
+  field.value = byId("link").href;
+  field.select();
+  const copying = navigator.clipboard?.writeText(field.value) ?? Promise.reject();
+  status.textContent = await copying.then(() => "Copied:", () => "Copy this address:");
 }
 
 function followLink() {
@@ -117,8 +150,8 @@ function followLink() {
 }
 
 // The names in quotes are set in bold, and the two actions in their colours.
-function showSentence(sentence, actions) {
-  const sides = actions.map((action) => `"${names.actions[action]}"`);
+function showSentence(sentence, actionNames) {
+  const sides = actionNames.map((name) => `"${name}"`);
   const parts = sentence.split(/("[^"]*")/).map((part, index) =>
     index % 2 ? make("b", SIDES[sides.indexOf(part)], part) : part);
   byId("sentence").replaceChildren(...parts);
@@ -127,18 +160,21 @@ function showSentence(sentence, actions) {
 // A few features keep their places, so that the eye can follow one through the episode.
 function rowOrder(why) {
   const order = names.features.map((_, index) => index);
-  if (order.length <= names.mostRows + 1) return order;
-  const size = (index) => Math.abs(why.worth[index]);
-  order.sort((one, two) => !why.roles[one] - !why.roles[two] || size(two) - size(one));
-  const kept = view.everyRow ? order : order.slice(0, names.mostRows);
+  if (!why.shown) return order;
+  const kept = view.everyRow ? order : [...why.shown];
   return kept.sort((one, two) => why.worth[two] - why.worth[one]);
 }
 
-function showTable(why) {
+function showTable(why, actionNames) {
   const order = rowOrder(why);
-  const rest = why.worth.filter((_, index) => !order.includes(index));
-  const others = signed(rest.reduce((total, worth) => total + +worth, 0));
-  const worthBar = bars([...order.map((index) => why.worth[index]), others]);
+  const hidden = names.features.length - order.length;
+  const extras = [[`${hidden} others`, hidden ? why.others : "0"], ["unexplained", why.unexplained]]
+    .filter(([name, worth]) => +worth || (hidden && name !== "unexplained"));
+  const worthBar = bars([...order.map((index) => why.worth[index]), ...extras.map(([, worth]) => worth)]);
+  const named = (bar, side) => {
+    bar.append(make("span", "side", actionNames[side]));
+    return bar;
+  };
   const worthOf = (text, role) => {
     const bar = worthBar(text, `worth ${SIDES[+(text < 0)]}`);
     bar.append(make("em", "", role));
@@ -147,41 +183,50 @@ function showTable(why) {
   const rows = order.map((index) => {
     const error = +why.errors?.[index] ? ` ± ${why.errors[index]}` : "";
     const row = tableRow(names.features[index], {
-      gvfs: why.gvfs.map((gvfs, side) => gvfBars[index](gvfs[index], SIDES[side])),
+      gvfs: why.gvfs.map((gvfs, side) => named(gvfBars[index](gvfs[index], SIDES[side]), side)),
       believed: why.delta[index],
       measured: why.measured?.[index] + error,
       verdict: why.verdicts?.[index],
       weight: why.theta[index],
       worth: worthOf(why.worth[index], why.roles[index]),
+      when: why.played?.[index] ? timeline(why.played[index]) : [],
     });
     if (names.units[index]) row.cells[0].append(" ", make("span", "muted", `(${names.units[index]})`));
     Object.assign(row.dataset, { role: why.roles[index], verdict: why.verdicts?.[index] ?? "" });
     return row;
   });
-  if (rest.length) {
-    rows.push(tableRow(`${rest.length} others`, { worth: worthOf(others, "") }));
+  for (const [name, worth] of extras) {
+    rows.push(tableRow(name, { worth: worthOf(worth, "") }));
     rows.at(-1).dataset.role = "";
   }
   byId("rows").replaceChildren(...rows);
-  byId("total").replaceChildren(tableRow("Q, and the gap", {
-    gvfs: why.q.map((q, side) => make("div", `bar ${SIDES[side]}`, make("b", "", q))),
-    worth: make("div", "bar worth", make("b", "", why.gap), make("em", "", `residual ${why.residual}`)),
+  byId("total").replaceChildren(tableRow(names.postHoc ? "Return, and the gap" : "Q, and the gap", {
+    gvfs: why.q.map((q, side) => named(make("div", `bar ${SIDES[side]}`, make("b", "", q), make("span")), side)),
+    measured: why.returned || [],
+    worth: make("div", "bar worth", make("b", "", why.gap), make("em", "", names.postHoc ? "" : `residual ${why.residual}`)),
   }));
   byId("method").textContent = why.method;
-  byId("more").hidden = names.features.length <= names.mostRows + 1;
+  byId("more").hidden = !why.shown;
   byId("more").textContent = view.everyRow ? "Show the largest only" : `Show all ${names.features.length} features`;
   byId("more").setAttribute("aria-expanded", view.everyRow);
 }
 
-function signed(value) {
-  return value ? (value > 0 ? "+" : "") + +value.toPrecision(3) : "0";
+// A bar for each few steps, up or down from a line, and the numbers that sum them up.
+function timeline({ worth, total, bars: heights }) {
+  const plot = make("div", "timeline", ...heights.map((height) => {
+    const bar = make("i", SIDES[+(height < 0)]);
+    Object.assign(bar.style, { height: `${Math.abs(height) * 5.5}%`, top: `${50 - Math.max(height, 0) * 5.5}%` });
+    return bar;
+  }));
+  const numbers = [names.postHoc ? "" : `worth ${worth}`, total && `sum ${total}`].filter(Boolean).join(", ");
+  return [...(heights.length ? [plot] : []), make("small", "", numbers)];
 }
 
 function tableRow(name, cells) {
   const head = Object.assign(make("th", "", name), { scope: "row" });
   return make("tr", "", head, ...COLUMNS.map(([key, className]) => {
     const cell = make("td", className, ...[cells[key] ?? []].flat());
-    if (className.startsWith("number")) cell.dataset.label = key;
+    if (key in LABELS) cell.dataset.label = LABELS[key];
     return cell;
   }));
 }
@@ -191,7 +236,7 @@ function exported(time) {
   const actions = chosen(steps[time]);
   if (!actions) return [];
   const why = comparison(steps[time], actions);
-  const [preferred_name, other_name] = actions.map((action) => names.actions[action]);
+  const [preferred_name, other_name] = actions.map((action) => steps[time].actions[action].name);
   return names.features.map((feature, index) => ({
     time, feature, preferred_name, other_name,
     preferred_gvfs: +why.gvfs[0][index],
@@ -238,7 +283,12 @@ function pick(side) {
   const before = chosen(steps[view.time]);
   const picked = selects.map((select) => +select.value);
   if (picked[0] === picked[1]) picked[1 - side] = before[side];
-  show({ picked });
+  ask(picked);
+}
+
+// The step's usual two are not kept as a pick, so that other steps go on showing their own.
+function ask(picked) {
+  show({ picked: `${picked}` === `${steps[view.time].usual}` ? null : picked });
 }
 
 function setPlaying(playing) {
@@ -284,9 +334,15 @@ selects.forEach((select, side) => {
   select.addEventListener("change", () => pick(side));
   select.addEventListener("focus", () => setPlaying(false));
 });
-for (const jump of jumps) jump.addEventListener("click", () => goTo(+jump.dataset.time));
+for (const jump of jumps) {
+  jump.addEventListener("click", () => {
+    goTo(+jump.dataset.time);
+    if (names.noun === "state") byId("decision").scrollIntoView({ block: "nearest" });
+  });
+}
+byId("link").addEventListener("click", shareLink);
 byId("time").addEventListener("input", (event) => goTo(+event.target.value));
-byId("swap").addEventListener("click", () => show({ picked: chosen(steps[view.time])?.toReversed() }));
+byId("swap").addEventListener("click", () => ask(chosen(steps[view.time])?.toReversed()));
 byId("reset").addEventListener("click", () => show({ picked: null }));
 byId("more").addEventListener("click", () => show({ everyRow: !view.everyRow }));
 byId("play").addEventListener("click", () => setPlaying(!view.player));

@@ -1,0 +1,158 @@
+"""Audit healthy agents and agents with a planted bug, and write results/planted_bugs.md.
+
+python scripts/experiments/planted_bugs.py [--seeds 3] [--only WORD] [--runs runs/planted]
+
+Trained runs and finished audits are kept in --runs, so the same command goes on where it stopped.
+Delete that folder to start afresh.
+"""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import planted_tasks as tasks
+
+import espjax
+from espjax.envs.lunar_lander import heuristic
+from espjax.store import files
+
+RESULTS = Path(__file__).parents[2] / "results" / "planted_bugs.md"
+# The audit cannot know whether the reward or the declaration is the one at fault, and names both.
+RIGHT_FINDING = {
+    "sensor": "sensor",
+    "reward sign": "declaration",
+    "swapped actions": "swapped actions",
+    "missing feature": "missing feature",
+    "false declaration": "declaration",
+    "idle policy": "no better",
+}
+
+
+class Case(NamedTuple):
+    name: str
+    make: Callable[[], espjax.Run]
+    bug: str = ""  # its kind
+    held_out: bool = False  # it was written after the audit's thresholds were fixed
+
+
+def healthy(folder: Path, seeds: int) -> Iterator[Case]:
+    policies = [
+        ("dam", tasks.dam_keeper, tasks.Dam(), False),
+        ("CartPole", tasks.balancer, "CartPole-v1", False),
+        ("Lunar Lander", heuristic, "LunarLander-v3", False),
+    ]
+    for task, policy, env, held_out in policies:
+        yield Case(
+            f"{task}, a rule", lambda p=policy, e=env: espjax.from_policy(p, e), "", held_out
+        )
+    learners = [
+        ("dam", "esp_dqn", "planted_tasks:Dam", False),
+        ("CartPole", "esp_dqn", "CartPole-v1", False),
+        ("CartPole", "dqn", "CartPole-v1", False),
+        ("Pendulum", "sac", "Pendulum-v1", False),
+    ]
+    for task, algorithm, env, held_out in learners:
+        for seed in range(seeds):
+
+            def trained(
+                algorithm=algorithm, env=env, seed=seed, out=folder / f"{task}-{algorithm}"
+            ):
+                return espjax.train(espjax.preset(algorithm, env), seeds, out=out)[seed]
+
+            yield Case(f"{task}, {algorithm}, seed {seed}", trained, "", held_out)
+
+
+def buggy() -> Iterator[Case]:
+    def dam(policy=tasks.dam_keeper, features=None, **params):
+        return lambda: espjax.from_policy(policy, tasks.Dam(), tasks.DamParams(**params), features)
+
+    def cart_pole(policy, env):
+        return lambda: espjax.from_policy(policy, env)
+
+    cheap_floods = dataclasses.replace(tasks.FLOODS, weight=-2.0)
+    yield Case("dam, the gauge stops at 0.6", dam(highest_reading=0.6), "sensor")
+    yield Case("dam, a flood is rewarded", dam(flood_cost=-20.0), "reward sign")
+    yield Case("dam, the turbine and spillway are swapped", dam(swapped=True), "swapped actions")
+    yield Case(
+        "dam, no feature for floods",
+        dam(features=(tasks.SALES, tasks.SPILLS, tasks.LOW_WATER)),
+        "missing feature",
+    )
+    yield Case(
+        "dam, a flood is declared to cost 2 and not 20",
+        dam(features=(tasks.SALES, tasks.LOW_WATER, cheap_floods)),
+        "false declaration",
+    )
+    yield Case("CartPole, always push left", cart_pole(lambda _: 0, "CartPole-v1"), "idle policy")
+
+
+def audited(case: Case, folder: Path) -> dict:
+    path = folder / "audits" / f"{case.name}.json"
+    if not path.exists():
+        result = espjax.audit(case.make())
+        first = result.findings[0].kind if result.findings else ""
+        record = {"return": result.performance.mean_return, "verdict": result.verdict}
+        files.write(path, json.dumps(record | {"finding": first, "cause": result.cause}))
+    record = json.loads(path.read_text(encoding="utf-8"))
+    print(case.name, *record.values(), sep=" | ", flush=True)
+    return record
+
+
+def report(results: dict[Case, dict]) -> str:
+    def table(header: list[str], rows: list[list]) -> str:
+        lines = header, ["---"] * len(header), *rows
+        return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+    def count(cases: list[Case], passes: Callable[[Case], bool]) -> str:
+        return f"{sum(map(passes, cases))} of {len(cases)}"
+
+    def tally(name: str, cases: list[Case]) -> list[str]:
+        good, bad = [c for c in cases if not c.bug], [c for c in cases if c.bug]
+        return [
+            name,
+            count(good, lambda case: results[case]["verdict"] == "sound"),
+            count(bad, lambda case: results[case]["verdict"] == "sound"),
+            count(bad, lambda case: results[case]["finding"] == RIGHT_FINDING[case.bug]),
+        ]
+
+    totals = [
+        tally("all", list(results)),
+        tally("used to set the thresholds", [case for case in results if not case.held_out]),
+        tally("held out", [case for case in results if case.held_out]),
+    ]
+    rows = [
+        [c.name, c.bug, "yes" * c.held_out, f"{r['return']:.1f}", r["verdict"], r["finding"]]
+        for c, r in results.items()
+    ]
+    parts = (
+        "# Audits of healthy agents and planted bugs",
+        table(["agents", "healthy and sound", "buggy and sound", "right first finding"], totals),
+        table(["agent", "planted bug", "held out", "return", "verdict", "first finding"], rows),
+        "Each is `espjax.audit` at its defaults. A healthy agent is a rule, or a preset's "
+        "run whatever it scores. The held-out cases were written after the audit's thresholds were "
+        "fixed. For a wrong reward sign, the right finding is that the rewards contradict a "
+        "declared sign. Without a declaration, nothing says what the reward should have been.",
+        "Made by `python scripts/experiments/planted_bugs.py` on "
+        f"{jax.devices()[0].device_kind}, jax {jax.__version__}.",
+    )
+    return "\n\n".join(parts) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", help="Audit only the cases with this word, and write nothing.")
+    parser.add_argument("--runs", type=Path, default=Path("runs/planted"))
+    options = parser.parse_args()
+    cases = [*buggy(), *healthy(options.runs, options.seeds)]
+    results = {c: audited(c, options.runs) for c in cases if (options.only or "") in c.name}
+    if not options.only:
+        RESULTS.write_text(report(results), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
