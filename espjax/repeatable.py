@@ -32,7 +32,7 @@ def jit(fn: Callable, effort: int | None = None, **jit_options: Any) -> Callable
     plain = jax.jit(fn, **jit_options)
     on_cpu = plain
     if effort is not None:
-        on_cpu = jax.jit(fn, compiler_options=_cpu_options(effort), **jit_options)
+        on_cpu = jax.jit(fn, compiler_options=cpu_options(effort), **jit_options)
 
     @functools.lru_cache(maxsize=64)
     def suited(jaxpr: Any) -> Callable:
@@ -70,8 +70,8 @@ def bodies(equation: Any, platform: str) -> list[Any]:
     return own or [body for body, platforms in pairs if platforms is None]
 
 
-def _cpu_options(effort: int) -> dict[str, Any]:
-    """Options that the user has set in XLA_FLAGS stay as they are."""
+def cpu_options(effort: int) -> dict[str, Any]:
+    """XLA's options for a program that runs briefly. Those set in XLA_FLAGS stay as they are."""
     wanted = {"xla_backend_optimization_level": effort, "xla_cpu_parallel_codegen_split_count": 1}
     if jax.__version_info__ < (0, 11):
         wanted["xla_cpu_use_fusion_emitters"] = False  # the older code generator is quicker

@@ -24,6 +24,7 @@ from espjax.goals import self_play
 from espjax.inputs import with_files_read
 from espjax.settings import flatten
 from espjax.store.values import resolve
+from espjax.training import tracing
 
 _NEED_MEMORY = (
     *("MemoryChain-bsuite", "MetaMaze-misc", "PointRobot-misc"),
@@ -176,10 +177,11 @@ def _made(what: str, name: str, imports: Sequence[str] | None) -> tuple:
     factory = resolve(what, name, imports)
     if not callable(factory):
         raise InputError(f"{what} {name} is not a function or a class.")
-    made = _call_once(factory)
+    made = _call_once(factory, tracing.job())
     return made if isinstance(made, tuple) else (made,)
 
 
-@functools.cache
-def _call_once(factory: Any) -> Any:
-    return factory()  # a second environment object would compile everything again
+@functools.lru_cache(maxsize=64)
+def _call_once(factory: Any, job: int) -> Any:
+    """Once for each job: a second object would be traced again, and an older one may be stale."""
+    return factory()

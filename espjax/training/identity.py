@@ -6,13 +6,14 @@ from collections.abc import Callable, Collection, Sequence
 
 import jax
 
+from espjax import repeatable
 from espjax._jax import digest
 from espjax.errors import StoreError
 from espjax.experiment import Experiment
 from espjax.loops import Pace
 from espjax.store.code import PROGRAMS, Code
 from espjax.store.plan import Plan
-from espjax.training import machine, memo, programs, tracing
+from espjax.training import machine, memo, tracing
 from espjax.training.probe import probe, without_shaping
 
 Experiments = Callable[[int], Experiment]  # gives that of a config
@@ -100,9 +101,8 @@ def _probes(experiment: Experiment) -> dict[str, list]:
 
     def run() -> dict[str, list]:
         with traces.context(), jax.default_device(machine.separate_cpu()):
-            options = programs.CPU_OPTIONS | programs.BRIEF | {"xla_backend_optimization_level": 0}
             lowered = probe.trace(traces.inputs, traces.loop, task).lower()
-            results = lowered.compile(options)(inputs, loop)
+            results = lowered.compile(repeatable.cpu_options(effort=0))(inputs, loop)
         return {name: rows.tolist() for name, rows in results.items()}
 
     if _calls_python(experiment):
