@@ -1,7 +1,6 @@
 """`espjax summarize` and `espjax compare`."""
 
 import dataclasses
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -88,17 +87,10 @@ def compare(
 
 
 class Stages(output.Counter):
-    """Also names each stage as it begins, since compiling can hold one up for seconds."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._seen: set[str] = set()
+    """Shows progress though no single stage is slow, as there are many and each may compile."""
 
     def __call__(self, what: str, done: int, total: int) -> None:
-        if what not in self._seen:
-            self._seen.add(what)
-            self.clear()
-            print(f"  0% of {total:,} {what}", file=sys.stderr)
+        self._what = what
         super().__call__(what, done, total)
 
 

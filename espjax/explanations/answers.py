@@ -140,14 +140,22 @@ class Measurement:
     def _post_hoc(self, mean: Columns, error: Columns) -> Explanation:
         """Explain by the measured GVFs and returns, with a linear combiner between them."""
         explainer, level = self.explainer, Columns.of(self.evidence.level)
-        theta = np.tile(post_hoc_weights(explainer)[0], (len(mean.reward), 1))
+        count, gap = mean.features.shape[1], mean.reward
+
+        def misses(weights: np.ndarray) -> np.ndarray:
+            left_over = np.sum(weights * mean.features, axis=1) - gap
+            return beyond_noise(left_over, error.reward, count) - np.abs(gap) / 2
+
+        # Where fitted weights miss this decision's return, they would only make up reasons.
+        fitted, plain = post_hoc_weights(explainer)[0], reward_weights(explainer).weights
+        theta = np.where((misses(fitted) > np.maximum(misses(plain), 0))[:, None], plain, fitted)
         contributions = theta * mean.features
         # There are reasons only for a sure gap in return, which the features mostly account for.
-        explained = beyond_noise(mean.reward, error.reward, theta.shape[1]) > 0
-        explained &= np.abs(contributions.sum(axis=1) - mean.reward) <= np.abs(mean.reward) / 2
+        explained = beyond_noise(gap, error.reward, count) > 0
+        explained &= np.abs(contributions.sum(axis=1) - gap) <= np.abs(gap) / 2
         fields = {
-            "preferred_q": level.reward + mean.reward / 2,
-            "other_q": level.reward - mean.reward / 2,
+            "preferred_q": level.reward + gap / 2,
+            "other_q": level.reward - gap / 2,
             "preferred_gvfs": level.features + mean.features / 2,
             "other_gvfs": level.features - mean.features / 2,
             "theta": theta,

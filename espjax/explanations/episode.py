@@ -165,6 +165,7 @@ def survey(explainer: Explainer) -> Steps:
     """A sample [steps] of what can happen in the agent's own, random and constant play."""
     count, (least, most) = explainer.budget.width, _SURVEYED_STEPS
     spec, random = explainer.env.spec, np.random.default_rng(0)
+    actions: np.ndarray
     if spec.discrete:
         actions = random.permutation(max(count, spec.num_actions))[:count] % spec.num_actions
     else:

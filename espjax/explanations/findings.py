@@ -38,7 +38,7 @@ _TRAIN_LONGER = "Train for longer, or give the features a shorter horizon with a
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One fault that an audit found. Findings come in this order, since each can cause the next.
+    """One fault that an audit found. The likelier causes come first, much as in this table.
 
     | `kind` | Fault | Doubtful above | Unsound above |
     |---|---|---|---|
@@ -126,7 +126,14 @@ class Case:
 def findings(case: Case) -> list[Finding]:
     checks = [_declarations, _hidden_state, _swapped_actions, _no_better, _missing_feature]
     checks += [] if case.explainer.post_hoc else [_wrong_weights, _wrong_beliefs]
-    return [finding for check in [*checks, _costly_choices] for finding in check(case)]
+    found = [finding for check in [*checks, _costly_choices] for finding in check(case)]
+
+    def leads(finding: Finding) -> bool:
+        """An exchange that mends much is surer evidence than a hidden variable."""
+        mends = finding.kind == "swapped actions" and finding.verdict == UNSOUND
+        return mends or finding.kind == "declaration"
+
+    return sorted(found, key=leads, reverse=True)
 
 
 def remarks(case: Case, found: list[Finding]) -> list[str]:
@@ -198,7 +205,7 @@ def _swapped_actions(case: Case) -> Iterator[Finding]:
     if swapped is None or not _is_positive(Score(-swapped.lead, swapped.lead_error)):
         return
     rival = max(played.random, played.constant, key=lambda each: each.mean_return)
-    ahead = Score(rival.lead - swapped.lead, math.hypot(rival.lead_error, swapped.lead_error))
+    ahead = Score(rival.lead - swapped.lead, math.hypot(rival.return_error, swapped.return_error))
     if _is_positive(ahead):
         yield from _graded(
             "swapped actions",

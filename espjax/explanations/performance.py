@@ -49,6 +49,7 @@ class Rival:
 
     name: str  # in words
     mean_return: float
+    return_error: float  # its standard error
     lead: float  # how much more the agent earns
     lead_error: float  # the standard error of that
 
@@ -111,7 +112,7 @@ def assess(
     def scored(rival: dict[str, Behaviour]) -> Rival | None:
         for name, behaviour in rival.items():
             returns = _returns(explainer, (Purpose.SCORE, seed), [behaviour], count)[0]
-            return Rival(name, float(returns.mean()), *Score.of(own.returns - returns))
+            return Rival(name, *Score.of(returns), *Score.of(own.returns - returns))
         return None
 
     random, constant, swapped, described = map(scored, rivals)
@@ -190,7 +191,9 @@ def _constants(explainer: Explainer, own: Episodes) -> dict[str, Behaviour]:
         actions = np.array([(low + high) / 2, low, high, np.median(taken, axis=0)])
     names = action_names(explainer.env)
     return {
-        f'always "{name_actions(names, [action])[0]}"': Behaviour(action=action, always=True)
+        f'always choosing "{name_actions(names, [action])[0]}"': Behaviour(
+            action=action, always=True
+        )
         for action in actions
     }
 
@@ -217,17 +220,17 @@ def _by_use(taken: np.ndarray, count: int) -> np.ndarray:
 
 def _endings(explainer: Explainer, own: Episodes) -> dict[str, float]:
     """A termination is named by the features that occur only at one."""
-    names, is_ending = (
-        np.array(explainer.env.spec.feature_names),
-        feature_ranges(explainer).is_ending,
-    )
-    is_ending = is_ending & (names != "episode ends") & (names != "reward")  # the generic features
+    names, ranges = explainer.env.spec.feature_names, feature_ranges(explainer)
+    is_ending = ranges.is_ending & ~np.isin(names, ("episode ends", "reward"))  # these say nothing
 
     def ending(done: bool, terminated: bool, signals: np.ndarray) -> str:
         if not terminated:
             return "reach the time limit" if done else f"were cut after {MOST_STEPS:,} steps"
-        events = names[is_ending & (signals[:-1] != 0)]
-        return f"end in {quoted(events[:2].tolist())}" if len(events) else "terminate"
+        events = [
+            f'"{names[i]}"' if ranges.is_event[i] else f'"{names[i]}" at {signals[i]:+g}'
+            for i in np.flatnonzero(is_ending & (signals[:-1] != 0))[:2]
+        ]
+        return f"end in {listed(events)}" if events else "terminate"
 
     counts = collections.Counter(map(ending, own.last.done, own.last.terminated, own.last.signals))
     return {how: count / counts.total() for how, count in counts.most_common()}

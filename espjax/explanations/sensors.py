@@ -93,12 +93,19 @@ def twins(
 
     originals = take(envs, states)
     changed = _copied(env, originals.state, take(pool.state, partners[states]), differs[states])
-    gaps, seeds = [], random.integers(2**31) + states
-    for version in originals, originals._replace(state=changed):
-        sums = Trials(explainer, version, actions[states], seeds, Purpose.AUDIT)
-        returns = Columns.of(sums.samples(_TWIN_REPEATS, whole=False).sums).reward
-        gaps.append(returns[..., 1:] - returns[..., :1])
-    effects = _changes_in_regret(np.array(gaps))
+    versions, seeds = (
+        (originals, originals._replace(state=changed)),
+        random.integers(2**31) + states,
+    )
+
+    def gains(version: EnvBatch, repeats: int) -> np.ndarray:
+        trials = Trials(explainer, version, actions[states], seeds, Purpose.AUDIT)
+        returns = Columns.of(trials.samples(repeats, whole=False).sums).reward
+        return returns[..., 1:] - returns[..., :1]
+
+    if np.allclose(*(gains(version, 2) for version in versions)):  # the variables have no effect
+        return Twins(states[:0], np.zeros(0), 0.0, "")
+    effects = _changes_in_regret(np.array([gains(version, _TWIN_REPEATS) for version in versions]))
     variable = names[np.argmax(effects @ differs[states])]
     return Twins(states, effects, len(found) / searched, variable)
 
@@ -106,14 +113,18 @@ def twins(
 def _changes_in_regret(gains: np.ndarray) -> np.ndarray:
     """From what other actions gain over the agent's [2 versions, twins, repeats, k - 1].
 
-    A variable that leaves the agent's choice the best one does no harm, and scores 0. Half of the
-    repeats decide what to look at and the others measure it, so that noise scores 0 too.
+    A variable scores only if it at least doubles what the agent's choice loses against some action.
+    Half of the repeats pick that action and the others measure it, so that noise scores 0.
     """
     half = gains.shape[2] // 2
     deciding, measuring = gains[:, :, : max(half, 1)].mean(axis=2), gains[:, :, half:].mean(axis=2)
-    expected, found = (np.diff(each * (deciding > 0), axis=0)[0] for each in (deciding, measuring))
-    largest = np.arange(len(found)), np.abs(expected).argmax(axis=1)
-    return np.sign(expected[largest]) * found[largest]
+    losses = np.maximum(deciding, 0)
+    is_worse = losses > 2 * losses[::-1]  # in this version than in the other
+    expected, found = (
+        np.sum(is_worse * (each - each[::-1]), axis=0)
+        for each in (losses, measuring * (losses > 0))
+    )
+    return found[np.arange(len(found)), expected.argmax(axis=1)]
 
 
 def stuck_entries(explainer: Explainer) -> dict[str, float]:

@@ -12,7 +12,7 @@ from espjax.explanations.evidence import CONFIRMED, RIGHT_SIGN, UNRESOLVED
 from espjax.explanations.table import Estimate, Row, Table, total
 from espjax.explanations.text import listed, number, quoted
 
-POST_HOC = "This is post hoc: it says what follows from an action, not how the agent decides."
+_POST_HOC = "This is post hoc: it says what follows from an action, not how the agent decides."
 _MOST_NAMED = 3
 _MOST_MISSED = 2
 _LARGE = 0.25  # a missed effect is named if it is worth this share of the largest contribution
@@ -30,7 +30,7 @@ def of(table: Table, reverse: Table, opposite: Table | None = None) -> str:
     """
     if table.terms.post_hoc:
         also = [outcome(opposite)] if opposite else []
-        parts = [POST_HOC, _choice(table), outcome(table), *_effects(table), *also]
+        parts = [_POST_HOC, _choice(table), outcome(table), *_effects(table), *also]
     else:
         parts = [_preference(table, reverse), *_beliefs(reverse if reverse.holds else table)]
     return " ".join([*parts, *_caveats(table)])
@@ -67,9 +67,8 @@ def _effects(table: Table) -> Iterator[str]:
         differs = any(row.difference for row in table.rows)
         yield "No feature differs clearly." if differs else "No feature was seen to differ."
         return
-    # Fitted weights that miss this decision's return would only mislead.
     missed = abs(table.unexplained) > abs(gap.value) / 2 + gap.margin * gap.error
-    with_worth = not (missed and table.terms.fitted)
+    with_worth = any(row.weight for row in sure) and not (missed and table.terms.fitted)
     side = np.sign(gap.value) if gap.beyond_noise and with_worth else 0
     along = [row for row in sure if row.contribution * side > 0]
     named = ([row for row in along if row.role] or along[:1] or sure[:2])[:_MOST_NAMED]
@@ -98,7 +97,8 @@ def _beliefs(table: Table) -> Iterator[str]:
     named: list[Row] = []
     if table.holds:
         named = reasons[:_MOST_NAMED] if len(reasons) > _MOST_NAMED + 1 else reasons[:]
-        yield from (_capitalised(_judged(table, row)) for row in named)
+        for place, row in enumerate(named):
+            yield f"Also, {_judged(table, row)}" if place else _capitalised(_judged(table, row))
         if rest := reasons[len(named) :]:
             confirmed = sum(row.verdict == CONFIRMED for row in rest)
             tally = f", {confirmed} of them confirmed" if table.rollouts else ""

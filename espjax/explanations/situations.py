@@ -40,6 +40,7 @@ class Situations(NamedTuple):
     each: tuple[Situation, ...]
     review: Review
     questions: ActionPairs
+    matter: bool  # false if the choice changed the return in none of the states that were tried
 
     @classmethod
     def of(
@@ -63,12 +64,17 @@ class Situations(NamedTuple):
         for seed, most in enumerate((_SHORTLISTED, _SHOWN)):
             seeds = seed * MOST_TRIED + np.arange(len(actions))
             trials = Trials(explainer, envs, actions, seeds, Purpose.RANK, progress=progress)
-            returns, rows = trials.rough_sums().episode_reward, np.arange(len(actions))
-            is_other = (actions != actions[:, :1]).reshape(*returns.shape, -1).any(axis=-1)
-            other = np.where(is_other, returns, -np.inf).argmax(axis=1)
-            gaps = returns[:, 0] - returns[rows, other]
-            sizes = size(np.where(np.abs(gaps) > ROUNDING * np.abs(returns).max(axis=1), gaps, 0))
+            sums, rows = trials.rough_sums(), np.arange(len(actions))
+            is_other = (actions != actions[:, :1]).reshape(*sums.reward.shape, -1).any(axis=-1)
+            other = np.where(is_other, sums.reward, -np.inf).argmax(axis=1)
+            both = np.array([sums.reward, sums.episode_reward])
+            gaps = both[:, :, 0] - both[:, rows, other]
+            gaps[np.abs(gaps) <= ROUNDING * np.abs(both).max(axis=-1)] = 0
+            # A gap counts as far as it is there both with the time limit and without it.
+            sizes = size(np.clip(0, gaps.min(axis=0), gaps.max(axis=0)))
             chosen = unlike(envs, sizes, most, _APART * _SHOWN / most)
+            if matter := bool((sizes > 0).any()):
+                chosen = chosen[sizes[chosen] > 0]
             pairs = np.stack([actions[:, 0], actions[rows, other]], axis=1)[chosen]
             envs, actions = take((envs, actions), chosen)
         review = Review(run, Episode(envs), features, progress=progress)
@@ -81,7 +87,7 @@ class Situations(NamedTuple):
                 pairs[row].tolist(),
             )
             each.append(Situation(observation, state, carry, preferred, other, gap, why.sentence))
-        return cls(tuple(each), review, questions)
+        return cls(tuple(each), review, questions, matter)
 
     def section(self, title: str, text: str, roles: tuple[str, str]) -> Section:
         """A row for each situation. `roles` heads the columns of the two actions."""
@@ -92,6 +98,8 @@ class Situations(NamedTuple):
         ]
         values = (observed(env, self.review.episode.at(index)) for index in range(len(why)))
         details = [", ".join(map(" ".join, named.items())) for named in values]
+        if not self.matter:
+            text = "In no state that was tried did this choice cost anything within an episode."
         return Section(title, text, ("", *roles, "gap in return"), rows, details=details)
 
 

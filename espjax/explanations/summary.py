@@ -130,7 +130,8 @@ def summarize(run: Trained, *, features: Features = None, progress: Progress = s
         situations.section(
             "Where the choice matters most",
             "In these unlike states, its choice and the best other action lie furthest apart. They "
-            f"come from its own play, and from play with {EPSILON:.0%} of the actions at random.",
+            f"come from its own play, and from play with {EPSILON:.0%} of the actions at random. A "
+            "negative gap is a mistake.",
             ("chooses", "and not"),
         ),
     )

@@ -199,7 +199,9 @@ class Table(NamedTuple):
     def weight_note(self) -> str:
         """Where the weights of a post hoc explanation come from."""
         if self.terms.fitted:
-            return "The rewards do not give every weight, so some are a fit to measured returns."
+            return (
+                "The weights are the rewards', or a fit to measured returns where that does better."
+            )
         return "The weights are those of the rewards."
 
     def _legend(self) -> list[str]:
@@ -257,6 +259,8 @@ class Table(NamedTuple):
             )
         if self.measured_gap and not self.terms.post_hoc:
             lines.append(["return", str(self.measured_gap)])
-        filled = [any(column) for column in itertools.zip_longest(*lines[1:])]
+        filled = [
+            bool(set(column) - {None, "", "0"}) for column in itertools.zip_longest(*lines[1:])
+        ]
         lines = [list(itertools.compress(line, filled)) for line in lines]
-        return aligned(lines, left=("played out", "when")) if filled else ""
+        return aligned(lines, left=("played out", "when")) if sum(filled) > 1 else ""

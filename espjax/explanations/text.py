@@ -44,10 +44,10 @@ def number(value: Any, signed: bool = False, digits: int = 3) -> str:
     value, sign = float(value), "+" if signed else ""
     if value == 0 or not math.isfinite(value):
         return f"{value + 0:g}"
-    value = float(f"{value:.{digits}g}") if abs(value) < 10**digits else value  # 9.996 is 10.0
-    if not 1e-4 <= abs(value) < 1e7:
-        return f"{value:{sign}.1e}"
-    return f"{value:{sign}.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
+    rounded = float(f"{value:.{digits}g}") if abs(value) < 10**digits else value  # 9.996 is 10.0
+    if not 1e-4 <= abs(rounded) < 1e7:
+        return f"{value:{sign}.{min(digits, 3) - 1}e}"
+    return f"{rounded:{sign}.{max(0, digits - 1 - math.floor(math.log10(abs(rounded))))}f}"
 
 
 def with_error(value: float, error: float, signed: bool = False) -> str:

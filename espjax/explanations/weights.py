@@ -62,7 +62,7 @@ class FeatureRanges(NamedTuple):
     low: np.ndarray  # the lowest in one step
     high: np.ndarray
     is_event: np.ndarray  # it is either 0 or one other value
-    is_ending: np.ndarray  # it is an event that occurs only as an episode terminates
+    is_ending: np.ndarray  # it occurs only as an episode terminates, with one or two values
 
 
 @once
@@ -72,7 +72,9 @@ def feature_ranges(explainer: Explainer) -> FeatureRanges:
     low, high = values.min(axis=1), values.max(axis=1)
     size = np.where(high > 0, high, low)
     is_event = ((values == 0) | (values == size[:, None])).all(axis=1) & (size != 0)
-    return FeatureRanges(low, high, is_event, is_event & ~values[:, ~steps.terminated].any(axis=1))
+    is_ending = ((values == 0) | (values == low[:, None]) | (values == high[:, None])).all(axis=1)
+    is_ending &= (size != 0) & ~values[:, ~steps.terminated].any(axis=1)
+    return FeatureRanges(low, high, is_event, is_ending)
 
 
 @once

@@ -60,7 +60,7 @@ def report_page(
     """A report as HTML, with its situations to question below it.
 
     Args:
-        pictures: by the title of a section, an SVG to show in it and a description of that.
+        pictures: by the title of a section, an SVG to show in it and its caption.
     """
     return _render(
         heading=heading,
@@ -68,8 +68,8 @@ def report_page(
         title=title,
         sections=[(section, _bar_places(section.bars)) for section in sections],
         pictures={
-            name: (base64.b64encode(svg.encode()).decode(), description)
-            for name, (svg, description) in pictures.items()
+            name: (base64.b64encode(svg.encode()).decode(), caption)
+            for name, (svg, caption) in pictures.items()
         },
         decisions=situations and _decisions(situations.review, situations.questions, 0, "state"),
     )
@@ -102,7 +102,8 @@ def _decisions(review: Review, questions: ActionPairs, opening: int, noun: str) 
         "length": len(episode),
         "noun": noun,
         "epsilon": episode.epsilon,
-        "post_hoc": sentences.POST_HOC if why.post_hoc else "",
+        "post_hoc": why.post_hoc,
+        "shows_state": not drawings.lookup(env),
         "measured": why.verdicts is not None,
         "gvf_note": first.table.gvf_note(),
         "weight_note": first.table.weight_note() if why.post_hoc else "",

@@ -17,7 +17,7 @@ from espjax.envs import Env
 from espjax.explanations.episode import Episode
 from espjax.explanations.trials import Progress, silent
 from espjax.figures import fonts
-from espjax.figures.drawings import draw_position
+from espjax.figures.drawings import draw_position, lookup
 
 _INCHES = (4.8, 3.6)
 _MOST_FRAMES = 250  # of a GIF, whose frames are all in memory at once
@@ -36,7 +36,9 @@ def frame_rate(frames: int) -> float:
 
 def svg_frames(env: Env, episode: Episode, progress: Progress = silent) -> list[str]:
     """An SVG of each step. They share most of their text, so together they compress well."""
-    canvas = FigureCanvasSVG(Figure(_INCHES))
+    # Without a drawing the picture is mostly text, which a smaller figure makes legible.
+    is_drawn = episode.position.state is not None and lookup(env)
+    canvas = FigureCanvasSVG(Figure(_INCHES if is_drawn else (3.2, 2.4)))
     ax = canvas.figure.add_axes((0.01, 0.01, 0.98, 0.98))
     frames = []
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "espjax"}):

@@ -32,8 +32,9 @@ def overview_page(result: Summary | Comparison, title: str = "") -> str:
         text = io.StringIO()
         with fonts.legible(figure, "svg"):
             figure.savefig(text, format="svg", metadata={"Date": None})
-        description = f"A map of its actions over {quoted(result.map.names)}"
-        pictures[MAP_SECTION] = text.getvalue(), description
+        action = "commonest" if result.map.discrete else "mean"
+        caption = f"Its {action} action over {quoted(result.map.names)}, in the states it reached."
+        pictures[MAP_SECTION] = text.getvalue(), caption
     heading = "A policy at a glance" if isinstance(result, Summary) else "Two policies compared"
     return report_page(heading, title, result.sections, result.situations, pictures)
 

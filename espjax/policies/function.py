@@ -166,7 +166,9 @@ def _checked(policy: Callable[[Any, Any], Any], env: Env) -> Callable[[Any, jax.
         action = jnp.asarray(result)
         if action.size != size or action.dtype.kind not in kinds:
             wanted = (
-                "the number of one action, as an integer" if spec.discrete else f"{size} numbers"
+                "the number of one action, as an integer"
+                if spec.discrete
+                else f"an array of size {size}"
             )
             raise InputError(
                 f"The policy gives {action.dtype} of shape {action.shape} for one observation; "
@@ -180,8 +182,10 @@ def _checked(policy: Callable[[Any, Any], Any], env: Env) -> Callable[[Any, jax.
         program = jax.make_jaxpr(lambda *inputs: choose(*inputs))(
             jax.eval_shape(jax.random.key, 0), like
         )
-        arrays = [np.asarray(x).tobytes() for x in program.consts if not is_key(x)]
-        return re.sub("0x[0-9a-f]+", "", str(program)), arrays
+        if any(isinstance(x, jax.core.Tracer) for x in program.consts):  # kept from the last call
+            return ()
+        arrays = [np.asarray(jax.random.key_data(x) if is_key(x) else x) for x in program.consts]
+        return re.sub("0x[0-9a-f]+", "", str(program)), [array.tobytes() for array in arrays]
 
     try:
         with _random_draws() as draws:

@@ -8,16 +8,19 @@ Delete that folder to start afresh.
 
 import argparse
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import planted_tasks as tasks
 
 import espjax
 from espjax.envs.lunar_lander import heuristic
+from espjax.envs.lunar_lander.rewards import FEATURES
 from espjax.store import files
 
 RESULTS = Path(__file__).parents[2] / "results" / "planted_bugs.md"
@@ -44,6 +47,8 @@ def healthy(folder: Path, seeds: int) -> Iterator[Case]:
         ("dam", tasks.dam_keeper, tasks.Dam(), False),
         ("CartPole", tasks.balancer, "CartPole-v1", False),
         ("Lunar Lander", heuristic, "LunarLander-v3", False),
+        ("bakery", tasks.baker, tasks.Bakery(), True),
+        ("Pendulum", tasks.swinger, "Pendulum-v1", True),
     ]
     for task, policy, env, held_out in policies:
         yield Case(
@@ -54,6 +59,10 @@ def healthy(folder: Path, seeds: int) -> Iterator[Case]:
         ("CartPole", "esp_dqn", "CartPole-v1", False),
         ("CartPole", "dqn", "CartPole-v1", False),
         ("Pendulum", "sac", "Pendulum-v1", False),
+        ("bakery", "esp_dqn", "planted_tasks:Bakery", True),
+        ("dam", "ppo", "planted_tasks:Dam", True),
+        ("CartPole", "ppo", "CartPole-v1", True),
+        ("Acrobot", "dqn", "Acrobot-v1", True),
     ]
     for task, algorithm, env, held_out in learners:
         for seed in range(seeds):
@@ -67,27 +76,51 @@ def healthy(folder: Path, seeds: int) -> Iterator[Case]:
 
 
 def buggy() -> Iterator[Case]:
-    def dam(policy=tasks.dam_keeper, features=None, **params):
-        return lambda: espjax.from_policy(policy, tasks.Dam(), tasks.DamParams(**params), features)
+    def case(name, bug, policy, env, params=None, features=None, held_out=False):
+        return Case(name, lambda: espjax.from_policy(policy, env, params, features), bug, held_out)
 
-    def cart_pole(policy, env):
-        return lambda: espjax.from_policy(policy, env)
+    def dam(name, bug, features=None, **params):
+        return case(name, bug, tasks.dam_keeper, tasks.Dam(), tasks.DamParams(**params), features)
 
-    cheap_floods = dataclasses.replace(tasks.FLOODS, weight=-2.0)
-    yield Case("dam, the gauge stops at 0.6", dam(highest_reading=0.6), "sensor")
-    yield Case("dam, a flood is rewarded", dam(flood_cost=-20.0), "reward sign")
-    yield Case("dam, the turbine and spillway are swapped", dam(swapped=True), "swapped actions")
-    yield Case(
-        "dam, no feature for floods",
-        dam(features=(tasks.SALES, tasks.SPILLS, tasks.LOW_WATER)),
-        "missing feature",
+    others, cheap_floods = (
+        (tasks.SALES, tasks.LOW_WATER),
+        dataclasses.replace(tasks.FLOODS, weight=-2),
     )
-    yield Case(
-        "dam, a flood is declared to cost 2 and not 20",
-        dam(features=(tasks.SALES, tasks.LOW_WATER, cheap_floods)),
+    yield dam("dam, the gauge stops at 0.6", "sensor", highest_reading=0.6)
+    yield dam("dam, a flood is rewarded", "reward sign", flood_cost=-20.0)
+    yield dam("dam, the turbine and spillway are swapped", "swapped actions", swapped=True)
+    yield dam("dam, no feature for floods", "missing feature", others)
+    yield dam(
+        "dam, a flood is said to cost 2, not 20", "false declaration", (*others, cheap_floods)
+    )
+    yield case("CartPole, always push left", "idle policy", lambda _: 0, "CartPole-v1")
+
+    held_out = functools.partial(case, held_out=True)
+    bakery, lander = (tasks.baker, tasks.Bakery()), "LunarLander-v3"
+    fuel_is_good = [dataclasses.replace(f, sign=1) if "main" in f.name else f for f in FEATURES]
+
+    def mirrored(observation):
+        return jnp.array([0, 3, 2, 1])[heuristic(observation)]
+
+    yield held_out("Pendulum, the spin saturates", "sensor", tasks.swinger, tasks.ClippedPendulum())
+    yield held_out(
+        "bakery, waste is rewarded", "reward sign", *bakery, tasks.BakeryParams(waste_cost=-0.5)
+    )
+    yield held_out(
+        "Lunar Lander, the side engines are swapped", "swapped actions", mirrored, lander
+    )
+    yield held_out(
+        "bakery, no feature for lost customers", "missing feature", *bakery, None, tasks.BAKERY[:3]
+    )
+    yield held_out(
+        "Lunar Lander, fuel is said to be good",
         "false declaration",
+        heuristic,
+        lander,
+        None,
+        fuel_is_good,
     )
-    yield Case("CartPole, always push left", cart_pole(lambda _: 0, "CartPole-v1"), "idle policy")
+    yield held_out("Pendulum, no torque", "idle policy", lambda _: 0.0, "Pendulum-v1")
 
 
 def audited(case: Case, folder: Path) -> dict:

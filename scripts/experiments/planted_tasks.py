@@ -4,7 +4,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 from gymnax.environments import environment, spaces
-from gymnax.environments.classic_control import CartPole
+from gymnax.environments.classic_control import Pendulum
 
 from espjax.envs import features
 from espjax.envs.features import Feature
@@ -76,13 +76,70 @@ def dam_keeper(observation):
     return jnp.where(sells, TURBINE, HOLD)
 
 
-class BlindCartPole(CartPole):
-    """The sensor of the pole's spin is dead."""
+@flax.struct.dataclass
+class BakeryState(environment.EnvState):
+    loaves: jax.Array
+    weekend: jax.Array
+    counts: jax.Array  # of the last day: sold, baked, thrown away, customers turned away
 
-    observation_names = ("cart position", "cart velocity", "pole angle", "pole spin")
+
+@flax.struct.dataclass
+class BakeryParams(environment.EnvParams):
+    max_steps_in_episode: int = 40
+    waste_cost: float = 1.0
+
+
+BAKERY = (
+    Feature("loaves sold", lambda step: step.next_state.counts[0], sign=1),
+    Feature("loaves baked", lambda step: step.next_state.counts[1], sign=-1),
+    Feature("loaves thrown away", lambda step: step.next_state.counts[2], sign=-1),
+    Feature("customers turned away", lambda step: step.next_state.counts[3], sign=-1),
+)
+
+
+class Bakery(environment.Environment):
+    """Bake for an uncertain demand, which doubles at weekends. Half of what is left goes stale."""
+
+    default_params = BakeryParams()
+    action_names = ("bake none", "bake 4", "bake 8", "bake 12")
+    observation_names = ("loaves", "weekend")
+    feature_sets = {"bakery": BAKERY}  # noqa: RUF012
+
+    def action_space(self, params=None):
+        return spaces.Discrete(4)
+
+    def observation_space(self, params):
+        return spaces.Box(0, jnp.array([12.0, 1.0]), (2,))
+
+    def get_obs(self, state, params, key=None):
+        return jnp.array([state.loaves, state.weekend], jnp.float32)
+
+    def reset_env(self, key, params):
+        state = BakeryState(0, jax.random.randint(key, (), 0, 5), jnp.int32(0), jnp.zeros(4))
+        return self.get_obs(state, params), state
+
+    def step_env(self, key, state, action, params):
+        demand_key, day_key = jax.random.split(key)
+        demand = jax.random.randint(demand_key, (), 3, 7) * (1 + state.weekend)
+        sold = jnp.minimum(state.loaves + 4 * action, demand)
+        left = state.loaves + 4 * action - sold
+        counts = jnp.array([sold, 4 * action, left - left // 2, demand - sold], jnp.float32)
+        weekend = jax.random.bernoulli(day_key, 2 / 7).astype(jnp.int32)
+        state = BakeryState(state.time + 1, left // 2, weekend, counts)
+        reward = counts @ jnp.array([3, -1, -params.waste_cost, -2])
+        return self.get_obs(state, params), state, reward, False, {}
+
+
+def baker(observation):
+    loaves, weekend = observation
+    return jnp.round((5.5 * (1 + weekend) - loaves) / 4).clip(0, 3).astype(int)
+
+
+class ClippedPendulum(Pendulum):
+    """The sensor of the spin saturates at 1 rad/s."""
 
     def get_obs(self, state, params=None, key=None):
-        return jnp.array([state.x, state.x_dot, state.theta, 0.0])
+        return super().get_obs(state).at[2].set(jnp.clip(state.theta_dot, -1, 1))
 
 
 def balancer(observation):

@@ -266,7 +266,7 @@ def test_values_explanations_and_audits_keep_to_a_mask_from_the_state():
     with pytest.raises(InputError, match="other=2 is illegal"):
         espjax.explain(run, observation, other=2, state=state)
     audit = espjax.audit(run, states=20)
-    assert (audit.pairs, audit.regret, audit.verdict) == (20, 0, "sound")
+    assert (audit.pairs, audit.regret) == (20, 0)
 
 
 class Dial(Clock):

@@ -211,7 +211,8 @@ def test_an_offset_scores_its_square_over_the_variance():
 def test_a_wrong_weight_is_named():
     result = audit(mechanic(weights=np.array([1.0, 4.0, -2.0])), 250)
     assert result.verdict == "unsound"
-    assert '"breakdowns" at +4.00 where the rewards give -4.00' in result.cause
+    causes = {finding.kind: finding.cause for finding in result.findings}
+    assert '"breakdowns" at +4.00 where the rewards give -4.00' in causes["weight"]
 
 
 def test_a_sensor_that_wraps_is_found_and_its_states_reopen():
@@ -221,7 +222,7 @@ def test_a_sensor_that_wraps_is_found_and_its_states_reopen():
     assert [worst.state.wear >= 5 for worst in result.worst] == [True] * 10
     worst = result.worst[0]
     why = espjax.explain(run, worst.observation, worst.preferred, worst.other, state=worst.state)
-    assert 'it is "service" that earns more return' in why.sentence
+    assert 'less return than "service"' in why.sentence
     assert why.doubt == pytest.approx(worst.doubt, rel=0.4)
 
 

@@ -14,10 +14,8 @@ from espjax.errors import InputError
 from espjax.explanations import ranking, rollouts
 from espjax.explanations.episode import Episode, play
 from espjax.explanations.explainer import Explainer
-from espjax.explanations.explanation import Explanation
 from espjax.explanations.requests import check_bounds
 from espjax.explanations.review import Review, peaks
-from espjax.explanations.table import Terms
 
 OBSERVATIONS = np.random.default_rng(0).uniform(-1, 1, (40, 6)).astype(np.float32)
 ONE = OBSERVATIONS[0]
@@ -31,23 +29,6 @@ def untrained(experiment):
 @pytest.fixture(scope="module")
 def run(tiny):
     return untrained(tiny("esp_dqn", "Acrobot-v1"))
-
-
-def by_hand(delta, theta, gap=None, measured=None, error=0.0, **terms):
-    """An explanation of "go" against "stay", with features named a, b, c and so on."""
-    delta, theta = np.float32(delta), np.float32(theta)
-    worth = delta * theta
-    for_winner = worth * np.sign(worth.sum())
-    # One shape for all cases, so that the MSX compiles once.
-    padded = np.pad(for_winner, (0, 26 - len(delta)))
-    masks = (np.asarray(fn(padded))[: len(delta)] for fn in (espjax.ops.msx, espjax.ops.msx_minus))
-    values = np.float32([10 + (worth.sum() if gap is None else gap), 10])
-    names = tuple("abcdefghijklmnopqrstuvwxyz"[: len(delta)])
-    terms = Terms(**{"discounts": (0.99,) * len(names), "units": ("",) * len(names)} | terms)
-    checks = () if measured is None else (np.array(measured), np.full(len(names), error), 64)
-    return Explanation(
-        names, ("go", "stay"), terms, 0, 1, *values, delta, 0 * delta, theta, *masks, *checks
-    )
 
 
 def test_theta_is_the_mean_gradient_of_the_combiner(run):
@@ -126,69 +107,6 @@ def test_any_batch_gives_each_decision_its_own_answer_from_two_programs(run, mon
 
 
 @pytest.mark.parametrize(
-    ("why", "expected"),
-    [
-        (
-            ([2, -1, 1], [1, -1, -0.5]),
-            'The agent prefers "go" to "stay" by 2.50. It expects 2.0 more "a" over the next 100 '
-            "steps (worth +2.00 to the agent). In its view that outweighs the one drawback, which "
-            'is that it expects 1.0 more "c" (worth -0.500). Nothing was checked',
-        ),
-        (
-            ([2, -3, 1, -1], [1, -1, -1, 2.5]),
-            'and 2.0 more "a" (worth +2.00). In its view that outweighs both drawbacks (-3.50). '
-            'The largest is that it expects 1.0 less "d" (worth -2.50).',
-        ),
-        (([1, 0], [1, 1]), "It sees no drawback."),
-        (([1] * 7, [1] * 6 + [-5.5]), '"c" (worth +1.00). There are 3 smaller reasons (+3.00).'),
-        (([1, 1], [-2, 1]), 'not prefer "go". It prefers "stay" by 1.00. It expects 1.0 less "a"'),
-        (([0, 0], [1, 1]), '"go" and "stay" the same. It expects the same future after either.'),
-        (([1, 1], [1, -1]), 'the same. The largest difference for "go" is that it expects 1.0'),
-        (([1e-7, 0], [1, 1], 0), "It is a tie"),
-        (([1, 0], [1, 1], -1), 'prefers "stay" to "go" by 1.00. No set of features accounts'),
-        (([1, 0], [1, 1], None, [0.6, 0]), 'confirms that "go" brings about 0.60 more "a" over'),
-        (
-            ([1, 0], [1, 1], None, [0.01, 0]),
-            'It mistakenly expects 1.0 more "a" over the next 100 steps (worth +1.00 to the agent; '
-            "measured: about 0.010 more).",
-        ),
-        (([1, 0], [1, 1], None, [-2.0, 0]), "measured: about 2.0 less)"),
-        (([1, 0], [1, 1], None, [1, 0], 0.5), "agent), which 64 rollouts left unresolved."),
-        (
-            ([1, 0], [1, -1], None, [1, 3], 0.01),
-            'misses that "go" brings about 3.0 more "b" (worth -3',
-        ),
-    ],
-)
-def test_the_sentence_says_what_is_the_case(why, expected):
-    assert expected in by_hand(*why).sentence
-
-
-@pytest.mark.parametrize(
-    ("terms", "expected"),
-    [
-        (
-            {"discounts": (0.9, 1.0, 0.0), "units": ("m/s", "", "")},
-            '2.0 m/s more "a" over the next 10 steps (worth +2.00 to the agent) and 1.0 more "b" '
-            "by the end of the episode",
-        ),
-        ({"epsilon": 0.25}, "with 25% of later actions at random"),
-        ({"groups": ((0, 2),)}, '(worth -0.500 to the agent together with "c", as their weights'),
-        ({"known_weights": (-1.0, 1.5, np.nan)}, '"a" at +1.00 where the rewards give -1.00.'),
-    ],
-)
-def test_the_sentence_keeps_to_the_terms_of_the_run(terms, expected):
-    assert expected in by_hand([2, 1, 1], [1, 1, -2.5], **terms).sentence
-
-
-def test_a_long_table_keeps_the_largest_rows_and_adds_up_the_rest():
-    rows = repr(by_hand(np.ones(26), np.arange(26))).split("\n\n")[1].splitlines()
-    assert rows[2].split() == ["z", "1.000", "0", "+1.00", "+25.0", "+25.0", "MSX"]
-    assert rows[-3].split() == ["10", "others", "+45.0"]
-    assert rows[-1].split() == ["Q", "335.0", "10.00", "+325"]
-
-
-@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"observation": ONE[:4]}, r"shape \(4,\), but this agent reads \(6,\)"),
@@ -247,10 +165,12 @@ def test_minatar_names_match_the_game(game, action, channel, moves):
 
 def test_playing_and_ranking_use_the_precision_of_run_act(run):
     player = Explainer.of(run).player
-    block = rollouts.Rollouts.of(rollouts.start(player, (0, 0), 4), (0, 0, 0), 0)
+    block = rollouts.Rollouts.of(
+        player.env.spec, rollouts.start(player, (0, 0, 0), 4), (0, 0, 0), rollouts.Behaviour()
+    )
     for program in (
         jax.make_jaxpr(rollouts._advance)(player, block, 0, np.zeros(7, np.float32)),
-        jax.make_jaxpr(ranking._compiled(ranking._scores))(player, OBSERVATIONS, None, None),
+        jax.make_jaxpr(ranking._compiled(ranking._scores, 0))(player, OBSERVATIONS, None, None),
     ):
         assert str(program).count("dot_general") == str(program).count("=(Precision.HIGHEST") > 0
 
@@ -274,10 +194,10 @@ def test_tug_of_war_compares_legal_purchases_only(tiny):
         espjax.explain(run, observation, other=legal.argmin())
 
 
-def test_an_episode_is_reviewed_from_its_best_action_to_its_worst(run):
+def test_an_episode_can_be_reviewed_from_its_best_action_to_its_worst(run):
     review = Review(run, Episode(EnvBatch(OBSERVATIONS, None)))
     q = np.asarray(run.q_values(OBSERVATIONS))
-    decisions = review.decisions()
+    decisions = review.answers(review.against_worst())
     assert decisions.why.q_gap == pytest.approx(np.ptp(q, axis=1), abs=1e-4)
     assert decisions.widest() == np.argsort(-np.ptp(q, axis=1))[:5].tolist()
     times, why = review.answers(review.pairs(review.questions()))

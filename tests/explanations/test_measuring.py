@@ -48,7 +48,7 @@ def bare():
         (1, -0.1, 0.1, "wrong size"),
         (1, 0, 0, "contradicted"),
         (-1, 1, 0.1, "contradicted"),
-        (1, 0.6, 0.1, "unresolved"),
+        (1, 0.6, 0.1, "right sign"),
         (1, -1, 0.5, "unresolved"),
         (0, 0.1, 0.1, "unresolved"),
     ],
@@ -63,7 +63,7 @@ def test_measurements_follow_the_policy_of_the_gvfs_with_honest_errors(epsilon):
     why = espjax.explain(run, **states(WEAR))
     misses = (why.measured_delta - true_delta(run, why)) / why.measured_error
     assert np.mean(np.abs(misses) < 3) > 0.98 and 0.6 < misses.std() < 1.1
-    assert set(why.verdicts.ravel()) == {"confirmed", "unresolved"}
+    assert set(why.verdicts.ravel()) == {"confirmed", "right sign", "unresolved"}
     assert np.mean(why.verdicts[why.msx] == "confirmed") > 0.7
 
 
@@ -83,7 +83,7 @@ def test_rollouts_are_added_until_the_reasons_are_resolved_or_the_budget_is_spen
     borderline = dataclasses.replace(run, state=(table * 2, weights))
     clear, unclear = (espjax.explain(each, **states(7), rollouts=600) for each in (run, borderline))
     assert (clear.rollouts, unclear.rollouts) == (150, 600)
-    assert "confirms" in clear.sentence and "600 rollouts left unresolved" in unclear.sentence
+    assert "confirms" in clear.sentence and "confirms" not in unclear.sentence
 
 
 def test_rollouts_that_miss_a_rare_event_do_not_claim_to_be_exact():
@@ -115,7 +115,7 @@ def test_any_function_is_explained_post_hoc(bare):
     assert why.post_hoc and why.preferred.tolist() == (WEAR >= 3).tolist()
     np.testing.assert_array_equal(why.delta, why.measured_delta)
     assert np.mean(np.abs(why.delta - true) < 3 * why.measured_error) > 0.98
-    ratios = (true / np.where(why.delta, why.delta, 1))[why.verdicts == "confirmed"]
+    ratios = (true / np.where(why.delta, why.delta, 1))[why.verdicts == "measured"]
     assert np.mean((ratios > 0.5) & (ratios < 2)) > 0.99
     assert why.theta == pytest.approx(np.tile(WEIGHTS, (len(WEAR), 1)), abs=1e-4)
     assert why.contributions.sum(axis=-1) == pytest.approx(why.measured_gap, abs=1e-3)
@@ -124,18 +124,17 @@ def test_any_function_is_explained_post_hoc(bare):
     assert "post hoc" in why[7].sentence and '"service" earns about' in why[7].sentence
 
 
-def test_declared_weights_hold_and_twins_are_reported_together(bare):
-    parts, breakdowns, services = FEATURES
+def test_twins_are_reported_together_unless_a_declared_weight_parts_them(bare):
     twin = Feature("visits of the engineer", lambda step: 3 * step.next_state.amounts[2])
     why = espjax.explain(bare, **states(7), features=(*FEATURES, twin))
     assert why.groups == [["services", "visits of the engineer"]]
     assert why.theta == pytest.approx([*WEIGHTS, 0], abs=1e-4)
     assert "cannot be told apart" in repr(why)
 
-    declared = dataclasses.replace(parts, weight=0.25), dataclasses.replace(breakdowns, sign=1)
-    why = espjax.explain(bare, **states(7), features=(*declared, services))
-    assert why.theta[:2].tolist() == [0.25, 0] and "fit to measured returns" in repr(why)
-    assert ("do not account for that" in why.sentence) == (why.q_gap < why.measured_gap / 2)
+    why = espjax.explain(
+        bare, **states(7), features=(*FEATURES, dataclasses.replace(twin, weight=-0.5))
+    )
+    assert why.groups == [] and why.theta == pytest.approx([1, -4, -0.5, -0.5], abs=1e-4)
 
 
 @flax.struct.dataclass
@@ -187,13 +186,13 @@ def test_a_function_and_its_loop_keep_their_named_observations():
     assert (why.preferred, why.preferred_q, why.other_q) == pytest.approx((1, 1.5, 0), abs=0.1)
 
 
-def test_a_carry_is_threaded_and_a_key_in_the_state_is_luck():
+def test_a_carry_is_threaded_and_a_key_in_the_state_is_drawn_afresh():
     env = Env.create(Recall())
     run = espjax.Run(0, 0, 0, espjax.Experiment(Rememberer(discount=1.0), None, env), None)
     why = espjax.explain(run, [1.0], state=Lamp(0, jax.random.key(0)), carry=0.0)
     assert (why.preferred_q, why.other_q) == pytest.approx((4.5, 3), abs=0.2)
     assert why.measured_error[0] == pytest.approx(0.5 / why.rollouts**0.5, rel=0.1)
-    assert espjax.audit(run, 50).verdict == "sound"
+    assert espjax.audit(run, 50).regret == 0
     with pytest.raises(InputError, match=r"carry is .* but this run's"):
         espjax.explain(run, [1.0], state=Lamp(0, jax.random.key(0)))
 
@@ -204,7 +203,8 @@ def test_a_carry_is_threaded_and_a_key_in_the_state_is_luck():
         (lambda: espjax.from_policy(3, Press()), "not a function"),
         (lambda: espjax.from_policy(lambda o: 1 if o[0] else 0, Press()), "cannot trace"),
         (lambda: espjax.from_policy(lambda o: o, Press()), r"gives float32 of shape \(1,\)"),
-        (lambda: espjax.from_policy(careful, "Pendulum-v1"), "continuous actions"),
+        (lambda: espjax.from_policy(lambda o: o, "Pendulum-v1"), "return an array of size 1"),
+        (lambda: espjax.from_policy(lambda o: None, Press()), "None, which is not an action"),
         (lambda: espjax.explain(espjax.from_policy(lambda o: 2, Press())), "chose action 2"),
         (lambda: espjax.explain(mechanic(), [[1.0]] * 2, state=states(1)["state"]), r"not \(2,\)"),
         (lambda: espjax.explain(mechanic(), **states(1), rollouts=3), "rollouts=3"),

@@ -17,9 +17,9 @@ import espjax
 from espjax import api
 from espjax.analysis import decisions
 from espjax.envs import Env, EnvBatch, features
-from espjax.explanations.episode import Episode
+from espjax.explanations.episode import Episode, play
 from espjax.explanations.review import Review
-from espjax.explanations.table import number
+from espjax.explanations.text import number
 from espjax.figures import drawings
 from espjax.figures.decision import decision_figure, picture
 from espjax.figures.episode_page import episode_page
@@ -140,6 +140,9 @@ def test_an_observation_is_explained_alone(cli, folder):
         ("explain --features nonsense", "Unknown env.features"),
         ("explain --opponent scripted", "no second player"),
         ("explain --out why.docx", "end it in .html"),
+        ("explain --vary x", "add --what-if"),
+        ("explain --what-if jump", "Unknown action 'jump'"),
+        ("summarize --out all.csv", "end it in .html"),
         ("watch --out why.mp4", "end it in .gif"),
         ("watch --run 1", "diverged"),
     ],
@@ -147,6 +150,44 @@ def test_an_observation_is_explained_alone(cli, folder):
 def test_a_bad_request_gets_a_message(cli, folder, arguments, message):
     result = cli(*arguments.split(), folder)
     assert result.code == 1 and message in result.text
+
+
+def test_what_if_gives_a_change_that_the_agent_acts_on(cli, folder, tmp_path):
+    run, out = espjax.load(folder)[2], tmp_path / "why.json"
+    result = cli("explain", folder, "--at", 0, "--what-if", 1 - play(run).action[0], "--out", out)
+    record = json.loads(out.read_text())
+    assert run.act(record["what_if"]["observation"]) == record["other"] != record["preferred"]
+    assert record["what_if"]["sentence"] in " ".join(result.text.split())
+
+
+@pytest.mark.parametrize(
+    ("command", "states"),
+    [("summarize {0}", "critical"), ("compare {0} {0} --run 2 --run 3", "worst")],
+)
+def test_a_report_is_one_page_for_a_keyboard_and_a_phone(
+    cli, visit, folder, tmp_path, command, states
+):
+    outs = [f"--out={tmp_path / f'all.{kind}'}" for kind in ("html", "json", "png")]
+    result = cli(*command.format(folder).split(), *outs)
+    assert result.code == 0, result.text
+    found = json.loads((tmp_path / "all.json").read_text())[states]
+    page = visit(tmp_path / "all.html")
+    assert page.text_content("#report p") in " ".join(result.text.split())
+    assert page.text_content("#sentence") == found[0]["sentence"]
+    page.keyboard.press("Tab")
+    page.keyboard.press("ArrowRight")
+    assert page.evaluate("document.activeElement.textContent") == "state 1"
+    assert page.text_content("#sentence") == found[1]["sentence"]
+    page.keyboard.press("Enter")
+    assert page.text_content("#sentence") == found[0]["sentence"]
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.set_viewport_size({"width": 1280, "height": 720})
+    assert Image.open(tmp_path / "all.png").height > 400
+
+
+def test_a_policy_is_not_compared_with_itself(cli, folder):
+    assert "the same policy" in cli("compare", folder, folder).text
 
 
 def test_watch_writes_a_frame_for_each_step(cli, folder, tmp_path):
@@ -182,7 +223,12 @@ def test_the_page_is_driven_by_keyboard(visit, written, folder):
     assert page.text_content("#sentence").startswith("The agent does not prefer")
     measured = page.locator("#rows td:nth-child(4)").all_text_contents()
     assert measured == [number(-value, signed=True) for value in records[2]["measured_delta"]]
-    page.keyboard.press("r")
+    page.keyboard.press("s")  # a second swap leaves no pair pinned
+    assert page.get_attribute("#reset", "aria-disabled") == "true"
+    page.keyboard.press("s")
+    page.focus("#reset")
+    page.keyboard.press("Enter")
+    assert page.evaluate("document.activeElement.id") == "reset"
     assert page.text_content("#sentence") == records[2]["sentence"]
     page.keyboard.press("p")
     page.wait_for_function("clock.value != 'step 2'")
@@ -210,7 +256,13 @@ def test_the_page_links_exports_and_fits_a_phone(visit, written, folder):
 
     page.set_viewport_size({"width": 360, "height": 700})
     page.click("#next")
-    assert page.get_attribute("#link", "href") == "#step=4"
+    page.click("#link")
+    assert page.locator("#address input").is_visible()
+    assert page.input_value("#address input").endswith("why.html#step=4")
+    unlabelled = """[...document.querySelectorAll("#rows td:not(.verdict):not(:empty)")]
+        .filter((cell) => getComputedStyle(cell, "::before").content === "none").length"""
+    assert page.evaluate(unlabelled) == 0 and page.locator("#rows .side").first.is_visible()
+    assert page.locator("#rows .timeline").count() == np.count_nonzero(records[4]["measured_delta"])
     assert (
         page.locator("#total b").first.is_visible()
         and page.locator("#rows .bar").first.is_visible()
@@ -227,7 +279,7 @@ def test_the_page_compares_any_two_actions_and_keeps_names_as_text(visit, hostil
     worth = page.locator("#rows .worth > :first-child").all_text_contents()
     gap = float(page.text_content("#total .worth b"))
     assert page.locator("#rows th").last.text_content() == "4 others" and len(worth) == 17
-    assert sum(map(float, worth)) == pytest.approx(gap, abs=5e-3 * np.abs(np.float64(worth)).sum())
+    assert sum(map(float, worth)) == pytest.approx(gap, rel=0.02)
     page.click("#more")
     for pair in [(0, 1), (1, 0), (2, 0), (1, 2)]:
         page.select_option("#preferred", str(pair[0]))

@@ -38,6 +38,9 @@ class Press(environment.Environment):
     def action_space(self, params=None):
         return spaces.Discrete(2)
 
+    def observation_space(self, params):
+        return spaces.Box(0, LEVELS - 1, (1,))
+
     def reset_env(self, key, params):
         wear = jax.random.randint(key, (), 0, LEVELS)
         return jnp.float32(wear % params.wrap)[None], State(jnp.int32(0), wear, jnp.zeros(3))
@@ -55,15 +58,21 @@ class Press(environment.Environment):
 PRESS = Env.create(Press()).set({"features": "default"})
 
 
-def true_gvfs(policy, epsilon=0.0, frailty=0.1):
-    """[wear, actions, features], if `policy[wear]` follows, or with chance ε either action."""
+def model(frailty=0.1):
+    """The chance of each next wear [wear, actions, wear], and the mean features of a step."""
     moves, amounts = np.zeros((LEVELS, 2, LEVELS)), np.zeros((LEVELS, 2, 3))
     for wear in range(LEVELS):
         moves[wear, 0, wear] += 0.5
         moves[wear, 0, min(wear + 1, LEVELS - 1)] += 0.5
         moves[wear, 1, 0] = 1
         amounts[wear] = [[2 * (1 - frailty * wear), frailty * wear, 0], [0, 0, 1]]
-    chances = (1 - epsilon) * np.eye(2)[np.int32(policy)] + epsilon / 2
+    return moves, amounts
+
+
+def true_gvfs(policy, epsilon=0.0, frailty=0.1):
+    """[wear, actions, features], if a service follows with chance `policy[wear]`, but for ε."""
+    (moves, amounts), services = model(frailty), np.float64(policy)
+    chances = (1 - epsilon) * np.stack([1 - services, services], axis=1) + epsilon / 2
     onward = (moves[..., None] * chances).reshape(2 * LEVELS, -1)
     solved = np.linalg.solve(np.eye(2 * LEVELS) - DISCOUNT * onward, amounts.reshape(-1, 3))
     return solved.reshape(amounts.shape)
@@ -86,15 +95,41 @@ class Mechanic(Agent):
         return self.q_values(state, observation).argmax(axis=-1)
 
     def gvf_discounts(self, spec):
-        return jnp.full(3, self.discount)
+        return jnp.full(len(spec.features), self.discount)
 
     def combiner_layers(self, state):
         return [(state[1][:, None], jnp.zeros(1))]
 
 
-def mechanic(gvf_epsilon=0.0, weights=WEIGHTS, offset=0.0, **params):
+class SoftMechanic(Mechanic):
+    """Its GVFs describe a policy that services with the chances in its state."""
+
+    def gvf_policy(self, state, observation, mask=None):
+        services = state[2][observation[..., 0].astype(int)]
+        return jnp.stack([1 - services, services], axis=-1)
+
+
+class Follower(Agent):
+    """Its state is the action for each value of the observation's first entry."""
+
+    def greedy(self, state, observation, mask=None):
+        return state[observation[..., 0].astype(int)]
+
+
+def follower(policy, env=PRESS):
+    """A run without beliefs. All policies for one task share its compiled programs."""
+    experiment = espjax.Experiment(Follower(discount=DISCOUNT), None, env)
+    return espjax.Run(0, 0, 0, experiment, jnp.array(policy, jnp.int32))
+
+
+def mechanic(gvf_epsilon=0.0, weights=WEIGHTS, offset=0.0, soft=None, **params):
     """The best agent by these weights. Its GVFs are true, but for `offset` and a faulty sensor."""
     env, policy = PRESS.set(params), np.zeros(LEVELS)
+    if soft is not None:
+        state = tuple(map(np.float32, (true_gvfs(soft), weights, soft)))
+        return espjax.Run(
+            0, 0, 0, espjax.Experiment(SoftMechanic(discount=DISCOUNT), None, env), state
+        )
     for _ in range(LEVELS):
         table = true_gvfs(policy, gvf_epsilon, env.params.frailty)
         policy = (table @ weights).argmax(axis=-1)

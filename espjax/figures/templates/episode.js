@@ -218,7 +218,7 @@ function timeline({ worth, total, bars: heights }) {
     Object.assign(bar.style, { height: `${Math.abs(height) * 5.5}%`, top: `${50 - Math.max(height, 0) * 5.5}%` });
     return bar;
   }));
-  const numbers = [names.postHoc ? "" : `worth ${worth}`, total && `sum ${total}`].filter(Boolean).join(", ");
+  const numbers = [names.postHoc ? "" : `worth ${worth}`, total && `sum ${total}`].filter(Boolean).join("\n");
   return [...(heights.length ? [plot] : []), make("small", "", numbers)];
 }
 
