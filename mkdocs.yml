@@ -61,6 +61,7 @@ nav:
       - Demonstrations, preferences and shaping: docs/goals.md
   - Understand an agent:
       - Explanations: docs/explanations.md
+      - Summaries and comparisons: docs/summaries.md
       - Audits: docs/audit.md
   - Compare and tune:
       - Sweeps: docs/sweeps.md
@@ -80,6 +81,7 @@ nav:
   - Check the results:
       - Scores: results/scores.md
       - Faithfulness: results/faithfulness.md
+      - Planted bugs: results/planted_bugs.md
       - Performance: docs/performance.md
       - The ESP paper: docs/paper.md
   - Reference: # docs/hooks/reference.py adds the generated pages

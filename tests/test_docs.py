@@ -74,7 +74,7 @@ def test_the_tutorial_turns_out_as_it_says(run_code, cli):
     table = analysis.summary([seen.esp, seen.ppo])
     assert len(table) == 2 and table[["iqm", "low", "high"]].notna().all(axis=None)
     assert seen.why.holds and seen.why.contributions.sum() == pytest.approx(seen.why.q_gap, 1e-3)
-    assert seen.checked.verdict != "sound"
+    assert seen.checked.performance.random.lead > 0
 
     why, flat = seen.nearly_flat, seen.nearly_flat.feature_names.index("flat batteries")
     assert (why.preferred_name, why.contributions.argmax()) == ("recharge", flat)

@@ -336,7 +336,7 @@ def _at_face_value(why: Explanation) -> Explanation:
 def _worst(case: Case, surprise: np.ndarray) -> tuple[WorstState, ...]:
     """The worst pair of each of the worst states. Any whose observations hide something lead."""
     doubt, blame, envs = case.why.doubt, _blame(case.why, surprise), case.sample.measurement.envs
-    confused = np.isin(case.sample.state, case.confused) & (doubt > 0)
+    confused = np.isin(case.sample.state, case.confused)
     order = np.lexsort((-_at_face_value(case.why).doubt, -doubt, -blame, ~confused))
     _, firsts = np.unique(first_alike(envs)[order], return_index=True)
 

@@ -12,7 +12,7 @@ from espjax.explanations.episode import Episodes, entries, entry_names, survey
 from espjax.explanations.evidence import squared_means
 from espjax.explanations.explainer import Explainer
 from espjax.explanations.explanation import Explanation
-from espjax.explanations.performance import Performance, Score
+from espjax.explanations.performance import Performance, Rival, Score
 from espjax.explanations.scores import Sample, Scores
 from espjax.explanations.sensors import Twins, stuck_entries
 from espjax.explanations.sentences import weight_fault
@@ -22,6 +22,7 @@ from espjax.explanations.weights import reward_weights
 SOUND, DOUBTFUL, UNSOUND = "sound", "doubtful", "unsound"
 # Where a fault becomes doubtful, and where unsound. `Finding` says what each one measures.
 _HIDDEN = 0.05, 0.5
+_GROSS_SHARE = 0.02
 _SWAP_GAIN = 0.05, 0.25
 _LEFT_OUT = 0.15, math.inf
 _REASON_MSE = 0.9, 2.0
@@ -44,6 +45,7 @@ class Finding:
     |---|---|---|---|
     | declaration | The rewards contradict a declared `sign` or `weight` | | Any |
     | sensor | Return that turns on what the observation hides | 5% of the stakes | 50% |
+    | sensor | What is hidden shifts a gap by a tenth of the stakes | 2% of states | |
     | sensor | A named entry never changes, and some state variable shows nowhere | Any | |
     | swapped actions | Return gained by exchanging two actions | 5% of the stakes | 25% |
     | no better | It does not clearly beat random and constant play | | Any |
@@ -78,25 +80,42 @@ class Case:
     is_greedy: np.ndarray  # [states], whether the state is from the agent's own play
 
     @functools.cached_property
+    def typical_gap(self) -> float:
+        """The root mean square of the true differences in return between actions."""
+        return max(squared_means(self.sample.differences(self.sample.sums.reward)).mean(), 0) ** 0.5
+
+    @property
     def stakes(self) -> float:
         """How much the agent's play matters: its lead over random play, or one typical gap."""
-        gaps = self.sample.differences(self.sample.sums.reward)
-        return max(abs(self.performance.random.lead), max(squared_means(gaps).mean(), 0) ** 0.5)
+        return max(abs(self.performance.random.lead), self.typical_gap)
+
+    @property
+    def unbeaten(self) -> list[Rival]:
+        """Random and constant play, unless the agent clearly does better."""
+        rivals = self.performance.random, self.performance.constant
+        return [rival for rival in rivals if not _is_positive(Score(rival.lead, rival.lead_error))]
 
     @functools.cached_property
     def hidden(self) -> float:
         """How much of an episode's return surely turns on hidden variables, over `stakes`."""
-        states, effects, share, _ = self.twins
-        if len(states) < 2:
+        twins = self.twins
+        if len(twins.states) < 2:
             return 0.0
-        per_episode = Score.of(share * effects * self.visited.lengths[states])
+        per_episode = Score.of(twins.share * twins.effects * self.visited.lengths[twins.states])
         return (per_episode.mean - _SURE * per_episode.error) / (self.stakes or math.inf)
 
     @property
     def confused(self) -> np.ndarray:
-        """The states in which a hidden variable matters most, if it is a fault."""
-        states, effects = self.twins[:2]
-        return states[effects > effects.mean()] if self.hidden > _HIDDEN[0] else states[:0]
+        """The states in which a hidden variable matters most. There are none unless it is a fault.
+
+        A good, cautious agent can lose little to one that grossly changes what its actions lead to.
+        """
+        twins = self.twins
+        is_gross = twins.shifts > max(_COSTLY * self.stakes, self.typical_gap)
+        if not self.unbeaten and twins.share * is_gross.sum() > _GROSS_SHARE * len(is_gross):
+            return twins.states[is_gross]
+        is_costly = self.hidden > _HIDDEN[0]
+        return twins.states[twins.effects > twins.effects.mean()] if is_costly else twins.states[:0]
 
     @functools.cached_property
     def left_over(self) -> np.ndarray:
@@ -112,9 +131,8 @@ class Case:
         """
         if np.mean(reward_weights(self.explainer).residuals != 0) < 0.5:
             return True
-        gaps = squared_means(self.sample.differences(self.sample.sums.reward)).mean()
         left = Score.of(squared_means(self.left_over))
-        return _is_positive(left) and left.mean > 0.01**2 * gaps
+        return _is_positive(left) and left.mean > (0.01 * self.typical_gap) ** 2
 
     def share(self, faulty: np.ndarray, among: np.ndarray | bool = True) -> float:
         """The share of the states that have a faulty pair, `among` those that a mask marks."""
@@ -189,14 +207,11 @@ def _hidden_state(case: Case) -> Iterator[Finding]:
     stuck = np.flatnonzero(np.mean(seen == typical, axis=0) >= 0.9)
     readings = [f'"{names[i]}" reads {typical[i]:g}' for i in stuck]
     there = f" In nearly all such states, {listed(readings)}." if 0 < len(stuck) <= 3 else ""
-    yield from _graded(
-        "sensor",
-        case.hidden,
-        _HIDDEN,
+    cause = (
         "The observation hides something that matters: states that look the same to the agent "
-        f'differ in "{case.twins.variable}", which changes what is best to do.{there}',
-        advice,
+        f'differ in "{case.twins.variable}", which changes what the actions earn.{there}'
     )
+    yield Finding(UNSOUND if case.hidden > _HIDDEN[1] else DOUBTFUL, cause, advice, "sensor")
 
 
 def _swapped_actions(case: Case) -> Iterator[Finding]:
@@ -219,8 +234,7 @@ def _swapped_actions(case: Case) -> Iterator[Finding]:
 
 def _no_better(case: Case) -> Iterator[Finding]:
     played = case.performance
-    rivals = played.random, played.constant
-    if unbeaten := [r for r in rivals if not _is_positive(Score(r.lead, r.lead_error))]:
+    if unbeaten := case.unbeaten:
         others = listed([f"{rival.name} ({number(rival.mean_return)})" for rival in unbeaten])
         taken = np.unique(case.why.preferred[case.is_greedy[case.sample.state]], axis=0)
         name = name_actions(case.why.action_names, taken[:1])

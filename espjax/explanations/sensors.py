@@ -11,6 +11,7 @@ from espjax.envs import Env, EnvBatch
 from espjax.envs.wrapping import innermost
 from espjax.errors import InputError
 from espjax.explanations.episode import Purpose, entries, entry_names, survey
+from espjax.explanations.evidence import beyond_noise
 from espjax.explanations.explainer import Explainer, once
 from espjax.explanations.ranking import in_blocks
 from espjax.explanations.requests import place
@@ -23,7 +24,7 @@ _FEWEST_CHANGES = 20  # of an entry, or else it could follow something by coinci
 _MOST_RELATIONS = 4_000_000
 _TYPED = 0.02  # a given observation may be off by this many standard deviations
 _ALIKE = 0.1  # observations within this many standard deviations look the same
-_UNLIKE = 0.5  # and a state variable differs if it does so by this many
+_UNLIKE = 0.3  # and a state variable differs if it does so by this many
 _SHOWN = 0.95  # a variable shows in an entry if they correlate this much
 _MOST_NAMED = 32  # among more entries, a constant one is no surprise
 _MOST_SEARCHED, _MOST_TWINS, _TWIN_REPEATS = 512, 128, 64
@@ -45,8 +46,12 @@ class Twins(NamedTuple):
 
     states: np.ndarray  # [twins], which of the given states
     effects: np.ndarray  # [twins], how much more the agent's choice loses in one of the two
+    shifts: np.ndarray  # [twins], by how much a gap between two actions surely differs in them
     share: float  # of the given states, that these stand for
     variable: str  # the one with the largest effects
+
+
+_NO_TWINS = Twins(np.zeros(0, int), np.zeros(0), np.zeros(0), 0.0, "")
 
 
 def check_observations(explainer: Explainer, envs: EnvBatch, leading: tuple[int, ...]) -> None:
@@ -89,7 +94,7 @@ def twins(
     differs = np.abs(ours - theirs[partners]) > _UNLIKE * theirs.std(axis=0)
     found = np.flatnonzero((partners >= 0) & differs.any(axis=1))
     if not len(states := found[:_MOST_TWINS]):
-        return Twins(states, np.zeros(0), 0.0, "")
+        return _NO_TWINS
 
     originals = take(envs, states)
     changed = _copied(env, originals.state, take(pool.state, partners[states]), differs[states])
@@ -104,10 +109,13 @@ def twins(
         return returns[..., 1:] - returns[..., :1]
 
     if np.allclose(*(gains(version, 2) for version in versions)):  # the variables have no effect
-        return Twins(states[:0], np.zeros(0), 0.0, "")
-    effects = _changes_in_regret(np.array([gains(version, _TWIN_REPEATS) for version in versions]))
-    variable = names[np.argmax(effects @ differs[states])]
-    return Twins(states, effects, len(found) / searched, variable)
+        return _NO_TWINS
+    both = np.array([gains(version, _TWIN_REPEATS) for version in versions])
+    effects, change = _changes_in_regret(both), both[0] - both[1]
+    error = change.std(axis=1) / change.shape[1] ** 0.5
+    shifts = beyond_noise(change.mean(axis=1), error, change.shape[2]).max(axis=1)
+    variable = names[np.argmax((effects + shifts) @ differs[states])]
+    return Twins(states, effects, shifts, len(found) / searched, variable)
 
 
 def _changes_in_regret(gains: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ import pandas as pd
 import espjax
 from espjax import ops, rollout
 from espjax.explanations.episode import EPSILON, play
-from espjax.explanations.evidence import VERDICTS
+from espjax.explanations.evidence import MEASURED, VERDICTS
 from espjax.explanations.rollouts import joined, take
 from espjax.explanations.trials import horizon
 
@@ -29,6 +29,7 @@ ENVS = {
     "paper": ("CartPole-v1", "Acrobot-v1"),
 }
 SCORES = "return", "gvf_mse", "delta_correlation", "msx_sign_agreement"
+OF_BELIEFS = tuple(verdict for verdict in VERDICTS if verdict != MEASURED)
 DECISIONS, EPISODES, ROLLOUTS = 64, 4, 512
 RESULTS = Path(__file__).parents[2] / "results" / "faithfulness.md"
 
@@ -39,6 +40,8 @@ def plain_rollouts(agent, state, env, key, position, action, steps, count):
     env = env.replace(params=dataclasses.replace(env.params, max_steps_in_episode=2**31 - 1))
 
     def policy(key, observations):
+        if hasattr(agent, "gvf_policy"):
+            return jax.random.categorical(key, jnp.log(agent.gvf_policy(state, observations, None)))
         return ops.epsilon_greedy(key, agent.q_values(state, observations), agent.gvf_epsilon)
 
     def signal(step):
@@ -96,7 +99,7 @@ def verdict_row(runs: list[espjax.Run], audits: list) -> list:
         ", ".join(f"{count} {verdict}" for verdict, count in tally.most_common()),
         spread(pd.Series([audit.reason_mse for audit in audits])),
         counts.total(),
-        *(f"{counts[verdict] / counts.total():.0%}" for verdict in VERDICTS),
+        *(f"{counts[verdict] / counts.total():.0%}" for verdict in OF_BELIEFS),
         f"{held} of {counts['confirmed']}",
     ]
 
@@ -146,7 +149,7 @@ def main() -> None:
         "audits",
         "reason_mse",
         "reasons",
-        *VERDICTS,
+        *OF_BELIEFS,
         "confirmed that hold up",
     )
     parts = (

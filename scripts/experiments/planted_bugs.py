@@ -33,13 +33,14 @@ RIGHT_FINDING = {
     "false declaration": "declaration",
     "idle policy": "no better",
 }
+SENSOR, SIGN, SWAP, MISSING, FALSE, IDLE = RIGHT_FINDING
 
 
 class Case(NamedTuple):
     name: str
     make: Callable[[], espjax.Run]
     bug: str = ""  # its kind
-    held_out: bool = False  # it was written after the audit's thresholds were fixed
+    held_out: bool = False  # it was written after the audit's rules were fixed
 
 
 def healthy(folder: Path, seeds: int) -> Iterator[Case]:
@@ -76,51 +77,47 @@ def healthy(folder: Path, seeds: int) -> Iterator[Case]:
 
 
 def buggy() -> Iterator[Case]:
-    def case(name, bug, policy, env, params=None, features=None, held_out=False):
-        return Case(name, lambda: espjax.from_policy(policy, env, params, features), bug, held_out)
-
-    def dam(name, bug, features=None, **params):
-        return case(name, bug, tasks.dam_keeper, tasks.Dam(), tasks.DamParams(**params), features)
-
-    others, cheap_floods = (
-        (tasks.SALES, tasks.LOW_WATER),
-        dataclasses.replace(tasks.FLOODS, weight=-2),
-    )
-    yield dam("dam, the gauge stops at 0.6", "sensor", highest_reading=0.6)
-    yield dam("dam, a flood is rewarded", "reward sign", flood_cost=-20.0)
-    yield dam("dam, the turbine and spillway are swapped", "swapped actions", swapped=True)
-    yield dam("dam, no feature for floods", "missing feature", others)
-    yield dam(
-        "dam, a flood is said to cost 2, not 20", "false declaration", (*others, cheap_floods)
-    )
-    yield case("CartPole, always push left", "idle policy", lambda _: 0, "CartPole-v1")
-
-    held_out = functools.partial(case, held_out=True)
-    bakery, lander = (tasks.baker, tasks.Bakery()), "LunarLander-v3"
-    fuel_is_good = [dataclasses.replace(f, sign=1) if "main" in f.name else f for f in FEATURES]
+    """Each bug is a name, a kind, and the arguments of `espjax.from_policy`."""
+    dam, bakery = (tasks.dam_keeper, tasks.Dam()), (tasks.baker, tasks.Bakery())
+    lander, pendulum = "LunarLander-v3", "Pendulum-v1"
+    no_floods = tasks.SALES, tasks.LOW_WATER
+    cheap_floods = *no_floods, dataclasses.replace(tasks.FLOODS, weight=-2)
+    cheap_loaves = dataclasses.replace(tasks.BAKERY[0], weight=1), *tasks.BAKERY[1:]
+    good_fuel = [dataclasses.replace(f, sign=1) if "main" in f.name else f for f in FEATURES]
+    no_speed = [feature for feature in FEATURES if feature.name != "speed"]
+    Dam, Bakery = tasks.DamParams, tasks.BakeryParams
 
     def mirrored(observation):
         return jnp.array([0, 3, 2, 1])[heuristic(observation)]
 
-    yield held_out("Pendulum, the spin saturates", "sensor", tasks.swinger, tasks.ClippedPendulum())
-    yield held_out(
-        "bakery, waste is rewarded", "reward sign", *bakery, tasks.BakeryParams(waste_cost=-0.5)
-    )
-    yield held_out(
-        "Lunar Lander, the side engines are swapped", "swapped actions", mirrored, lander
-    )
-    yield held_out(
-        "bakery, no feature for lost customers", "missing feature", *bakery, None, tasks.BAKERY[:3]
-    )
-    yield held_out(
-        "Lunar Lander, fuel is said to be good",
-        "false declaration",
-        heuristic,
-        lander,
-        None,
-        fuel_is_good,
-    )
-    yield held_out("Pendulum, no torque", "idle policy", lambda _: 0.0, "Pendulum-v1")
+    def backwards(observation):
+        return -tasks.swinger(observation)
+
+    used = [
+        ("dam, the gauge stops at 0.6", SENSOR, *dam, Dam(highest_reading=0.6)),
+        ("Pendulum, the spin saturates", SENSOR, tasks.swinger, tasks.ClippedPendulum()),
+        ("dam, a flood is rewarded", SIGN, *dam, Dam(flood_cost=-20.0)),
+        ("bakery, waste is rewarded", SIGN, *bakery, Bakery(waste_cost=-0.5)),
+        ("dam, the turbine and spillway are swapped", SWAP, *dam, Dam(swapped=True)),
+        ("Lunar Lander, the side engines are swapped", SWAP, mirrored, lander),
+        ("dam, no feature for floods", MISSING, *dam, None, no_floods),
+        ("bakery, no feature for lost customers", MISSING, *bakery, None, tasks.BAKERY[:3]),
+        ("dam, a flood is said to cost 2, not 20", FALSE, *dam, None, cheap_floods),
+        ("Lunar Lander, fuel is said to be good", FALSE, heuristic, lander, None, good_fuel),
+        ("CartPole, always push left", IDLE, lambda _: 0, "CartPole-v1"),
+        ("Pendulum, no torque", IDLE, lambda _: 0.0, pendulum),
+    ]
+    held_out = [
+        ("bakery, the calendar is dead", SENSOR, *bakery, Bakery(knows_the_day=False)),
+        ("dam, low water is rewarded", SIGN, *dam, Dam(low_water_cost=-0.5)),
+        ("Pendulum, the motor is wired backwards", SWAP, backwards, pendulum),
+        ("Lunar Lander, no feature for speed", MISSING, heuristic, lander, None, no_speed),
+        ("bakery, a loaf is said to earn 1, not 3", FALSE, *bakery, None, cheap_loaves),
+        ("MountainCar, always coast", IDLE, lambda _: 1, "MountainCar-v0"),
+    ]
+    for is_held_out, bugs in (False, used), (True, held_out):
+        for name, kind, *arguments in bugs:
+            yield Case(name, functools.partial(espjax.from_policy, *arguments), kind, is_held_out)
 
 
 def audited(case: Case, folder: Path) -> dict:
@@ -154,7 +151,7 @@ def report(results: dict[Case, dict]) -> str:
 
     totals = [
         tally("all", list(results)),
-        tally("used to set the thresholds", [case for case in results if not case.held_out]),
+        tally("used to set the rules", [case for case in results if not case.held_out]),
         tally("held out", [case for case in results if case.held_out]),
     ]
     rows = [
@@ -166,7 +163,7 @@ def report(results: dict[Case, dict]) -> str:
         table(["agents", "healthy and sound", "buggy and sound", "right first finding"], totals),
         table(["agent", "planted bug", "held out", "return", "verdict", "first finding"], rows),
         "Each is `espjax.audit` at its defaults. A healthy agent is a rule, or a preset's "
-        "run whatever it scores. The held-out cases were written after the audit's thresholds were "
+        "run whatever it scores. The held-out cases were written after the audit's rules were "
         "fixed. For a wrong reward sign, the right finding is that the rewards contradict a "
         "declared sign. Without a declaration, nothing says what the reward should have been.",
         "Made by `python scripts/experiments/planted_bugs.py` on "

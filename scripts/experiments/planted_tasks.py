@@ -24,6 +24,7 @@ class DamState(environment.EnvState):
 class DamParams(environment.EnvParams):
     max_steps_in_episode: int = 80
     flood_cost: float = 20.0
+    low_water_cost: float = 0.5
     highest_reading: float = 2.0  # of the level's gauge
     swapped: bool = False  # the turbine and the spillway
 
@@ -31,7 +32,7 @@ class DamParams(environment.EnvParams):
 SALES = Feature("sales", lambda step: step.next_state.sales, sign=1)
 SPILLS = Feature("spills", lambda step: step.action == SPILL)
 FLOODS = features.terminal("floods", sign=-1)
-LOW_WATER = features.indicator("days of low water", lambda state: state.level < 0.2)
+LOW_WATER = features.indicator("days of low water", lambda state: state.level < 0.2, sign=-1)
 
 
 class Dam(environment.Environment):
@@ -65,7 +66,7 @@ class Dam(environment.Environment):
         sales, floods = 10 * used * state.price, level > 1
         rain = 0.7 * state.rain + 0.3 * weather
         state = DamState(state.time + 1, level, rain, price, sales)
-        reward = sales - params.flood_cost * floods - 0.5 * (level < 0.2)
+        reward = sales - params.flood_cost * floods - params.low_water_cost * (level < 0.2)
         return self.get_obs(state, params), state, reward, floods, {}
 
 
@@ -87,6 +88,7 @@ class BakeryState(environment.EnvState):
 class BakeryParams(environment.EnvParams):
     max_steps_in_episode: int = 40
     waste_cost: float = 1.0
+    knows_the_day: bool = True
 
 
 BAKERY = (
@@ -112,7 +114,7 @@ class Bakery(environment.Environment):
         return spaces.Box(0, jnp.array([12.0, 1.0]), (2,))
 
     def get_obs(self, state, params, key=None):
-        return jnp.array([state.loaves, state.weekend], jnp.float32)
+        return jnp.array([state.loaves, state.weekend * params.knows_the_day], jnp.float32)
 
     def reset_env(self, key, params):
         state = BakeryState(0, jax.random.randint(key, (), 0, 5), jnp.int32(0), jnp.zeros(4))
