@@ -41,8 +41,8 @@ class Comparison:
     episodes: int  # that each played, with the same starts and chances
     feature_names: tuple[str, ...]
     total_gaps: np.ndarray  # [features], how much more of each feature A gets in an episode
-    weights: np.ndarray  # [features], as the rewards give them; 0 where they do not
-    contributions: np.ndarray  # [features], the product of the two
+    weights: np.ndarray  # [features], as the rewards give them; NaN where they do not
+    contributions: np.ndarray  # [features], the product of the two, or else 0
     contribution_errors: np.ndarray  # [features], its standard error
     unexplained: float  # the part of the gap that no feature carries
     unexplained_error: float

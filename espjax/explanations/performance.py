@@ -125,7 +125,7 @@ class Split(NamedTuple):
     """A mean return, or a gap between two, split by feature."""
 
     totals: list[Score]  # of each feature in an episode
-    weights: np.ndarray  # [features]; 0 where the rewards do not give one
+    weights: np.ndarray  # [features]; NaN where the rewards do not give one
     per_step: Score  # what the constant reward of every step adds
     rest: Score  # all that the features leave unexplained, `per_step` included
 
@@ -133,28 +133,27 @@ class Split(NamedTuple):
     def of(cls, explainer: Explainer, totals: np.ndarray, lengths: np.ndarray) -> "Split":
         """`totals` is [episodes, features + 1], the return last."""
         found, features, returns = reward_weights(explainer.unshaped), totals[:, :-1], totals[:, -1]
-        rest = returns - features @ found.usable
-        rest[np.abs(rest) < 1e-4 * np.abs(features * found.usable).sum(axis=1)] = 0  # rounding
+        parts = features * np.nan_to_num(found.usable)
+        rest = returns - parts.sum(axis=1)
+        rest[np.abs(rest) < 1e-4 * np.abs(parts).sum(axis=1)] = 0  # rounding
         per_step = Score.of(found.constant * lengths)
         return cls(list(map(Score.of, features.T)), found.usable, per_step, Score.of(rest))
 
     @property
     def contributions(self) -> np.ndarray:
-        return self.weights * [total.mean for total in self.totals]
+        return np.nan_to_num(self.weights) * [total.mean for total in self.totals]
 
     @property
     def errors(self) -> np.ndarray:
-        return np.abs(self.weights) * [total.error for total in self.totals]
+        return np.abs(np.nan_to_num(self.weights)) * [total.error for total in self.totals]
 
     def section(self, title: str, text: str, names: Sequence[str], amount: str) -> Section:
         """A table of the features that carry most, and then the rest."""
         worth, errors = self.contributions, self.errors
         order = np.lexsort(([total.mean == 0 for total in self.totals], -np.abs(worth)))
         shown, others = sorted(order[:16], key=lambda index: -worth[index]), order[16:]
-        parts = [
-            (names[i], str(self.totals[i]), number(self.weights[i], True), worth[i], errors[i])
-            for i in shown
-        ]
+        weights = [number(weight, True).replace("nan", "unknown") for weight in self.weights]
+        parts = [(names[i], str(self.totals[i]), weights[i], worth[i], errors[i]) for i in shown]
         if len(others):
             parts.append((f"{len(others)} others", "", "", worth[others].sum(), 0))
         rest = self.rest

@@ -76,7 +76,7 @@ class Budget(NamedTuple):
 
     def episodes(self, length: float) -> int:
         """How many episodes of this mean length measure a policy's return."""
-        return self.width * min(max(int(self.steps / length) // self.width, 1), 16)
+        return self.width * min(max(int(self.steps / max(length, STEPS)) // self.width, 1), 16)
 
     def rough_repeats(self, rollouts: int) -> int:
         """How often to repeat this many rollouts, if the aim is only to rank actions or states."""

@@ -48,8 +48,8 @@ def outcome(table: Table) -> str:
         found = f"no clear difference in return ({gap})" if gap.error else "no difference in return"
         return f"Played out, there is {found} between {first} and {second}."
     said = f"Played out, {first} earns about {_amount(gap.value)} return than {second}"
-    if within and within.value / gap.value < _OFF:
-        return f"{said}, but only if play goes on past the time limit."
+    if within and (share := within.value / gap.value) < _OFF:
+        return f"{said}, but {'only' if share <= 0 else 'mostly'} after the time limit."
     return f"{said}."
 
 

@@ -51,9 +51,9 @@ class RewardWeights(NamedTuple):
 
     @property
     def usable(self) -> np.ndarray:
-        """The weights by which to split an undiscounted return. One that is in doubt is 0."""
+        """The weights by which to split an undiscounted return. One that is in doubt is NaN."""
         grouped = np.isin(np.arange(len(self.weights)), sum(self.groups, ()))
-        return np.where(self.well_known | grouped, self.weights, 0)
+        return np.where(self.well_known | grouped, self.weights, np.nan)
 
 
 class FeatureRanges(NamedTuple):

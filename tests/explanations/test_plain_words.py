@@ -40,7 +40,7 @@ def test_a_loss_that_comes_only_after_the_time_limit_does_not_lower_the_verdict(
     run = rule(dithers, max_steps_in_episode=1)
     why = espjax.explain(run, **patient(1), other="treat")
     assert why.measured_gap < -5 and why.episode_gap == why.regret == 0
-    assert "but only if play goes on past the time limit" in why.sentence
+    assert "but only after the time limit" in why.sentence
     assert "choices" not in [finding.kind for finding in espjax.audit(run, 100).findings]
     assert "choices" in [finding.kind for finding in espjax.audit(rule(dithers), 100).findings]
 
