@@ -39,9 +39,12 @@ def is_deterministic(env: Env) -> bool:
     def whole_state(step: Step) -> jax.Array:
         return jnp.asarray(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(step.next_state)))
 
+    spec = env.spec
+    action = np.zeros(1, np.int32) if spec.discrete else np.zeros((1, len(spec.action_low)), "f")
+
     def outcome(key: jax.Array, envs: EnvBatch) -> PyTree:
         watched = env.replace(features=(*env.features, Feature("state", whole_state)))
-        moved, step = watched.step(key, envs, jnp.zeros(1, jnp.int32))
+        moved, step = watched.step(key, envs, action)
         # The inner state may come from a random reset, so only the wrappers' states are returned.
         inner = set(map(id, jax.tree.leaves(env.inner_state(moved.state))))
         return step, [leaf for leaf in jax.tree.leaves(moved.state) if id(leaf) not in inner]

@@ -198,6 +198,11 @@ def play_chunks(
         least_steps: until then, an environment whose episode has ended plays on.
         copies: how often each of the `count` episodes is played, with a behaviour of its own.
     """
+    if player.env.keeps_statistics:
+        raise InputError(
+            f"A wrapper in {player.env.name} keeps running statistics, which a stored policy "
+            "lacks, so it cannot be played again. Let the agent normalize in place of the wrapper."
+        )
     block, places = Budget.of(player).width, np.tile(np.arange(count), copies)
     starts = [rollouts.start(player, (*seeds, first), block) for first in range(0, count, block)]
     playing = Rollouts.of(
@@ -210,7 +215,7 @@ def play_chunks(
         over = np.logical_or.accumulate([ended, *steps.done])
         running, ended = ~over[:-1], over[-1]
         running[most_steps - time :] = False
-        _check_actions(player.env, steps.proposed[running])
+        _check_actions(player.env, steps.proposed[running], steps.allowed[running])
         yield Chunk(episodes, steps, running)
         if ended.any() and time + rollouts.STEPS >= least_steps:
             playing, episodes, ended = take((playing, episodes, ended), ~ended)
@@ -287,11 +292,15 @@ def _as_text(value: np.ndarray) -> str:
     return f"{int(value):,}" if float(value).is_integer() else text.number(value)
 
 
-def _check_actions(env: Env, actions: np.ndarray) -> None:
+def _check_actions(env: Env, actions: np.ndarray, allowed: np.ndarray) -> None:
     count = env.spec.num_actions
     if count and (outside := actions[(actions < 0) | (actions >= count)]).size:
         raise InputError(
             f"The policy chose action {outside[0]}, but {env.name} has actions 0 to {count - 1}."
+        )
+    for action in actions[~allowed][:1]:
+        raise InputError(
+            f"The policy chose action {action} where the mask of {env.name} forbids it."
         )
     if not count and not np.isfinite(actions).all():
         raise InputError(

@@ -95,7 +95,9 @@ def assess(
     def best(choices: dict[str, Behaviour]) -> dict[str, Behaviour]:
         if len(choices) < 2:
             return choices
-        returns = _returns(explainer, (Purpose.SCREEN, seed), [*choices.values()], count // 4)
+        returns = _returns(
+            explainer, (Purpose.SCREEN, seed), [*choices.values()], max(count // 16, 64)
+        )
         name = list(choices)[returns.mean(axis=1).argmax()]
         return {name: choices[name]}
 

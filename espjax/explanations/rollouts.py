@@ -23,7 +23,7 @@ from espjax.envs import Env, EnvBatch
 from espjax.settings import LARGEST_INT
 from espjax.types import PyTree, Spec
 
-STEPS = 25  # that one call of `advance` takes
+STEPS = 25  # that one call of `advance` usually takes
 _THREADS = 8  # a block is too small for XLA to share among cores, so blocks run side by side
 _SHORT_EPISODE = 1000
 
@@ -131,6 +131,7 @@ class Steps(NamedTuple):
     envs: EnvBatch  # before the action
     action: Any
     proposed: Any  # what the agent would have done
+    allowed: Any  # false if a mask forbids that
     signals: Any  # [..., features + 1], the features and then the reward
     discounts: Any  # [..., features + 1], of what follows the step; 0 where the episode ends
     done: Any
@@ -307,14 +308,19 @@ def _advance(
         behaviour_keys, env_keys, agent_keys = split(keys)
         carry, proposed = propose(player, agent_keys, envs)
         behaviour = block.behaviour._replace(first=block.behaviour.first & (offset == 0))
-        action = _actions(player, behaviour_keys, envs, proposed, behaviour)
+        legal = env.spec.legal(envs.observation, envs.mask)
+        action = _actions(player, behaviour_keys, envs, legal, proposed, behaviour)
         moved, result = jax.vmap(functools.partial(_alone, env.step))(env_keys, envs, action)
         reward, done = result.reward[:, None], result.done
         signals = reward if result.features is None else jnp.hstack([result.features, reward])
         onward = discounts * ~done[:, None]
         if result.feature_discounts is not None:
             onward *= jnp.hstack([result.feature_discounts, jnp.ones_like(reward)])
-        seen = Steps(without_keys(envs), action, proposed, signals, onward, done, result.terminated)
+        allowed = jnp.ones_like(done)
+        if legal is not None:
+            allowed = legal[jnp.arange(len(legal)), proposed] | ~legal.any(axis=1)
+        chosen = without_keys(envs), action, proposed, allowed
+        seen = Steps(*chosen, signals, onward, done, result.terminated)
         return moved._replace(carry=carry), seen
 
     envs, steps = jax.lax.scan(step, with_keys(block.envs), jnp.arange(length))
@@ -340,13 +346,18 @@ def _key(seeds: jax.Array) -> jax.Array:
 
 
 def _actions(
-    player: Player, keys: jax.Array, envs: EnvBatch, proposed: jax.Array, behaviour: Behaviour
+    player: Player,
+    keys: jax.Array,
+    envs: EnvBatch,
+    legal: jax.Array | None,
+    proposed: jax.Array,
+    behaviour: Behaviour,
 ) -> jax.Array:
     """The actions that are really played."""
     agent, state, spec = player.agent, player.state, player.env.spec
     if not spec.discrete:
         return jax.vmap(functools.partial(_continuous_action, spec))(keys, proposed, behaviour)
-    legal, soft = spec.legal(envs.observation, envs.mask), None
+    soft = None
     if hasattr(agent, "gvf_policy"):
         soft = in_32_bits(agent.gvf_policy)(state, envs.observation, legal)
     choose = functools.partial(_discrete_action, spec.num_actions)

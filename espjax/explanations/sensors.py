@@ -108,7 +108,7 @@ def twins(
         returns = Columns.of(trials.samples(repeats, whole=False).sums).reward
         return returns[..., 1:] - returns[..., :1]
 
-    if np.allclose(*(gains(version, 2) for version in versions)):  # the variables have no effect
+    if np.allclose(gains(versions[0], 2), gains(versions[1], 2)):  # the variables have no effect
         return _NO_TWINS
     both = np.array([gains(version, _TWIN_REPEATS) for version in versions])
     effects, change = _changes_in_regret(both), both[0] - both[1]
@@ -163,7 +163,9 @@ def _relations(explainer: Explainer) -> _Relations:
     envs = take(steps.envs, np.random.default_rng(0).integers(len(steps.done), size=_SAMPLES))
     seen, readings = entries(envs.observation), _readings(explainer, envs)
     changes = (seen != np.median(seen, axis=0)).sum(axis=0)
-    varied = np.flatnonzero(changes >= _FEWEST_CHANGES)[: _MOST_RELATIONS // readings.shape[1]]
+    varied = np.flatnonzero(changes >= _FEWEST_CHANGES)[
+        : _MOST_RELATIONS // (1 + readings.shape[1])
+    ]
     correlations = _correlations(seen[:, varied], readings)
     entry, reading = np.nonzero(np.abs(correlations) > 1 - 1e-7)
     sign, entry = np.sign(correlations[entry, reading]), varied[entry]

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnax.environments import environment, spaces
-from press import DISCOUNT, WEIGHTS, Press, mechanic
 from press import FEATURES as PRESS_FEATURES
+from press import WEIGHTS, follower, mechanic
 
 import espjax
 from espjax.agents import Agent
@@ -140,11 +140,11 @@ def test_chance_is_averaged_and_shared_between_actions():
     np.testing.assert_allclose(heads.mean(axis=0), expected, rtol=0.03)
     assert heads[:, 0].std() < 0.15  # one rollout's is 0.79
     np.testing.assert_array_equal(heads[:, 0], heads[:, 2])
-    assert audit(run, 250, rollouts=5).rollouts == 5
+    assert audit(run, 20, rollouts=5).rollouts == 5
 
 
 def test_true_gvfs_get_perfect_scores():
-    result = audit(walker(), 600)
+    result = audit(walker(), 600, 2)
     assert (result.states, result.constant_features) == (600, ("heads",))
     assert result.gvf_mse == pytest.approx(0, abs=1e-9)
     assert result.constant_mse == result.msx_sign_agreement == 1
@@ -154,7 +154,7 @@ def test_true_gvfs_get_perfect_scores():
 
 
 def test_gvfs_of_the_wrong_sign_get_the_worst_scores():
-    result = audit(walker(factor=-1.0), 250)
+    result = audit(walker(factor=-1.0), 250, 2)
     steps = result.features[0]
     assert steps.gvf_mse == pytest.approx(4 * (1 + (steps.true_mean / steps.true_std) ** 2))
     assert (result.verdict, result.reason_mse) == ("unsound", pytest.approx(4))
@@ -202,7 +202,7 @@ def test_the_audit_does_not_blame_the_agent_for_noise():
 
 
 def test_an_offset_scores_its_square_over_the_variance():
-    result = audit(mechanic(offset=np.array([3.0, 0, 0])))
+    result = audit(mechanic(offset=np.array([3.0, 0, 0])), 400)
     parts = result.features[0]
     assert parts.gvf_mse == pytest.approx((3 / parts.true_std) ** 2, rel=0.1)
     assert result.verdict != "sound" and "worse than a constant" in result.cause
@@ -217,7 +217,7 @@ def test_a_wrong_weight_is_named():
 
 def test_a_sensor_that_wraps_is_found_and_its_states_reopen():
     run = mechanic(wrap=5)
-    result = audit(run)
+    result = audit(run, 400)
     assert result.verdict != "sound" and "observation hides something" in result.cause
     assert [worst.state.wear >= 5 for worst in result.worst] == [True] * 10
     worst = result.worst[0]
@@ -230,7 +230,7 @@ def test_a_bare_policy_is_judged_by_its_choices():
     def policy(observation):  # neglects a press that is nearly worn out
         return (observation[0] >= 2) & (observation[0] < 6)
 
-    result = audit(espjax.from_policy(policy, Press(), discount=DISCOUNT), 400)
+    result = audit(follower(policy(np.arange(8)[None])), 400)
     assert result.post_hoc and result.verdict != "sound" and math.isnan(result.gvf_mse)
     assert {int(worst.observation[0]) for worst in result.worst} <= {6, 7}
     assert audit(mechanic(), 250, features=PRESS_FEATURES[::-1]).verdict == "sound"
@@ -245,6 +245,7 @@ def test_a_bare_policy_is_judged_by_its_choices():
         (lambda: audit(walker(), states=1), "states=1"),
         (lambda: audit(walker(factor=math.nan), 250), "diverged"),
         (lambda: audit([walker()]), "not one run"),
+        (lambda: audit(espjax.from_policy(lambda _: 3, CORRIDOR)), "the mask of Corridor forbids"),
     ],
 )
 def test_bad_input_is_refused(call, message):

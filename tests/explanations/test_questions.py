@@ -273,6 +273,6 @@ def test_an_agent_from_your_own_loop_needs_no_folder():
     with pytest.raises(InputError, match="made for feature_names"):
         espjax.from_agent(agent, state, PRESS, features="generic")
     with pytest.raises(InputError, match="holds 2 seeds"):
-        espjax.from_agent(agent, jax.tree.map(lambda x: x[None].repeat(2, 0), state), PRESS)
+        espjax.from_agent(agent, jax.vmap(lambda _: state)(np.arange(2)), PRESS)
     with pytest.raises(InputError, match="from_agent"):
         espjax.explain(state)
