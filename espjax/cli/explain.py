@@ -142,9 +142,7 @@ def explain(
             )
         elif kind in ("json", "csv"):
             listed = review.answers(questions) if every_step else Decisions(np.array(time), why)
-            notes = {"audit_verdict": audited.get("verdict")} | (
-                {"what_if": change} if change else {}
-            )
+            notes = {"audit_verdict": audited.get("verdict"), "what_if": change or None}
             content = _export(kind, review, listed, notes)
         else:
             from espjax.figures.decision import decision_figure, picture

@@ -14,9 +14,8 @@ from espjax.errors import InputError
 from espjax.explanations import ranking, requests
 from espjax.explanations.episode import Purpose, entries, survey
 from espjax.explanations.evidence import RIGHT_SIGN, UNRESOLVED, Evidence, beyond_noise
-from espjax.explanations.explainer import Explainer, once
+from espjax.explanations.explainer import Explainer, in_blocks, once
 from espjax.explanations.explanation import Explanation
-from espjax.explanations.ranking import in_blocks
 from espjax.explanations.rollouts import Columns, Player, is_random
 from espjax.explanations.table import Terms
 from espjax.explanations.text import action_names

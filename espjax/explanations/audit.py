@@ -15,7 +15,7 @@ from espjax.explanations import ranking, scores, sensors
 from espjax.explanations.answers import Measurement
 from espjax.explanations.episode import EPSILON, Purpose, play_many
 from espjax.explanations.evidence import beyond_noise
-from espjax.explanations.explainer import Explainer, Features, Trained
+from espjax.explanations.explainer import Explainer, Features, Trained, in_blocks
 from espjax.explanations.explanation import Explanation
 from espjax.explanations.findings import SOUND, UNSOUND, Case, Finding, findings, remarks
 from espjax.explanations.performance import Performance, Split, assess
@@ -209,7 +209,7 @@ def measure(
 ) -> np.ndarray:
     """The true GVFs [states, k, features]: take each action, then follow the agent's policy.
 
-    The actions of a state meet the same random numbers, so luck mostly cancels between them.
+    The actions of a state meet the same random numbers, so most noise cancels between them.
 
     Args:
         run: any run with discrete actions.
@@ -286,7 +286,7 @@ def _surprise(sample: Sample, random: np.random.Generator) -> np.ndarray:
     def targets(repeat: int) -> np.ndarray:
         """One step's features, and then the agent's own GVFs: [pairs, 2, features]."""
         steps = trials.first_steps(repeat)
-        rest = ranking.in_blocks(_gvfs, explainer, steps.envs.observation[1], steps.action[1])
+        rest = in_blocks(_gvfs, explainer, steps.envs.observation[1], steps.action[1])
         whole = steps.signals[0, :, :-1] + steps.discounts[0, :, :-1] * rest
         return whole.reshape(len(why), 2, -1)
 
@@ -350,7 +350,7 @@ def _worst(case: Case, surprise: np.ndarray) -> tuple[WorstState, ...]:
 
 def _all_is_well(explainer: Explainer) -> str:
     choices = "It beats random and constant play, and another action seldom earns much more"
-    return f"{choices}." if explainer.post_hoc else f"{choices}. Its beliefs are better than none."
+    return f"{choices}." if explainer.post_hoc else f"{choices}. No fault was found in its beliefs."
 
 
 def _notes(case: Case, found: list[Finding], constant: tuple[str, ...]) -> tuple[str, ...]:

@@ -117,6 +117,7 @@ def compare(
         situations = _costliest((a, b)[side], features, envs, pairs, progress)
         better, worse = "BA" if side else "AB"
         text = f"In these unlike states, {worse}'s choice costs most if {better} plays on after it."
+        text += f" The explanations are of {better}."
         sections.append(situations.section("Where they disagree", text, (better, worse)))
     return Comparison(
         returns=(float(means[0]), float(means[1])),

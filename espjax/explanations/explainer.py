@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import jax
 import numpy as np
 
+from espjax import repeatable
+from espjax._jax.bit_width import in_32_bits
 from espjax.agents import Explainable
 from espjax.envs import Env, EnvBatch
 from espjax.envs.features import Feature
@@ -17,9 +20,13 @@ from espjax.envs.wrapping import layers
 from espjax.errors import InputError
 from espjax.experiment import Experiment
 from espjax.explanations.rollouts import Behaviour, Budget, Player, batch_shapes, is_random
+from espjax.types import PyTree
 
 Features = str | Sequence[Feature] | None  # a set's name, a list, or None for the run's own
 T = TypeVar("T")
+# Any batch is cut into blocks of one of two sizes, which bounds both memory and compilations.
+_SMALL_BLOCK, _LARGE_BLOCK = 16, 4096
+_NUMBERS_IN_A_BLOCK = 2**19
 
 
 @runtime_checkable
@@ -131,6 +138,38 @@ def once(fn: Callable[[Explainer], T]) -> Callable[[Explainer], T]:
         return vars(explainer)[fn.__name__]
 
     return remembered
+
+
+def in_blocks(fn: Callable[..., PyTree], explainer: Explainer, *rows: Any) -> PyTree:
+    """Compile `fn(player, *rows)`, apply it to any number of rows, and gather the results."""
+    spec, count = explainer.env.spec, len(rows[0])
+    width = math.prod(spec.observation_shape) + spec.num_actions + len(spec.features)
+    large = min(_LARGE_BLOCK, max(_SMALL_BLOCK, _NUMBERS_IN_A_BLOCK // width))
+    # A few rows take far longer to compile for than to compute.
+    size, effort = (large, 1) if count > large // 4 else (_SMALL_BLOCK, 0)
+
+    def block(start: int) -> PyTree:
+        def cut(array: np.ndarray) -> np.ndarray:
+            if not count:
+                return np.zeros((size, *array.shape[1:]), array.dtype)
+            return array[np.minimum(np.arange(start, start + size), count - 1)]
+
+        return _compiled(fn, effort)(explainer.player, *jax.tree.map(cut, rows))
+
+    running = block(0)
+    results = jax.tree.map(lambda part: np.empty((count, *part.shape[1:]), part.dtype), running)
+    for start in range(0, count, size):
+        # The next block is computed while this one is copied.
+        done, running = running, block(start + size) if start + size < count else None
+        for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(done), strict=True):
+            whole[start : start + size] = np.asarray(part)[: count - start]
+    return results
+
+
+@functools.cache
+def _compiled(fn: Callable, effort: int) -> Callable:
+    """It computes as `Run.act` does: in float32, with full precision on any device."""
+    return repeatable.jit(jax.default_matmul_precision("highest")(in_32_bits(fn)), effort)
 
 
 def check_is_run(run: Any) -> None:

@@ -54,6 +54,7 @@ class Finding:
     | beliefs | `reason_mse`, less two standard errors | 0.9 | 2 |
     | beliefs | `gvf_mse` | 1 | 10 |
     | beliefs | Contributions off by more than their size and the usual one | 5% of states | 50% |
+    | beliefs | It gives reasons, but noise hides every true difference | Always | |
     | choices | Another action earns more, by a tenth of the stakes | 5% of states | 50% |
     | choices | `regret`, less two standard errors, if it costs that much an episode | 0.35 | 0.6 |
 
@@ -337,7 +338,7 @@ def _wrong_beliefs(case: Case) -> Iterator[Finding]:
         "beliefs",
         share,
         _WRONG_SHARE,
-        f"In {share:.1%} of states the agent's beliefs are grossly wrong{most}.",
+        f"In at least {share:.0%} of states the agent's beliefs are grossly wrong{most}.",
         f"{_OPEN_WORST}, and look for what they share: the agent may seldom have met it.",
     )
     if math.isnan(reasons.value) and why.contributions.any():
@@ -355,7 +356,7 @@ def _costly_choices(case: Case) -> Iterator[Finding]:
     costly = why.regret > _COSTLY * case.stakes
     share = case.share(costly, among=case.is_greedy)
     cause = (
-        f"In {share:.1%} of its states another action earns much more return than the agent's "
+        f"In at least {share:.0%} of its states another action earns much more than the agent's "
         f"choice, typically by {number(scores.known(np.median, why.regret[costly]), digits=2)}."
     )
     if found := list(_graded("choices", share, _COSTLY_SHARE, cause, advice)):

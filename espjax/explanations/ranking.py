@@ -1,22 +1,17 @@
-"""How an agent ranks the actions, and which of them to compare."""
+"""What an agent chooses, how it ranks the other actions, and which of them to compare."""
 
-import functools
-import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from espjax import repeatable
-from espjax._jax.bit_width import in_32_bits
 from espjax._jax.keys import Stream, stream_key
 from espjax.agents import HasPolicy, HasQValues
 from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
 from espjax.explanations.episode import Purpose
-from espjax.explanations.explainer import Explainer
+from espjax.explanations.explainer import Explainer, in_blocks
 from espjax.explanations.requests import DEFAULT
 from espjax.explanations.rollouts import Player, action_range, is_random, propose
 from espjax.explanations.trials import Progress, Trials, silent
@@ -26,41 +21,6 @@ _FEW_ACTIONS, _SAMPLED_ACTIONS = 8, 4
 _EQUAL = 0.002  # two actions are as good as equal within this share of the best less the worst
 _A_LITTLE = 0.1  # of the range of a continuous action
 _DRAWS = 63  # of a random policy's action, to find its typical one
-# Any batch is cut into blocks of one of two sizes, which bounds both memory and compilations.
-_SMALL_BLOCK, _LARGE_BLOCK = 16, 4096
-_NUMBERS_IN_A_BLOCK = 2**19
-
-
-def in_blocks(fn: Callable[..., PyTree], explainer: Explainer, *rows: Any) -> PyTree:
-    """Compile `fn(player, *rows)`, apply it to any number of rows, and gather the results."""
-    spec, count = explainer.env.spec, len(rows[0])
-    width = math.prod(spec.observation_shape) + spec.num_actions + len(spec.features)
-    large = min(_LARGE_BLOCK, max(_SMALL_BLOCK, _NUMBERS_IN_A_BLOCK // width))
-    # A few rows take far longer to compile for than to compute.
-    size, effort = (large, 1) if count > large // 4 else (_SMALL_BLOCK, 0)
-
-    def block(start: int) -> PyTree:
-        def cut(array: np.ndarray) -> np.ndarray:
-            if not count:
-                return np.zeros((size, *array.shape[1:]), array.dtype)
-            return array[np.minimum(np.arange(start, start + size), count - 1)]
-
-        return _compiled(fn, effort)(explainer.player, *jax.tree.map(cut, rows))
-
-    running = block(0)
-    results = jax.tree.map(lambda part: np.empty((count, *part.shape[1:]), part.dtype), running)
-    for start in range(0, count, size):
-        # The next block is computed while this one is copied.
-        done, running = running, block(start + size) if start + size < count else None
-        for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(done), strict=True):
-            whole[start : start + size] = np.asarray(part)[: count - start]
-    return results
-
-
-@functools.cache
-def _compiled(fn: Callable, effort: int) -> Callable:
-    """It computes as `Run.act` does: in float32, with full precision on any device."""
-    return repeatable.jit(jax.default_matmul_precision("highest")(in_32_bits(fn)), effort)
 
 
 def kind(agent: Any, carry: PyTree) -> str:
@@ -241,16 +201,14 @@ def pair(scores: Any, asked: Any, own: Any = None) -> tuple[Any, Any]:
     default = xp.where(own == asked[:, 1], best(indices != asked[:, 1:]), own)
     preferred = xp.where(asked[:, 0] == DEFAULT, default, asked[:, 0])[:, None]
     # An illegal action takes the score of the agent's own, which leaves the range as it is.
-    finite = xp.where(
-        legal, scores, xp.take_along_axis(xp.where(legal, scores, 0), own[:, None], -1)
-    )
+    of_own = xp.take_along_axis(xp.where(legal, scores, 0), own[:, None], axis=-1)
+    finite = xp.where(legal, scores, of_own)
     apart = xp.abs(finite - xp.take_along_axis(finite, preferred, axis=-1))
     unequal = legal & (apart > _EQUAL * xp.ptp(finite, axis=-1, keepdims=True))
     default = xp.where(unequal.any(axis=-1), best(unequal), best(indices != preferred))
     default = xp.where(preferred[:, 0] == own, default, own)
-    actions = xp.stack(
-        [preferred[:, 0], xp.where(asked[:, 1] == DEFAULT, default, asked[:, 1])], -1
-    )
+    other = xp.where(asked[:, 1] == DEFAULT, default, asked[:, 1])
+    actions = xp.stack([preferred[:, 0], other], axis=-1)
     return actions, xp.take_along_axis(legal, actions, axis=-1)
 
 

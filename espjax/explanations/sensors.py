@@ -12,8 +12,7 @@ from espjax.envs.wrapping import innermost
 from espjax.errors import InputError
 from espjax.explanations.episode import Purpose, entries, entry_names, survey
 from espjax.explanations.evidence import beyond_noise
-from espjax.explanations.explainer import Explainer, once
-from espjax.explanations.ranking import in_blocks
+from espjax.explanations.explainer import Explainer, in_blocks, once
 from espjax.explanations.requests import place
 from espjax.explanations.rollouts import Columns, KeyData, Player, take, with_keys
 from espjax.explanations.trials import Trials

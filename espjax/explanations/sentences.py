@@ -161,28 +161,25 @@ def _fact(table: Table, row: Row, with_worth: bool = True, named: bool = True) -
     action, name = _actions(table)[0], f' "{row.name}"' if named else ""
     error = f" ± {number(measured.error, digits=1)}" if row.verdict == RIGHT_SIGN else ""
     amount = f"about {_amount(measured.value, row, error)}"
-    notes = [f"worth {table.worth(row.measured_worth)}"] if with_worth else []
-    if timing := _timing(row, measured):
+    notes = [f"worth {table.measured_worth(row)}"] if with_worth else []
+    (low, high), evens_out = row.range, _evens_out(measured, plain)
+    claim = f"{action} brings {amount}{name}"
+    if evens_out and not low < 0 < high:
+        timing = "sooner" if (measured.value > 0) == (low >= 0) else "later"
         claim = f"{action} brings{name or ' it'} {timing}, which discounting counts as {amount}"
-    else:
-        claim = f"{action} brings {amount}{name}"
-        if plain and plain.beyond_noise and abs(plain.value / measured.value - 1) > _OFF:
-            notes.append(f"{_amount(plain.value, row)} without discounting")
+    elif evens_out:  # with both gains and losses, either could be the one that moves
+        notes.append("only the timing differs")
+    elif plain and plain.beyond_noise and abs(plain.value / measured.value - 1) > _OFF:
+        notes.append(f"{_amount(plain.value, row)} without discounting")
     return f"{claim} ({'; '.join(notes)})" if notes else claim
 
 
-def _timing(row: Row, measured: Estimate) -> str:
-    """Either "sooner" or "later", if the two actions bring the same amount in the end."""
-    (low, high), plain = row.range, row.undiscounted
-    if plain is None or low < 0 < high:  # gains and losses can cancel without any delay
-        return ""
-    size = abs(measured.value)
-    if (
-        abs(plain.value) > max(2 * plain.error, _OFF * size)
-        or abs(plain.value) + plain.error > size / 2
-    ):
-        return ""
-    return "sooner" if (measured.value > 0) == (low >= 0) else "later"
+def _evens_out(measured: Estimate, plain: Estimate | None) -> bool:
+    """Whether the two actions bring the same amount in the end, without discounting."""
+    if plain is None:
+        return False
+    size, left = abs(measured.value), abs(plain.value)
+    return left <= max(2 * plain.error, _OFF * size) and left + plain.error <= size / 2
 
 
 def _missed(table: Table, named: list[Row]) -> Iterator[str]:

@@ -82,10 +82,8 @@ class Situations(NamedTuple):
         each = []
         for row, why in enumerate(review.answers(questions).why):
             gap = float(np.asarray(why.measured_gap))
-            (observation, state, carry, _), (preferred, other) = (
-                take(envs, row),
-                pairs[row].tolist(),
-            )
+            observation, state, carry, _ = take(envs, row)
+            preferred, other = pairs[row].tolist()
             each.append(Situation(observation, state, carry, preferred, other, gap, why.sentence))
         return cls(tuple(each), review, questions, matter)
 

@@ -128,6 +128,14 @@ class Table(NamedTuple):
         larger = math.floor(math.log10(abs(value))) - math.floor(math.log10(abs(self.gap)))
         return number(value, signed=True, digits=3 + min(max(larger, 0), 3))
 
+    def measured_worth(self, row: Row) -> str:
+        """What a row's measured difference is worth, as text. Post hoc, it is the contribution."""
+        return (
+            self.worth(row.contribution)
+            if self.terms.post_hoc
+            else number(row.measured_worth, True)
+        )
+
     def shown_rows(self) -> tuple[list[Row], list[Row]]:
         """The rows that there is room for, from the best reason to the worst, and the rest."""
 
@@ -254,9 +262,7 @@ class Table(NamedTuple):
             bars = timelines.bars.get(row.name, np.zeros(0)) if timelines else np.zeros(0)
             strong = np.abs(bars) > _FAINT * np.abs(bars).max(initial=0)
             marks = "".join(np.where(strong, np.where(bars > 0, "+", "-"), "."))
-            lines.append(
-                [row.name, self.worth(row.measured_worth), str(row.undiscounted or ""), marks]
-            )
+            lines.append([row.name, self.measured_worth(row), str(row.undiscounted or ""), marks])
         if self.measured_gap and not self.terms.post_hoc:
             lines.append(["return", str(self.measured_gap)])
         filled = [

@@ -195,7 +195,7 @@ def _pair(table: Table, reverse: Table) -> dict[str, Any]:
             return None
         bars = timelines.bars.get(row.name, np.zeros(0)) if timelines else np.zeros(0)
         return {
-            "worth": table.worth(row.measured_worth),
+            "worth": table.measured_worth(row),
             "total": str(row.undiscounted or ""),
             "bars": np.round(_BAR_LEVELS * bars / (np.abs(bars).max(initial=0) or 1))
             .astype(int)

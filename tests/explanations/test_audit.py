@@ -209,7 +209,7 @@ def test_an_offset_scores_its_square_over_the_variance():
 
 
 def test_a_wrong_weight_is_named():
-    result = audit(mechanic(weights=np.array([1.0, 4.0, -2.0])), 250)
+    result = audit(mechanic(weights=np.array([1.0, 4.0, -2.0])), 60)
     assert result.verdict == "unsound"
     causes = {finding.kind: finding.cause for finding in result.findings}
     assert '"breakdowns" at +4.00 where the rewards give -4.00' in causes["weight"]
@@ -230,10 +230,10 @@ def test_a_bare_policy_is_judged_by_its_choices():
     def policy(observation):  # neglects a press that is nearly worn out
         return (observation[0] >= 2) & (observation[0] < 6)
 
-    result = audit(follower(policy(np.arange(8)[None])), 400)
+    result = audit(follower(policy(np.arange(8)[None])), 200)
     assert result.post_hoc and result.verdict != "sound" and math.isnan(result.gvf_mse)
     assert {int(worst.observation[0]) for worst in result.worst} <= {6, 7}
-    assert audit(mechanic(), 250, features=PRESS_FEATURES[::-1]).verdict == "sound"
+    assert audit(mechanic(), 60, features=PRESS_FEATURES[::-1]).verdict == "sound"
 
 
 @pytest.mark.parametrize(

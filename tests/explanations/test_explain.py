@@ -13,7 +13,7 @@ from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
 from espjax.explanations import ranking, rollouts
 from espjax.explanations.episode import Episode, play
-from espjax.explanations.explainer import Explainer
+from espjax.explanations.explainer import Explainer, _compiled
 from espjax.explanations.requests import check_bounds
 from espjax.explanations.review import Review, peaks
 
@@ -170,7 +170,7 @@ def test_playing_and_ranking_use_the_precision_of_run_act(run):
     )
     for program in (
         jax.make_jaxpr(rollouts._advance)(player, block, 0, np.zeros(7, np.float32)),
-        jax.make_jaxpr(ranking._compiled(ranking._scores, 0))(player, OBSERVATIONS, None, None),
+        jax.make_jaxpr(_compiled(ranking._scores, 0))(player, OBSERVATIONS, None, None),
     ):
         assert str(program).count("dot_general") == str(program).count("=(Precision.HIGHEST") > 0
 

@@ -106,7 +106,8 @@ FACT = (
     rf'"(?P<actor>go|stay)" brings(?: (?:"(?P<early>[a-z])"|it) (?P<timing>sooner|later), which '
     rf"discounting counts as)? about (?P<measured>{N}(?: ± (?P<error>{N}))? \w+)"
     rf'(?: "(?P<feature>[a-z])")?'
-    rf"(?: \((?:worth (?P<worth>{N}))?(?:; )?(?:(?P<plain>{N} \w+) without discounting)?\))?"
+    rf"(?: \((?:worth (?P<worth>{N}))?(?:; )?"
+    rf"(?:(?P<plain>{N} \w+) without discounting|(?P<evens>only the timing differs))?\))?"
 )
 BESIDE = rf"(?:, where the agent expects (?P<believed>{N} \w+) \(worth (?P<contribution>{N})\))?"
 SIDE = r"(?:(?P<against>On the other hand, )|(?P<along>In particular, )|Also, |Still, )?"
@@ -212,6 +213,7 @@ def check(sentence, why, speaker):
         "no_gap": lambda: not sure(one.measured_gap, one.measured_gap_error),
         "nothing_sure": lambda: not sure(one.measured_delta, one.measured_error).any(),
         "timing": timing_alone,
+        "evens": lambda: abs(one.undiscounted_delta[i]) <= abs(one.measured_delta[i]) / 2,
         "weights": each_weight,
         "impossible": each_gvf,
     }
