@@ -148,7 +148,9 @@ def _widened(env: Any, convention: Convention, params: PyTree, types: PyTree) ->
         return stepping.step(env, convention, arguments)[:2]
 
     wider = trees.common_types(env, types, _plain_types(jax.eval_shape(step, types[1], params)))
-    return types if wider == types else _widened(env, convention, params, wider)
+    # Only the leaves are compared, since a state's class may have an equality of its own.
+    settled = jax.tree.leaves(wider) == jax.tree.leaves(types)
+    return types if settled else _widened(env, convention, params, wider)
 
 
 def _looks_binary(env: Any, convention: Convention, params: PyTree) -> bool:
