@@ -180,7 +180,8 @@ def _written(ring: jax.Array, rows: jax.Array, first: jax.Array, axis: int = 0) 
 
 
 def _remainder(integers: jax.Array) -> jax.Array:
-    rounded = jax.lax.optimization_barrier(jnp.asarray(integers, jnp.float32))  # or XLA may skip it
+    # Otherwise XLA may skip the rounding.
+    rounded = jax.lax.optimization_barrier(jnp.asarray(integers, jnp.float32))
     return integers - rounded.astype(integers.dtype)
 
 

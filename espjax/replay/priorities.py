@@ -8,7 +8,7 @@ from espjax import ops
 from espjax.types import Scalar
 
 _BRANCHES = 16  # a wide tree is shallow: a few vector operations, not many scalar ones
-_TOP_ROWS = 512  # this few are quicker summed afresh and searched at once than kept as a tree
+_TOP_ROWS = 512  # For this few rows, summing afresh is quicker than keeping a tree.
 
 
 class Priorities(flax.struct.PyTreeNode):
@@ -39,7 +39,8 @@ class Priorities(flax.struct.PyTreeNode):
         # In (0, 1], so the first running sum to reach a draw belongs to a child with weight.
         first, *draws = 1 - jax.random.uniform(key, (len(self.levels) + 1, count))
         top = _row_sums(self.levels[-1])
-        totals = jax.lax.cummax(jnp.where(top > 0, jnp.cumsum(top), 0))  # whatever the rounding
+        # They must never fall, whatever the rounding.
+        totals = jax.lax.cummax(jnp.where(top > 0, jnp.cumsum(top), 0))
         indices = jnp.searchsorted(totals, first * totals[-1], method="scan_unrolled")
         up_to = jnp.triu(jnp.ones((_BRANCHES, _BRANCHES)))
         for level, draw in zip(reversed(self.levels), draws, strict=True):

@@ -46,7 +46,7 @@ def load(path: Path, label: str = "") -> Arrays:
 
 @contextlib.contextmanager
 def opened(path: Path, label: str) -> Iterator[zipfile.ZipFile]:
-    """Opening reads no array, yet refuses a file that is cut short or has another label."""
+    """Open the file without reading any array. Refuse one that is cut short or mislabelled."""
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.comment == label.encode():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# In the order in which they build on each other, with what the user should look at.
+# The programs, each building on those before it, and where to look if one has changed.
 PROGRAMS = {
     "reset": "the environment's reset",
     "step": "the environment's step",

@@ -46,7 +46,7 @@ def sound_waves(paths: Sequence[Path], plan: Plan, merged: Path, text: bytes) ->
 
 
 def _lost_rows(waves: Sequence[WaveFolder], plan: Plan, merged: Path, text: bytes) -> Iterator[str]:
-    """The merged curves are made from the waves', so more rows there tell of a loss."""
+    """Notice lost waves: the merged curves then have rows that no wave has."""
     unfinished = [wave for wave in waves if not wave.finished(plan)]
     absent = set(plan.ids).difference(*(wave.runs for wave in waves))
     if not (unfinished or absent):
@@ -54,7 +54,7 @@ def _lost_rows(waves: Sequence[WaveFolder], plan: Plan, merged: Path, text: byte
     try:
         rows = pd.read_csv(io.BytesIO(text), usecols=["run", "step"], dtype=int)
     except (ValueError, OverflowError):
-        return  # it tells nothing, and the next training writes it anew
+        return  # An unreadable file proves nothing, and the next training writes it anew.
     reached = rows.groupby("run")["step"].max().to_dict()
     homes = {run: wave.runs[0] for wave in plan.waves for run in wave.runs}
     missing = sorted({homes.get(run, run) for run in absent & reached.keys()})

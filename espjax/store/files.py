@@ -43,10 +43,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            ownership.check()  # again, as a checkpoint may take minutes
+            ownership.check()  # Check again, since writing a checkpoint may take minutes.
             partial.replace(path)
         except BaseException:
-            ownership.check()  # or a file of this name would be another job's
+            # If the folder was replaced, a file of this name belongs to another job.
+            ownership.check()
             partial.unlink(missing_ok=True)
             raise
 
@@ -73,7 +74,7 @@ def read(path: Path, parse: Callable[[str], T]) -> T:
 
 
 def versioned(text: str, latest: int, what: str) -> dict[str, Any]:
-    """Our own JSON, unless its format is later than this espjax's."""
+    """Parse one of our JSON files, and refuse it if a later espjax wrote it."""
     data = json.loads(text)
     if data["format"] > latest:
         raise StoreError(

@@ -64,8 +64,8 @@ class Folder:
         return self.plan() if self.has("plan.json") else Plan()
 
     def has(self, first_file: str) -> bool:
-        """Whether this file is there, or else the folder is new. Any other folder is refused."""
-        names = self._names()  # once: the file may appear at any moment, from another shard
+        """Whether the folder has this file. If it does not, it must be new or empty."""
+        names = self._names()  # List them once, since another shard may add the file at any moment.
         if first_file in names:
             return True
         for other in names & _KINDS.keys():
@@ -82,8 +82,8 @@ class Folder:
         files.write(self.path / "plan.json", plan.to_json())
 
     def waves(self) -> list[WaveFolder]:
-        """Those that have begun. A `StoreError` names any damage, and the ways to repair it."""
-        # In the reverse order of their writing, as a job may be at work.
+        """The waves that have begun. A `StoreError` names any damage, and the ways to repair it."""
+        # A job may be writing, so read the files in the reverse of its order.
         merged, text = self.path / "curves.csv", b""
         with contextlib.suppress(OSError):
             text = merged.read_bytes()
@@ -91,18 +91,18 @@ class Folder:
         return damage.sound_waves(paths, self.plan_so_far(), merged, text)
 
     def new_wave(self, runs: list[int], plan: Plan | None = None) -> WaveFolder:
-        """`plan` saves reading the stored one."""
+        """Make the folder of a wave. Pass the `plan` if you have it, to save reading it."""
         return WaveFolder.create(self.path, runs, plan or self.plan())
 
     def merge_curves(self) -> list[WaveFolder]:
-        """Rebuild curves.csv from every shard's waves, and give those."""
+        """Rebuild curves.csv from every shard's waves, and return those waves."""
         with self.exclusive():
             waves = self.waves()
             files.write(self.path / "curves.csv", files.to_csv(curves(self.plan(), waves)))
         return waves
 
     def exclusive(self) -> contextlib.AbstractContextManager[None]:
-        """A short turn at the files that all shards write."""
+        """Briefly lock the files that all shards write. Other docstrings call this a turn."""
         return self._holding(self._lock("folder"))
 
     @contextlib.contextmanager
@@ -126,12 +126,12 @@ class Folder:
     def running_shards(self) -> list[Shard]:
         if not os.access(self.path / "locks", os.W_OK):
             return []
-        # In a turn, or a shard that starts now could take this probe for a rival.
+        # Without the lock, a shard that starts now could mistake this check for a running job.
         with self.exclusive():
             return self.held_shards()
 
     def held_shards(self) -> list[Shard]:
-        """The same, from within an exclusive turn."""
+        """The shards that a live process holds. Call it inside `exclusive`."""
         held = []
         for path in sorted(self.path.glob("locks/shard-*-of-*.lock")):
             with files.writing(path):
@@ -168,12 +168,12 @@ class Folder:
             lock.release()
 
     def _lock(self, name: str) -> filelock.BaseFileLock:
-        # A marker file, which is the fallback, could outlive a killed job on another host.
+        # filelock's fallback is a marker file, which could outlive a killed job on another host.
         return filelock.FileLock(self.path / "locks" / f"{name}.lock", fallback_to_soft=False)
 
 
 def begun(plan: Plan, records: Iterable[WaveFolder]) -> list[Wave]:
-    """The plan's wave for each of these."""
+    """The plan's wave for each of these records."""
     waves = []
     for record in records:
         if record.runs[0] not in plan.wave_from:

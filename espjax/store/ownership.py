@@ -13,7 +13,7 @@ from pathlib import Path
 
 from espjax.errors import StoreError
 
-# For each claimed folder, its lock file and what that was. Each thread has its own.
+# For each folder that this thread has claimed, the path and identity of its lock file.
 _CLAIMS = contextvars.ContextVar[Mapping[Path, tuple[Path, os.stat_result]]](
     "claims", default=types.MappingProxyType({})
 )

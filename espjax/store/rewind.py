@@ -12,15 +12,16 @@ _OF_A_STEP = re.compile(r"(?:checkpoint|policy)-(\d+)(?:\.npz)?")
 
 
 def set_aside(folder: Folder, wave: WaveFolder, budget: int) -> None:
-    """Move away what the wave has made of a budget that it will not finish."""
+    """Move away the files that the wave wrote towards a budget that it will not finish."""
     with files.writing(wave.path):
         if wave.last_step() > wave.had() or not wave.had():
-            (folder.path / "curves.csv").unlink(missing_ok=True)  # its rows would tell of a loss
+            # Its extra rows would look like damage.
+            (folder.path / "curves.csv").unlink(missing_ok=True)
         if not (had := wave.had()):
             names = (wave.path.with_suffix(f".aside-{count}") for count in itertools.count())
             wave.path.rename(next(name for name in names if not name.exists()))
             return
-        # The curves first: a checkpoint holds them too, so a kill in between loses nothing.
+        # Cut the curves first. A checkpoint holds them too, so a kill in between loses nothing.
         curves = wave.curves()
         wave.save_curves(curves[curves["step"] <= had])
         for path in list(wave.path.iterdir()):

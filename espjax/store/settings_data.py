@@ -59,7 +59,7 @@ def essence(data: Data) -> Data:
 
 
 def numbers_digest(array: Any) -> str:
-    """The same for an array and for a list of its numbers."""
+    """A digest of some numbers, which is equal for an array and for a list of them."""
     numbers = np.ascontiguousarray(array, np.float32)
     if getattr(array, "dtype", None) != np.float32 and not np.array_equal(numbers, array):
         numbers = np.ascontiguousarray(array, np.float64)
@@ -75,11 +75,12 @@ def same(stored: Data, asked: Data) -> bool:
         then, now = stored["choice"], asked["choice"]
         return len(then) == len(now) and all(map(same, then, now))
     first, second = essence(stored), essence(asked)
-    return first == second or json.dumps(first) == json.dumps(second)  # which NaN needs
+    # NaN equals itself only as text.
+    return first == second or json.dumps(first) == json.dumps(second)
 
 
 def without_code(settings: Settings) -> Settings:
-    """The settings with their objects' names alone, so that any data will pass for theirs."""
+    """The settings without their objects' digests, so that only the names are compared."""
     kept = {path: data for path, data in settings.items() if not is_class(path)}
     return {p: {"object": d["object"]} if isinstance(d, dict) else d for p, d in kept.items()}
 

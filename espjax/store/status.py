@@ -11,7 +11,7 @@ def run_states(folder: Folder) -> pd.DataFrame:
     """A row per run, with its `state`, its latest `step` and `eval_return`, and its `budget`."""
     folder.plan()  # anything but a run folder is refused before a lock is made in it
     shards, waves = {*map(str, folder.running_shards())}, folder.waves()
-    plan = folder.plan()  # after the waves, so that it holds all of their runs
+    plan = folder.plan()  # Read it after the waves, so that it holds all of their runs.
     ids = range(len(plan.runs))
     table = plan.describe(ids).assign(state="waiting", step=0, eval_return=float("nan"))
     table["budget"] = [plan.budget(run) for run in ids]

@@ -17,12 +17,12 @@ def named_leaves(tree: PyTree) -> dict[str, jax.Array]:
 
 
 def to_arrays(tree: PyTree) -> Arrays:
-    """The same on the host."""
+    """A tree's leaves by path, as NumPy arrays."""
     return {name: np.asarray(leaf) for name, leaf in named_leaves(tree).items()}
 
 
 def from_arrays(arrays: Arrays, like: PyTree) -> PyTree:
-    """The tree again. `like` gives its structure and shapes, and any mismatch is refused."""
+    """Rebuild a tree with the structure and shapes of `like`. Any mismatch is refused."""
     wanted = {
         _name(path): jax.eval_shape(_key_data, leaf) if _is_key(leaf) else leaf
         for path, leaf in jax.tree.leaves_with_path(like)

@@ -16,12 +16,12 @@ from espjax.store.upgrade import plans
 
 FORMAT = 2
 BEST = "best"  # the last stage: the winner on fresh seeds
-FORMER = "former-best-"  # and a number: that stage of a winner that has been replaced
+FORMER = "former-best-"  # With a number, this names the runs of a winner that was replaced.
 Draw = dict[str, float]  # for each tuned setting its number, or the index of its choice
 
 
 class Record(NamedTuple):
-    """What makes every process and every resume try the same things."""
+    """The record of a tuning, from which every process and every resume tries the same things."""
 
     search: Settings  # the algorithm, environment, seeds, options and ranges
     settings: Settings  # those that are not tuned, resolved
@@ -50,11 +50,11 @@ class TuningFolder:
         return os.path.exists(self.path / TUNING)  # noqa: PTH110  It never raises.
 
     def record(self) -> Record | None:
-        """None for a new folder. One that holds anything else is refused."""
+        """The stored record, or None for a new folder. A folder of anything else is refused."""
         return files.read(self.path / TUNING, Record.from_json) if self.locks.has(TUNING) else None
 
     def save_record(self, record: Record) -> None:
-        """Call it in an exclusive turn."""
+        """Store the record. Call it in an exclusive turn."""
         files.write(self.path / TUNING, record.to_json())
 
     def stage(self, name: str) -> Folder:

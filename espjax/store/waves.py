@@ -28,7 +28,7 @@ OF_ANOTHER_PLAN = f"holds other runs or settings than plan.json. {_EDITED}"
 
 class Checkpoint(NamedTuple):
     step: int
-    seconds: float  # that it took to get here, or NaN if that is unknown
+    seconds: float  # of training until this step, or NaN if unknown
     carry: Arrays
     curves: pd.DataFrame  # up to this step
 
@@ -49,7 +49,7 @@ class WaveRecord:
         self._curves = curves
 
     def last_step(self) -> int:
-        """That of its latest evaluation, or -1."""
+        """The step of its latest evaluation, or -1."""
         return int(curves["step"].iloc[-1]) if len(curves := self.curves()) else -1
 
     def policy_steps(self) -> list[int]:
@@ -68,7 +68,7 @@ class WaveRecord:
     def save_checkpoint(
         self, step: int, seconds: float, carry: Mapping[str, Rows], curves: pd.DataFrame
     ) -> None:
-        """Runs in memory do not outlive their process, and need none."""
+        """Do nothing: runs in memory do not outlive their process, so they need no checkpoint."""
 
     def resume(self) -> Checkpoint | None:
         """The newest sound checkpoint."""
@@ -87,7 +87,7 @@ class WaveRecord:
 
 
 class WaveFolder(WaveRecord):
-    """The same on disk, with checkpoints.
+    """A wave's record on disk, with its checkpoints.
 
     Its files say whose they are. `runs.json` has a digest of the runs' settings and seeds, and
     the CRC-32 of that file is the wave's mark: the column `wave` of its curves, and the start of
@@ -142,7 +142,8 @@ class WaveFolder(WaveRecord):
             or (digest and digest != _digest(plan, self.runs, paths or ()))
         ):
             raise damaged(self.path, f"{self.path} {OF_ANOTHER_PLAN}")
-        end, curves = self._end(), self.curves()  # in the reverse order of their writing
+        # A job may be writing, so read in the reverse of its order.
+        end, curves = self._end(), self.curves()
         if (had := max(end["steps"], self.last_step())) > plan.budget(self.runs[0]):
             fault = f"has had more steps than plan.json says. {_EDITED}: it needs at least {had}"
             raise damaged(self.path, f"{self.path} {fault}")
@@ -185,12 +186,12 @@ class WaveFolder(WaveRecord):
         text = np.frombuffer(files.to_csv(curves).encode(), np.uint8)
         own = {"curves": Rows(len(text), [text]), "seconds": Rows(1, [np.array([seconds])])}
         self._save("checkpoint", step, {**carry, **own})
-        # Two are kept, in case the newer is damaged. So is that of an earlier end, to go back to.
+        # Keep two checkpoints in case the newer is damaged, and that of an earlier end too.
         had = self.had()
         self._drop([step for step in self.checkpoint_steps() if step > had][:-2])
 
     def resume(self) -> Checkpoint | None:
-        self._drop([])  # what a kill left of a write may be as large as a checkpoint
+        self._drop([])  # Remove half-written files, which may be as large as a checkpoint.
         had = self.had()
         for step in reversed(self.checkpoint_steps()):
             try:
@@ -202,7 +203,7 @@ class WaveFolder(WaveRecord):
             text = carry.pop("curves").tobytes().decode()
             curves = files.from_csv(text) if text.strip() else pd.DataFrame()
             return Checkpoint(step, float(carry.pop("seconds")[0]), carry, curves)
-        if had:  # a new start would be another run, in place of the one that finished
+        if had:  # Starting again would replace the finished run with a different one.
             raise StoreError(
                 f"{self.path} has lost the checkpoint with which it finished, so it cannot be made "
                 f"longer. Restore that from a copy, or go back to {had} steps."
@@ -241,7 +242,7 @@ class WaveFolder(WaveRecord):
             return files.read(path, _end) if path.exists() else {"steps": 0}
 
     def _check_end(self, end: dict[str, Any], curves: pd.DataFrame) -> None:
-        """What it had when it finished is still there, though it may have been made longer."""
+        """Check that the rows and policies with which it finished are still there."""
         path = _present(self.path / "curves.csv")
         steps = [step for step in curves["step"].tolist() if step <= end["steps"]]
         kept = [step for step in self.policy_steps() if step <= end["steps"]]

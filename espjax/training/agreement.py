@@ -1,4 +1,4 @@
-"""Reading what a folder stored of an experiment in the terms of today's presets and settings."""
+"""Making a stored experiment comparable with one from today's presets and settings."""
 
 import contextlib
 from collections.abc import Collection, Iterable

@@ -25,12 +25,13 @@ class Continuation(NamedTuple):
     records: list[WaveFolder]
     rewound: list[WaveFolder]  # their budget changes, so they go back to where they last finished
     notes: list[str]  # for the user
-    replaces: bool  # a stored plan or budget, by which another process may be training
+    replaces: bool  # whether it changes a plan or budget that another process may be using
 
 
 def continued(folder: Folder | None, request: Request) -> Continuation:
-    """It writes nothing, and refuses a request that would mix results."""
-    records = folder.waves() if folder else []  # before the plan, which then holds all their runs
+    """Work out how the request continues the folder, and refuse one that would mix results."""
+    # Read these first, so that the plan holds all their runs.
+    records = folder.waves() if folder else []
     stored = folder.plan_so_far() if folder else Plan()
     stored = stored if records else dataclasses.replace(stored, code=[])
     try:
@@ -143,7 +144,7 @@ def _check_budget(
 ) -> None:
     """Refuse another budget if a finished result, or more work than it asks for, would be lost."""
     stored, had = base.settings["loop.steps"], [record.had() for record in records]
-    raised = any(0 < each < stored for each in had)  # and that is now taken back, with its seeds
+    raised = any(0 < each < stored for each in had)  # The raised budget is now taken back.
     for record, each in zip(records, had, strict=True):
         reached = max([0, *record.checkpoint_steps(), *record.policy_steps()])
         if each > steps:

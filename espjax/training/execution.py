@@ -26,21 +26,22 @@ def execute(
     """Train what is missing. Gives the schedule, and the records of all the plan's waves."""
     machine = Machine.local()
     machine.check_allocation()
-    schedule = checked_schedule(  # errors come before the folder is touched
+    schedule = checked_schedule(  # Any error comes before the folder is touched.
         request, folder, machine, shard, progress=options.progress, in_memory=folder is None
     )
     if folder is None:
         return schedule, _train(schedule, None, options, threading.Event())
-    if schedule.is_met and not os.access(folder.path, os.W_OK):  # an archive, or a colleague's
+    if schedule.is_met and not os.access(folder.path, os.W_OK):  # The folder may be read-only.
         return schedule, folder.waves()
     # The claim ends before a signal is passed on, so that a requeued job finds it free.
     with deferred_stop() as stop, contextlib.ExitStack() as claim:
         with folder.exclusive():
             claim.enter_context(folder.claim(shard))
-            schedule = Schedule(request, folder, machine, shard)  # with other shards' doings
+            # Other shards may have changed the plan.
+            schedule = Schedule(request, folder, machine, shard)
             schedule.store(folder)
             for record in schedule.finished:
-                record.tidy()  # a kill may have come just before this
+                record.tidy()  # An earlier job may have been killed just before it tidied up.
         _train(schedule, folder, options, stop)
         waves = folder.merge_curves()
     return schedule, waves

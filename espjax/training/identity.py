@@ -16,7 +16,7 @@ from espjax.store.plan import Plan
 from espjax.training import machine, memo, tracing
 from espjax.training.probe import probe, without_shaping
 
-Experiments = Callable[[int], Experiment]  # gives that of a config
+Experiments = Callable[[int], Experiment]  # from a config's number to its experiment
 _TO_TRAIN = "Restore it, or choose another folder."
 _checked: dict[tuple, dict[str, str]] = {}  # the latest digests of each signature
 
@@ -67,7 +67,7 @@ def _digested(experiment: Experiment, names: Collection[str]) -> Code:
     digests = _digests(traces, without_shaping(experiment.env))
     if _checked.setdefault(traces.signature, digests) != digests:
         _checked[traces.signature] = digests
-        jax.clear_caches()  # or `act` and `explain` would go on with what they compiled before
+        jax.clear_caches()  # Otherwise `act` and `explain` would keep running the old code.
     digests = digests | {"loop": traces.digest(Pace())} if "loop" in names else digests
     precision = jax.default_matmul_precision.value or "default"
     versions = machine.versions([experiment.env.name]) | {jax.default_backend(): precision}

@@ -44,7 +44,8 @@ def checked_schedule(
         )
         largest = _likely_largest(request, machine)
         stand_ins = largest if roughly else {}
-    schedule = Schedule(request, folder, machine, shard, stand_ins)  # which asks how many runs fit
+    # Making it works out how many runs fit.
+    schedule = Schedule(request, folder, machine, shard, stand_ins)
     needed = 0
     for wave in schedule.unfinished:
         experiment = schedule.experiment_of(wave.runs[0])
@@ -74,7 +75,7 @@ def _likely_largest(request: Request, machine: Machine) -> dict[tuple[str, str],
         entries[request.bases[base][:2]].append((sizes, experiment))
 
     def largest(own: list[tuple[dict[str, float], Experiment]]) -> Experiment:
-        own.sort(key=lambda entry: [*entry[0].values()], reverse=True)  # which settles the ties
+        own.sort(key=lambda entry: [*entry[0].values()], reverse=True)  # This settles any ties.
         ends = [
             end(own, key=lambda entry: entry[0][path]) for path in own[0][0] for end in (min, max)
         ]
@@ -94,7 +95,7 @@ def _size(data: Data) -> float:
 
 
 def _has_many_programs(request: Request) -> bool:
-    """It looks at a sample, since telling thousands of programs apart takes many seconds."""
+    """Judge by a sample, since telling thousands of programs apart takes many seconds."""
     each = request.resolved
     sample = random.Random(0).sample(each, min(len(each), 10 * _QUICK_PROGRAMS))
     return len({tracing.signature(experiment) for experiment in sample}) > _QUICK_PROGRAMS

@@ -19,7 +19,8 @@ from espjax.envs import suites
 from espjax.errors import InputError
 
 _PACKAGES = ("espjax", "jax", "jaxlib", "flax", "optax", "gymnax", "numpy")
-_HIDING = (("JAX_PLATFORMS", "cpu"), ("CUDA_VISIBLE_DEVICES", ""))  # ways to mean the CPU
+# Variables with which a user can ask for the CPU.
+_HIDING = (("JAX_PLATFORMS", "cpu"), ("CUDA_VISIBLE_DEVICES", ""))
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # cgroup versions 2 and 1
 _A_YEAR_MS, _barriers = 365 * 86_400_000, itertools.count()
 
@@ -50,7 +51,7 @@ class Machine:
 
     @functools.cached_property
     def memory(self) -> int | None:
-        """Bytes for one wave: the host's, or one accelerator's. Some allocators do not tell."""
+        """The bytes that one wave may use, on the host or on one accelerator, if that is known."""
         if self.is_cpu:
             return self.host_memory
         limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in self.devices]
@@ -128,7 +129,7 @@ def _left_by_ulimit() -> Iterator[int]:
 
 
 def versions(envs: Iterable[str] = ()) -> dict[str, str]:
-    """Those of Python and the packages that training uses, with the suites of these `envs`."""
+    """The versions of Python, of the packages that training uses, and of these `envs`' suites."""
     named = {name.partition("/")[0] for name in envs}
     used = [suite for suite in suites.EXAMPLES if suite in named and suites.is_installed(suite)]
     found = {name: _version(name) for name in (*_PACKAGES, *used)}

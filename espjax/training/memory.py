@@ -20,7 +20,7 @@ _LARGEST_CHECKPOINT = 16 * 2**30
 _WIDEST = 65_535  # the fused kernel has an axis of CUDA's grid for the runs
 _SMALL_CARD = 6 * 2**30  # what is planned for where a device does not tell
 _MOST_TRACES = 500  # JAX keeps 2 MB of each, and a sweep may have thousands
-_MOST_FUSED = 100  # an estimate this many times too large is not worth a compilation
+_MOST_FUSED = 100  # If the estimate is this many times too large, XLA is not asked.
 # The settings that make a run large, and each of its programs.
 _OF_THE_STATE = ("loop.buffer_size", "loop.num_envs", "agent.hidden")
 _TASKS = {
@@ -88,7 +88,7 @@ def _too_large(
 
 @functools.cache
 def _working_bytes(traces: tracing.Traces, platform: str, pace: Pace) -> list[int]:
-    """For each of `_TASKS`."""
+    """The working memory of each of `_TASKS`."""
     if _working_bytes.cache_info().currsize % _MOST_TRACES == _MOST_TRACES - 1:
         jax.clear_caches()
     jaxprs = traces.jaxprs(pace)

@@ -23,7 +23,7 @@ class Group(NamedTuple):
 
 
 def waves(groups: Sequence[Group], machine: Machine, shards: Iterator[str], n: int) -> list[Wave]:
-    """`shards` names each of `n` shards in turn."""
+    """Cut the groups into waves. `shards` gives the name of each of `n` shards in turn."""
     if machine.is_cpu:
         return [wave for group in groups for wave in _for_cores(group, machine, shards)]
     counts = _shares([len(group.runs) for group in groups], n * len(machine.devices))
@@ -46,7 +46,7 @@ def moved_width(wave: Wave, capacity: int, machine: Machine) -> int:
 
 def _for_cores(group: Group, machine: Machine, shards: Iterator[str]) -> Iterator[Wave]:
     """A core's time grows with its runs, so every shard takes an even part of every group."""
-    # By the whole group: neither shards nor a resume then change a bit of the results.
+    # The width follows from the whole group, so that shards and resumes give the same bits.
     each = math.ceil(group.size / machine.threads)
     widest = min(_CPU_WIDTH, max(1, group.capacity // machine.threads))
     width = math.ceil(each / math.ceil(each / widest))

@@ -28,7 +28,7 @@ _start_in_turn = jax.custom_batching.sequential_vmap(tracing.start)
 
 
 class Programs(NamedTuple):
-    """XLA compiles outside Python's lock, so each compiles while the next is traced."""
+    """The programs as futures. XLA compiles each outside Python's lock while the next is traced."""
 
     start: Future[jax.stages.Compiled]
     advance: Future[jax.stages.Compiled]
@@ -39,11 +39,11 @@ class Programs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Source:
-    """Traces as a key, by what they compute. Unchanged code is thus never compiled twice."""
+    """A cache key that compares traces by their digest, so unchanged code compiles only once."""
 
     signature: tuple
     digest: str
-    prints: bool  # which a digest leaves out
+    prints: bool  # whether the code prints, which a digest leaves out
     traces: Traces = dataclasses.field(compare=False)
 
 

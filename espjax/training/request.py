@@ -55,7 +55,7 @@ class Request:
 
     @functools.cached_property
     def configs(self) -> list[Config]:
-        objects: dict[int, Any] = {}  # a grid has each in many of its points
+        objects: dict[int, Any] = {}  # A grid uses each object in many of its points.
 
         def data(value: Any) -> Any:
             stored = objects.get(id(value)) or to_data(value)
@@ -108,7 +108,7 @@ def base_of(experiment: Experiment) -> Base:
 def default_settings(experiment: Experiment) -> dict[str, Any]:
     """The default of each setting, which a folder is taken to have had if it lacks that setting."""
     parts = {"agent": experiment.agent, "loop": experiment.loop, "env": experiment.env.params}
-    return {"env.sticky_actions": 0.0, X64: False} | {  # these two are no fields
+    return {"env.sticky_actions": 0.0, X64: False} | {  # These two are not fields of a class.
         f"{part}.{name}": default
         for part, holder in parts.items()
         for name, default in _defaults(holder)

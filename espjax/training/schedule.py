@@ -18,7 +18,7 @@ from espjax.training.request import Request, restore
 
 
 class Schedule:
-    """Making one reads the folder and writes nothing. Any error in the request comes from here.
+    """A request as waves. Making one writes nothing, and raises any error in the request.
 
     Shards that run together agree in N, so one may change any wave but those of its peers.
     In a preview, all runs of an algorithm on an environment may count as large as a `stand_ins`.
@@ -89,7 +89,8 @@ class Schedule:
             rewind.bring_back(self.records[first], self.plan.budget(first))
 
     def experiment(self, config: int) -> Experiment:
-        if config not in self._experiments:  # it shares a wave with one that was asked
+        # It was not asked for, but shares a wave with one that was.
+        if config not in self._experiments:
             base = self._bases[self.plan.bases[self.plan.configs[config].base][:2]]
             self._experiments[config] = restore(base, self.plan.settings(config))
         return self._experiments[config]
@@ -159,16 +160,17 @@ class Schedule:
             asked = {plan.config_of(runs[0]).base for runs in self.ids}
             peers = {run for wave in plan.waves if self._is_a_peers(wave) for run in wave.runs}
             withdrawn |= {run for run in plan.ids if plan.config_of(run).base in asked} - peers
-        for wave in plan.waves:  # which trains as a whole
+        for wave in plan.waves:  # A wave trains as a whole.
             record = self.records.get(wave.runs[0])
-            if (record and record.had()) or self._is_left(wave):  # a result stays in view
+            # A finished result is never withdrawn.
+            if (record and record.had()) or self._is_left(wave):
                 withdrawn.difference_update(wave.runs)
         if count := len(withdrawn - plan.withdrawn):
             self.notes.append(
                 f"{count:,} unfinished run{'s are' if count > 1 else ' is'} no longer asked for, "
                 "and so taken out of the plan. Nothing stored is deleted."
             )
-        # One that has begun keeps its files and its id, and goes on if it is asked for again.
+        # A run that has begun keeps its files and its id, and goes on if it is asked for again.
         waves = [w for w in plan.waves if w.runs[0] in self.records or w.runs[0] not in withdrawn]
         used = {*range(len(plan.runs))} - withdrawn | {run for w in waves for run in w.runs}
         runs = plan.runs[: max(used) + 1]
@@ -181,7 +183,7 @@ class Schedule:
         waves = [wave._replace(shard=wave.shard or turn) for wave, turn in turns]
         started = begun(dataclasses.replace(self.plan, waves=waves), self.records.values())
         taken = {run for wave in started for run in wave.runs}
-        # One whose folder was moved away begins anew, with one unbroken budget.
+        # A wave whose folder was moved away begins anew, with one unbroken budget.
         waiting = [wave._replace(lengthened=()) for wave in waves if taken.isdisjoint(wave.runs)]
 
         shards = self._in_turn()

@@ -39,7 +39,8 @@ def deferred_stop() -> Iterator[threading.Event]:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if signal.SIGINT in received and previous[signal.SIGINT] is signal.SIG_DFL:
-            signal.raise_signal(signal.SIGINT)  # also after an exception, or the exit waits for XLA
+            # Otherwise the exit after an exception would wait for XLA.
+            signal.raise_signal(signal.SIGINT)
     for number in dict.fromkeys(received):  # submitit ignores SIGTERM, and requeues on SIGUSR2
         signal.raise_signal(number)
     if received:

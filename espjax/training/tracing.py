@@ -89,7 +89,7 @@ class Traces:
             return stacked(start.eval_shape(self.inputs, self.loop))
 
     def jaxprs(self, pace: Pace) -> list[Any]:
-        """Those of `start`, `advance` and `evaluate`."""
+        """The jaxprs of `start`, `advance` and `evaluate`."""
         shared = self.carry, self.inputs, self.loop, ITERATION
         with self.context():
             return [

@@ -31,7 +31,7 @@ from espjax.training.wave import LiveWave
 
 _CHUNK_SECONDS = 1.0
 _SECONDS_BETWEEN_LOOKS = 0.1  # for a request to stop
-_Training = Iterator[list[Future]]  # it goes on when these are done
+_Training = Iterator[list[Future]]  # It yields the futures that it waits for.
 
 
 class _Dispensable(list[Future]):
@@ -62,7 +62,7 @@ class Options:
 
 
 class _Interval:
-    """Writing that is due every so often. With `sharers` alike, it takes at most 5% of the time."""
+    """A timer for regular writes. All of its `sharers` together take at most 5% of the time."""
 
     def __init__(self, seconds: float, sharers: int = 1) -> None:
         self._seconds, self._pause, self._due = seconds, 20 * sharers, time.monotonic() + seconds
@@ -93,7 +93,7 @@ class _Log:
         return self.rows[-1]["step"].iloc[-1] if self.rows else -1
 
     def publish(self) -> None:
-        # Steps since the last checkpoint come again. Until then the stored curves are the longer.
+        # A resume repeats the steps since the last checkpoint, whose rows are stored already.
         if self.rows and self.evaluated >= self._published:
             self.rows = [pd.concat(self.rows, ignore_index=True)]
             self._record.save_curves(self.rows[0])
@@ -245,7 +245,7 @@ class Trainer:
 
 
 def _ready(awaited: dict[_Training, list[Future]], stop: threading.Event) -> list[_Training]:
-    """Wait until some have all that they asked for. An error on another thread is raised here."""
+    """Wait until some waves can go on. An error on another thread is raised here."""
     while True:
         pending = {future for own in awaited.values() for future in own if not future.done()}
         if ready := [training for training, own in awaited.items() if pending.isdisjoint(own)]:

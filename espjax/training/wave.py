@@ -70,9 +70,9 @@ class LiveWave:
         return self._each(lambda vmap: vmap.programs.start.result()(*vmap.arguments))
 
     def restore(self, step: int, seconds: float, arrays: Arrays) -> None:
-        """This one waits, so that the host holds the arrays of only one wave at a time."""
+        """Load a checkpoint. It blocks, so that the host holds only one wave's arrays at a time."""
         for vmap in self._vmaps:
-            whole = len(vmap.rows) == self._width  # and then a view will do
+            whole = len(vmap.rows) == self._width  # Then a view will do, without a copy.
             rows = slice(vmap.rows.start, vmap.rows.stop) if whole else self._padded(vmap.rows)
             carry = from_arrays(
                 {k: array[rows] for k, array in arrays.items()}, vmap.programs.carry
@@ -88,7 +88,7 @@ class LiveWave:
         )
 
     def evaluate(self) -> list[Future[Evaluation]]:
-        """Nothing changes until `accept`, so the wave can be saved without waiting for these."""
+        """Start evaluating. Nothing changes until `accept`, so the wave can be saved meanwhile."""
 
         def report(vmap: _Vmap) -> Evaluation:
             arguments = vmap.carry, *vmap.arguments, np.int32(self.iteration)

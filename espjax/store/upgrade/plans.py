@@ -54,7 +54,7 @@ def experiment(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
-    """It listed the runs of each vmap. A wave that has begun starts with one of those lists."""
+    """Convert a plan of format 1, which listed the runs of each vmap and had no waves."""
     # No machine has this name, so the runs that have not begun are put in waves anew.
     made = {"device": f"{data['device']}, in format 1", "shard": ""}
     waves = [{"runs": runs, "width": size, **made} for size, runs in data["packs"]]

@@ -16,7 +16,7 @@ from espjax.store.waves import WaveFolder
 
 
 class Format1Wave(WaveFolder):
-    """Its files have no mark. If it has trained since, it also holds files of today's kind."""
+    """A wave that began in format 1. If it has trained since, it also holds today's files."""
 
     @property
     def _mark(self) -> None:
@@ -36,7 +36,7 @@ class Format1Wave(WaveFolder):
         return _check(path) if path.is_dir() else super()._check_arrays(kind, step)
 
     def _check_end(self, end: dict[str, Any], curves: pd.DataFrame) -> None:
-        """It listed no rows or policies, but its last evaluation and policy came together."""
+        """Format 1 listed no contents, so check that the last evaluation has its policy."""
         steps = [step for step in curves.get("step", ()) if step <= end["steps"]]
         super()._check_end({"rows": len(steps), "policies": steps[-1:], **end}, curves)
 
@@ -68,7 +68,7 @@ def _load(path: Path) -> Arrays:
         }
     except MemoryError:
         raise
-    except Exception as error:  # Orbax raises bare ones
+    except Exception as error:  # Orbax raises plain exceptions.
         raise StoreError(f"{path} is damaged: it cannot be read.") from error
 
 
@@ -76,7 +76,7 @@ def _arrays(path: Path) -> Arrays:
     if path.with_suffix(".npz").exists():
         with np.load(path.with_suffix(".npz")) as stored:
             return dict(stored)
-    import jax  # which `status` and `report` do without
+    import jax  # Not at the top, since `status` and `report` must not load JAX.
     import orbax.checkpoint as ocp
 
     # A host reads its own runs, without waiting for any other.
