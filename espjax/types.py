@@ -32,6 +32,7 @@ class Transition(flax.struct.PyTreeNode):
     carry: PyTree = None  # a recurrent agent's memory, as it was when it chose the action
     returns: jax.Array | None = None  # [], the target of Q, where it was worked out beforehand
     gvf_returns: jax.Array | None = None  # [features], the same for the GVFs
+    branches: "Branches | None" = None  # what followed several actions in this step's state
     info: Info | None = None  # the scalars of the environment's `info`, in evaluations alone
 
     @property
@@ -65,6 +66,22 @@ class LaterStep(NamedTuple):
 
     exists: jax.Array  # []
     step: Transition
+
+
+class Branches(NamedTuple):
+    """Several actions that were played out from one state. Every array starts with [branches].
+
+    The first is the greedy action. Sums are discounted, and end early if the episode does.
+    """
+
+    action: jax.Array
+    legal: jax.Array  # false for a branch that only fills the place of an action that is not
+    reward: jax.Array  # the sum of the rewards
+    discount: jax.Array  # of whatever reward follows the branch; 0 after a termination
+    observation: jax.Array  # [branches, *observation_shape], the last one
+    mask: jax.Array | None  # [branches, actions], the legal actions there
+    features: jax.Array | None  # [branches, features], their sums
+    feature_discounts: jax.Array | None  # [branches, features], as `discount`
 
 
 @dataclasses.dataclass(frozen=True)

@@ -105,4 +105,6 @@ TINY = {
     "loop.buffer_size": 256,
     "loop.steps_per_update": 4,
     "loop.rollout_length": 10,
+    "loop.branches": 6,
+    "loop.branch_length": 5,
 }

@@ -66,6 +66,7 @@ PAGES = {
     "loops": (
         "Loops and replay",
         "loops",
+        "types: Branches",
         "goals.preferences:",
         "replay",
         "rollout: Policy acting greedy start step unroll evaluate",

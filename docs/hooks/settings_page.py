@@ -15,6 +15,7 @@ TITLES = {
     "dqn_full": "DQN-full",
     "pqn": "PQN",
     "esp_pqn": "ESP-PQN",
+    "esp_vine": "ESP on vines",
     "ppo": "PPO",
     "ppo_kl": "PPO with a KL penalty",
     "ppo_rnn": "Recurrent PPO",

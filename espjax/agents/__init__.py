@@ -29,6 +29,7 @@ from espjax.agents.esp import ESP
 from espjax.agents.esp_dqn import ESPDQN, DQNFull
 from espjax.agents.esp_pqn import ESPPQN
 from espjax.agents.esp_table import ESPTable
+from espjax.agents.esp_vine import ESPVine
 from espjax.agents.neural import NeuralAgent, NeuralState
 from espjax.agents.neural_q import NeuralQ, QState
 from espjax.agents.policy_based import PolicyBased, PolicyState
@@ -64,6 +65,7 @@ __all__ = [
     "DQNFull",
     "DeepQ",
     "ESPTable",
+    "ESPVine",
     "Explainable",
     "HasPolicy",
     "HasQValues",

@@ -14,8 +14,9 @@ from espjax.settings import LARGEST_INT, setting
 from espjax.types import Info, PyTree, Scalar, Spec, Transition
 
 UNPLANNED = LARGEST_INT  # With this many planned updates, a schedule stays at its start.
-# "steps" are transitions [batch] in no order, and the others are consecutive [time, environments].
-BatchKind = Literal["steps", "rollouts", "episodes"]
+# "steps" are transitions [batch] in no order, and "branches" are such steps with their `branches`.
+# The others are consecutive transitions [time, environments].
+BatchKind = Literal["steps", "branches", "rollouts", "episodes"]
 
 
 class AgentState(flax.struct.PyTreeNode):
@@ -57,11 +58,8 @@ class Agent(settings.Holder):
     chosen.
     """
 
-    batches: ClassVar[tuple[BatchKind, ...]] = (
-        "steps",
-        "rollouts",
-        "episodes",
-    )  # that `update` takes
+    # The kinds of batch that `update` takes.
+    batches: ClassVar[tuple[BatchKind, ...]] = ("steps", "rollouts", "episodes")
     n_step: ClassVar[bool] = False  # whether `update` reads `batch.ahead`
     uses_features: ClassVar[bool] = False
     explains: ClassVar[bool] = False  # whether its GVFs predict what their names say

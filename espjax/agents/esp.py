@@ -1,4 +1,4 @@
-"""The ESP model (Lin, Lam and Fern, 2021), which ESP-DQN and ESP-PQN train in their own ways."""
+"""The ESP model (Lin, Lam and Fern, 2021), which each ESP agent trains in its own way."""
 
 import functools
 from typing import Any, ClassVar
@@ -27,7 +27,7 @@ class ESP(NeuralQ):
     """Q(s, a) = C(Q_F(s, a)). `hidden`, `layer_norm` and `learning_rate` are for the GVFs, Q_F.
 
     Whatever the settings, the policy is the combiner's choice among the GVFs, and the Q loss never
-    reaches them. The defaults are the paper's model. These settings extend it:
+    reaches them. These settings extend the paper's model:
 
     - `fit_weights` makes Q = w · GVFs + b + the combiner's network, and fits w to single rewards,
       which tell weights apart that Q-values cannot. Only a feature with a linear head and the
@@ -94,6 +94,7 @@ class ESP(NeuralQ):
             self.standardize,
             self.center_gvfs,
             () if spec.afterstate else self.baseline_hidden,  # It needs the Q of every action.
+            limited=self.explains and self.standardize,
         )
 
     def gvf_discounts(self, spec: Spec, steps: Transition | None = None) -> jax.Array:

@@ -151,9 +151,8 @@ class NeuralAgent(Agent):
         """
         key, next_key = jax.random.split(ops.fast_key(state.key))
         seen, params = state.replace(key=as_threefry(key)), state.params
-        if (
-            self.network is not None
-        ):  # The user's module may draw noise, and is told that it trains.
+        if self.network is not None:
+            # The user's module may draw noise, and is told that it trains.
             seen = self.with_noise(seen, jax.random.fold_in(key, 2**30))
             params = torso.with_noise(params, jax.random.fold_in(key, 2**30 + 1), training=True)
 

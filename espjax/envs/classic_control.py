@@ -57,6 +57,8 @@ _CART_POLE = {
     "delta": tuple(f for variable in _CART_POLE_VARIABLES for f in variable.changes()),
     "indicator": tuple(f for variable in _CART_POLE_VARIABLES for f in variable.safe_sides()),
 }
+# The other sets do not carry the reward. An ending does, since it costs all later steps.
+_CART_POLE["falls"] = (terminal("falls"), *_CART_POLE["delta"])
 
 _GOAL_DISCOUNT = 0.99  # so that a goal about a hundred steps away still counts
 

@@ -27,6 +27,7 @@ _SWAP_GAIN = 0.05, 0.25
 _LEFT_OUT = 0.15, math.inf
 _REASON_MSE = 0.9, 2.0
 _GVF_MSE = 1.0, 10.0
+_TRUE_REASONS = 0.25  # below this reason_mse, an error in the GVFs' levels is only noted
 _WRONG_SHARE = 0.05, 0.5
 _COSTLY_SHARE = 0.05, 0.5
 _REGRET = 0.35, 0.6
@@ -52,7 +53,7 @@ class Finding:
     | missing feature | Reward that no feature carries, by root mean square | 15% | |
     | weight | A weight is off by half, and moves 3% of all worth | Any | The wrong sign |
     | beliefs | `reason_mse`, less two standard errors | 0.9 | 2 |
-    | beliefs | `gvf_mse` | 1 | 10 |
+    | beliefs | `gvf_mse`, unless `reason_mse` is below 0.25 | 1 | 10 |
     | beliefs | Contributions off by more than their size and the usual one | 5% of states | 50% |
     | beliefs | It gives reasons, but noise hides every true difference | Always | |
     | choices | Another action earns more, by a tenth of the stakes | 5% of states | 50% |
@@ -89,6 +90,11 @@ class Case:
     def stakes(self) -> float:
         """How much the agent's play matters: its lead over random play, or one typical gap."""
         return max(abs(self.performance.random.lead), self.typical_gap)
+
+    @property
+    def has_true_reasons(self) -> bool:
+        """If so, an error that all actions share does no harm."""
+        return self.scores.reasons.value < _TRUE_REASONS
 
     @property
     def unbeaten(self) -> list[Rival]:
@@ -161,6 +167,8 @@ def remarks(case: Case, found: list[Finding]) -> list[str]:
     if "missing feature" not in kinds and reward_weights(case.explainer).residuals.any():
         noise = "" if case.misses_reward else " That may be only noise."
         notes.append(_left_out(case.explainer) + noise)
+    if case.has_true_reasons and case.scores.gvf_mse > _GVF_MSE[0]:
+        notes.append(f"{_wrong_levels(case)} Their differences between actions are right.")
     if not kinds and swapped and _is_positive(Score(-swapped.lead, swapped.lead_error)):
         notes.append(f"With {swapped.name}, it would earn {number(-swapped.lead)} more.")
     return notes
@@ -310,6 +318,11 @@ def _wrong_weights(case: Case) -> Iterator[Finding]:
         )
 
 
+def _wrong_levels(case: Case) -> str:
+    gvf_mse = number(case.scores.gvf_mse)
+    return f"The GVFs' levels are worse than a constant: gvf_mse is {gvf_mse}, where that scores 1."
+
+
 def _wrong_beliefs(case: Case) -> Iterator[Finding]:
     gvf_mse, reasons = case.scores.gvf_mse, case.scores.reasons
     why, misjudged = case.why, case.why.misjudged
@@ -323,13 +336,8 @@ def _wrong_beliefs(case: Case) -> Iterator[Finding]:
         f"{most}: reason_mse is {reasons.value:.2f}, where expecting none scores 1.",
         _TRAIN_LONGER,
     )
-    yield from _graded(
-        "beliefs",
-        gvf_mse,
-        _GVF_MSE,
-        f"The GVFs are worse than a constant: gvf_mse is {number(gvf_mse)}, where that scores 1.",
-        _TRAIN_LONGER,
-    )
+    if not case.has_true_reasons:
+        yield from _graded("beliefs", gvf_mse, _GVF_MSE, _wrong_levels(case), _TRAIN_LONGER)
     usual = np.abs(why.theta * why.measured_delta).sum(axis=-1).mean()
     share = case.share(
         misjudged.sum(axis=-1) > np.maximum(usual, np.abs(why.contributions).sum(axis=-1))

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import optax
 
 from espjax import ops
-from espjax.agents import Agent, HasPolicy, HasQValues
+from espjax.agents import Agent, HasPolicy, HasQValues, NeuralAgent, NeuralQ
 from espjax.envs import Env
 from espjax.errors import InputError
 from espjax.goals.data_file import file_setting
 from espjax.goals.demonstrations import CLONED, Demonstrations
+from espjax.networks.statistics import Statistics, with_statistics
 from espjax.settings import Holder, setting
 from espjax.types import PyTree, Transition
 
@@ -56,8 +57,16 @@ class Imitation(Holder):
         )
         # Fit the normaliser first, or the first update would rescale the inputs of the clone.
         state = agent.observe(state, sample(key, 32 * _CLONING_BATCH, like).observation)
+        if isinstance(agent, NeuralQ) and (signals := Statistics.of(state.params).signals):
+            # Q has no units until a reward is seen, and would be 0. Any will do for a start.
+            signals = signals.replace(variance=signals.variance + 1, count=signals.count + 1e-6)
+            state = state.replace(params=with_statistics(state.params, signals=signals))
 
         def loss(params: PyTree, batch: Transition) -> jax.Array:
+            if isinstance(agent, NeuralAgent) and "statistics" in params:
+                params = params | {
+                    "statistics": state.params["statistics"]
+                }  # They are not learned.
             policy = _policy(agent, state.replace(params=params), batch)
             return -policy.log_prob(batch.action).mean()
 

@@ -6,6 +6,7 @@ Args:
     agent: what learns.
     agents: those of the runs that train together.
     env: the task.
+    spec: what agents know of it.
     seed: the run's.
     key: for the call's random numbers.
     train_key: the run's key for training, into which each iteration is folded.
@@ -25,8 +26,18 @@ Args:
 
 from espjax.goals import Demonstrations
 from espjax.loops.base import Carry, Loop, Pace
+from espjax.loops.branching import Branching
 from espjax.loops.episodic import Episodic
 from espjax.loops.off_policy import OffPolicy
 from espjax.loops.on_policy import OnPolicy
 
-__all__ = ["Carry", "Demonstrations", "Episodic", "Loop", "OffPolicy", "OnPolicy", "Pace"]
+__all__ = [
+    "Branching",
+    "Carry",
+    "Demonstrations",
+    "Episodic",
+    "Loop",
+    "OffPolicy",
+    "OnPolicy",
+    "Pace",
+]

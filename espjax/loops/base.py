@@ -21,7 +21,12 @@ from espjax.settings import LARGEST_INT, Holder, group, setting
 from espjax.types import Info, PyTree, Spec, Transition
 
 Span = tuple[jax.Array, jax.Array]  # the first iteration, and the one after the last
-_LOOPS = {"steps": "OffPolicy", "rollouts": "OnPolicy", "episodes": "Episodic"}
+_LOOPS = {
+    "steps": "OffPolicy",
+    "branches": "Branching",
+    "rollouts": "OnPolicy",
+    "episodes": "Episodic",
+}
 
 
 class Carry(flax.struct.PyTreeNode):
@@ -96,7 +101,7 @@ class Loop(Holder):
         """The loop's own state, given the shapes of one step of all environments."""
         return None
 
-    def batch_like(self, like: Transition) -> Transition:
+    def batch_like(self, spec: Spec, like: Transition) -> Transition:
         """The shapes of what `agent.update` will be given."""
         raise NotImplementedError
 
@@ -135,10 +140,15 @@ class Loop(Holder):
             return None
         key, since = jax.random.fold_in(train_key, LARGEST_INT), time % self.exploration_hold
         start_key = jax.random.fold_in(key, time - since)
-        progress = (time - since) / (self.steps // self.num_envs)
+        progress = (time - since) / (self.iterations * self.iteration_length)
         strength = jnp.clip(2 - 10 * progress, 0, 1)
         hold = jnp.round(self.exploration_hold ** (strength * jax.random.uniform(start_key)))
         return jax.random.fold_in(start_key, since // jnp.int32(hold))
+
+    def held_keys(self, train_key: jax.Array, iteration: jax.Array) -> jax.Array | None:
+        """`held_key` for each step of an iteration."""
+        steps = jnp.arange(self.iteration_length, dtype=jnp.int32)
+        return jax.vmap(self.held_key, (None, 0))(train_key, iteration * len(steps) + steps)
 
     def with_self_play(self) -> Self:
         """This loop, training against a pool of the agent's earlier selves."""
@@ -164,7 +174,7 @@ class Loop(Holder):
         self, agent: Agent, env: Env, key: jax.Array, state: Any, like: Transition
     ) -> Carry:
         """All but its environments."""
-        info = update_agent.eval_shape(agent, state, self.batch_like(like))[1]
+        info = update_agent.eval_shape(agent, state, self.batch_like(env.spec, like))[1]
         totals = {name: Sum.of(jnp.zeros(())) for name in _counted(info)}
         state, goals = self.goals.init(agent, env, key, state, like, self.iteration_length)
         tally = rollout.EpisodeStats.empty(self.num_envs)

@@ -11,7 +11,7 @@ from espjax.errors import InputError
 from espjax.loops.base import Carry, Pace
 from espjax.loops.on_policy import OnPolicy
 from espjax.settings import setting
-from espjax.types import Transition
+from espjax.types import Spec, Transition
 
 
 class Episodic(OnPolicy):
@@ -63,8 +63,8 @@ class Episodic(OnPolicy):
                 "lower env.max_steps_in_episode, and train into a new folder."
             )
 
-    def batch_like(self, like: Transition) -> Transition:
-        batch = super().batch_like(like)
+    def batch_like(self, spec: Spec, like: Transition) -> Transition:
+        batch = super().batch_like(spec, like)
         return batch.replace(weight=batch.reward)
 
     def play(

@@ -20,7 +20,7 @@ from espjax.loops.base import Carry, Loop, Pace, Span, with_leading
 from espjax.replay import Buffer, Priorities
 from espjax.replay.priorities import importance_weights
 from espjax.settings import LARGEST_INT, group, setting
-from espjax.types import LaterStep, PyTree, Scalar, Transition
+from espjax.types import LaterStep, PyTree, Scalar, Spec, Transition
 
 _BLOCK = 32  # iterations. The host waits once for each block, and a span's end wastes part of one.
 _LEAST_ERROR = 1e-5  # so that every transition keeps some chance
@@ -95,7 +95,7 @@ class OffPolicy(Loop):
         priorities = Priorities.empty(len(buffer.rows)) if prioritized else None
         return Memory(buffer, priorities)
 
-    def batch_like(self, like: Transition) -> Transition:
+    def batch_like(self, spec: Spec, like: Transition) -> Transition:
         batch = with_leading(like, (self.batch_size,))
         later = (LaterStep(batch.terminated, batch),) * (self.lookahead - 1)
         return batch.replace(ahead=later or None)

@@ -1,14 +1,13 @@
 """Collect a rollout with the current policy, learn from it, and discard it."""
 
 import jax
-import jax.numpy as jnp
 
 from espjax import rollout
 from espjax.agents import Agent
 from espjax.envs import Env
 from espjax.loops.base import Carry, Loop, Pace, Span, with_leading
 from espjax.settings import setting
-from espjax.types import Transition
+from espjax.types import Spec, Transition
 
 
 class OnPolicy(Loop):
@@ -22,7 +21,7 @@ class OnPolicy(Loop):
     def iteration_length(self) -> int:
         return self.rollout_length
 
-    def batch_like(self, like: Transition) -> Transition:
+    def batch_like(self, spec: Spec, like: Transition) -> Transition:
         return with_leading(like, (self.rollout_length, self.num_envs))
 
     def check(self, agent: Agent, env: Env) -> None:
@@ -35,8 +34,7 @@ class OnPolicy(Loop):
     ) -> tuple[Carry, jax.Array]:
         """A rollout is long enough to be a block of its own."""
         iteration, policy = span[0], rollout.acting(agent, carry.agent)
-        times = iteration * self.rollout_length + jnp.arange(self.rollout_length, dtype=jnp.int32)
-        act_keys = jax.vmap(self.held_key, (None, 0))(key, times)
+        act_keys = self.held_keys(key, iteration)
         key = jax.random.fold_in(key, iteration)
         carry, batch, seen = self.play(env, policy, key, pace, carry, act_keys)
         carry = carry.replace(goals=self.goals.watch(carry.goals, iteration, seen))

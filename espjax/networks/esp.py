@@ -24,6 +24,7 @@ from espjax.networks.statistics import (
 )
 from espjax.types import PyTree, Scalar, Spec, Transition
 
+_UNLIMITED = 1e30  # It is finite, since a state with an infinite number counts as diverged.
 Layers = list[tuple[jax.Array, jax.Array]]
 
 
@@ -38,7 +39,7 @@ class Units(NamedTuple):
 
 @dataclasses.dataclass
 class ESPNetwork:
-    """It is called as a `QNetwork` is. Its parameters are "predictor", "combiner", "baseline"."""
+    """Call it as a `QNetwork`. Its parameters are "predictor", "combiner", "baseline"."""
 
     predictor: QNetwork  # with an output for each feature
     gvf_discounts: jax.Array  # [features]
@@ -47,6 +48,7 @@ class ESPNetwork:
     standardize: bool = False  # scale inputs, GVFs and Q by running moments
     center: bool = False  # learn each GVF around its mean level
     baseline_hidden: tuple[int, ...] = ()  # the hidden layers of V(s), if there is one
+    limited: bool = False  # keep each GVF within what its feature can add up to
 
     def __post_init__(self) -> None:
         self.spec, self.discount = self.predictor.spec, self.predictor.discount
@@ -78,6 +80,8 @@ class ESPNetwork:
             params = standardizing(params, self.spec, self.predictor.size)
         if self.standardize and self.center:
             params = with_statistics(params, endings=ops.Moments.empty((self.predictor.size,)))
+        if self.limited:
+            params = with_statistics(params, gvf_limits=jnp.zeros((2, self.predictor.size)))
         if self.fit_weights:
             fit = ops.Regression.start(jnp.append(self._weights, 0.0))
             params = with_statistics(params, regression=fit, summable=jnp.float32(self._linear))
@@ -93,9 +97,18 @@ class ESPNetwork:
         self, params: PyTree, observation: jax.Array, action: jax.Array | None = None
     ) -> jax.Array:
         """[batch, actions, features], or [batch, features] for the given actions."""
-        outputs, units = self.predictor.outputs(params, observation, action), self.units(params)
-        outputs = outputs if self._linear.all() else _apply_heads(self.spec, outputs)
-        return units.gvfs(outputs) if self.standardize else outputs
+        statistics, scale = Statistics.of(params), self.units(params).gvfs
+        gaps: Scalar = 1.0
+        if statistics.gaps:  # The differences between actions have units of their own.
+            gaps = jnp.where(self._linear, self.gap_units(params)[:-1] / scale.unit, 1.0)
+        gvfs = self.predictor.outputs(params, observation, action, gaps)
+        gvfs = gvfs if self._linear.all() else _apply_heads(self.spec, gvfs)
+        gvfs = scale(gvfs) if self.standardize else gvfs
+        if (limits := statistics.gvf_limits) is None:
+            return gvfs
+        # The gradient ignores the limits, or a GVF that lies beyond one could never come back.
+        fixed = jax.lax.stop_gradient(gvfs)
+        return jnp.where(self._linear, jnp.clip(fixed, *limits), fixed) + (gvfs - fixed)
 
     def combine(self, params: PyTree, gvfs: jax.Array) -> jax.Array:
         """Q from GVFs: [...].
@@ -135,6 +148,11 @@ class ESPNetwork:
         value = apply(self._baseline, params, "baseline", observation)[:, 0]
         return Statistics.of(params).value_scale(self.discount)(value)
 
+    def value(self, params: PyTree, observation: jax.Array, gvfs: jax.Array) -> jax.Array:
+        """V(s) from the states' GVFs [batch, features], where the baseline adds only the rest."""
+        units, rest = self.units(params), apply(self._baseline, params, "baseline", observation)
+        return self.weighted_sum(params, gvfs) + units.bias + units.rest * rest[:, 0]
+
     def units(self, params: PyTree) -> Units:
         """What the statistics make of the networks' outputs."""
         statistics = Statistics.of(params)
@@ -149,6 +167,12 @@ class ESPNetwork:
             units = units._replace(weights=fit.weights[:-1], bias=fit.weights[-1], rest=rest)
         return units
 
+    def gap_units(self, params: PyTree) -> jax.Array:
+        """The usual size of a difference between actions, in each GVF and last in Q."""
+        statistics = params["statistics"]
+        levels = self.units(params).gvfs.unit, statistics.value_scale(self.discount).unit
+        return jnp.maximum(jnp.sqrt(statistics.gaps.mean), 1e-3 * jnp.append(*levels))
+
     def tracking(self, params: PyTree, batch: Transition) -> PyTree:
         """`params` with the batch's features and rewards in their statistics."""
         features, discounts = batch.feature_signal(self.gvf_discounts)
@@ -159,6 +183,12 @@ class ESPNetwork:
         if statistics.endings:
             endings = jnp.where(batch.terminated[:, None], 1.0, 1 - discounts)
             params = with_statistics(params, endings=statistics.endings.add(endings))
+        if statistics.gvf_limits is not None:
+            # A feature that occurs only on a last step counts at most once. Any other can add up.
+            is_last = batch.terminated[:, None] | (discounts == 0)
+            reach = jnp.where(is_last, features, jnp.sign(features) * _UNLIMITED)
+            seen = jnp.concatenate([statistics.gvf_limits, reach])
+            params = with_statistics(params, gvf_limits=jnp.stack([seen.min(0), seen.max(0)]))
         return self._regressed(params, batch, discounts) if self.fit_weights else params
 
     def _regressed(self, params: PyTree, batch: Transition, discounts: jax.Array) -> PyTree:

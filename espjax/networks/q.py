@@ -48,9 +48,17 @@ class QNetwork:
         return self.outputs(params, observation, action).mean(axis=-1)
 
     def outputs(
-        self, params: PyTree, observation: jax.Array, action: jax.Array | None = None
+        self,
+        params: PyTree,
+        observation: jax.Array,
+        action: jax.Array | None = None,
+        gaps: Scalar = 1.0,
     ) -> jax.Array:
-        """[batch, actions, size], or [batch, size] for the given actions, in the task's units."""
+        """[batch, actions, size], or [batch, size] for the given actions, in the task's units.
+
+        Args:
+            gaps: [size], a factor on the actions' own parts of a dueling network.
+        """
         actions = jnp.arange(self.spec.num_actions)
         if self.action_input or self.spec.afterstate:
             if action is None:
@@ -63,7 +71,7 @@ class QNetwork:
             outputs = apply(layers, params, "predictor", observation)
             outputs = outputs.reshape(len(observation), -1, self.size)
             if self.dueling:
-                state, differences = outputs[:, :1], outputs[:, 1:]
+                state, differences = outputs[:, :1], gaps * outputs[:, 1:]
                 outputs = state + differences - differences.mean(axis=1, keepdims=True)
             if action is not None:
                 outputs = ops.select(outputs.swapaxes(1, 2), action[:, None])

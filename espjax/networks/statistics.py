@@ -45,6 +45,9 @@ class Statistics(flax.struct.PyTreeNode):
     limit: jax.Array | None = None  # [], at which their standard scores are cut
     signals: ops.Moments | None = None  # of each feature, and last of the reward
     endings: ops.Moments | None = None  # of 1 - γ for each feature, with γ = 0 at a termination
+    gvf_limits: jax.Array | None = None  # [2, features], the least and most that GVFs can be
+    gaps: ops.Moments | None = None  # of squared differences between actions: GVFs, and last Q
+    lead: ops.Moments | None = None  # of the best action's Q less the next best's
     regression: ops.Regression | None = None  # of rewards on features
     summable: jax.Array | None = None  # [features], 1 for those that the regression may use
     # The mutable collections of the user's module, such as batch norm's, for each network.

@@ -9,6 +9,7 @@ from espjax.ops.episodes import episode_ages, episode_returns, episode_starts, n
 from espjax.ops.exploration import (
     best,
     boltzmann,
+    draw,
     epsilon_chances,
     epsilon_greedy,
     linear_schedule,
@@ -70,6 +71,7 @@ __all__ = [
     "clipped_objective",
     "copy",
     "discounted_sums",
+    "draw",
     "effective_sample_size",
     "episode_ages",
     "episode_returns",

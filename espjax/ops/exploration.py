@@ -84,3 +84,13 @@ def boltzmann(key: jax.Array, values: jax.Array, temperature: Scalar) -> jax.Arr
         temperature: above 0. The lower it is, the greedier.
     """
     return jax.random.categorical(key, (values - values.max(axis=-1, keepdims=True)) / temperature)
+
+
+def draw(key: jax.Array, chances: jax.Array) -> jax.Array:
+    """One action from one uniform number, so that a key gives the same action for similar chances.
+
+    Args:
+        chances: [actions], which need not sum to 1.
+    """
+    cumulative = jnp.cumsum(chances)
+    return best(cumulative > jax.random.uniform(key, dtype=chances.dtype) * cumulative[-1])

@@ -33,7 +33,7 @@ _NEED_MEMORY = (
 )
 # These are baselines of others, and differ from those in nothing but the loss.
 _SHARED_FILES = {"dqn_full": "esp_dqn", "ppo_kl": "ppo"}
-_WITH_RECIPE = ("dqn", "esp_dqn", "dqn_full", "pqn", "esp_pqn", "ppo", "ppo_kl", "ppo_rnn", "sac")
+_WITH_RECIPE = ("dqn", "esp_dqn", "pqn", "esp_pqn", "esp_vine", "ppo", "ppo_rnn", "sac")
 # A buffer that holds only the latest step is learning online.
 _ONE_STEP_AT_A_TIME = loops.OffPolicy(
     num_envs=1, batch_size=1, buffer_size=1, steps_per_update=1.0, warmup_fraction=0.0
@@ -44,6 +44,7 @@ ALGORITHMS: dict[str, tuple[agents.Agent, loops.Loop]] = {
     "dqn_full": (agents.DQNFull(), loops.OffPolicy()),
     "pqn": (agents.PQN(), loops.OnPolicy()),
     "esp_pqn": (agents.ESPPQN(), loops.OnPolicy()),
+    "esp_vine": (agents.ESPVine(), loops.Branching()),
     "ppo": (agents.PPO(), loops.OnPolicy()),
     "ppo_kl": (agents.PPO(objective="kl"), loops.OnPolicy()),
     "ppo_rnn": (agents.RecurrentPPO(), loops.OnPolicy()),
@@ -191,8 +192,8 @@ def _read(algorithm: str) -> dict[str, Any]:
     algorithm = algorithm.removesuffix(self_play.SUFFIX)
     if algorithm not in ALGORITHMS:
         return {}
-    tables = _toml(_SHARED_FILES.get(algorithm, algorithm))
-    if algorithm in _WITH_RECIPE:
+    tables = _toml(name := _SHARED_FILES.get(algorithm, algorithm))
+    if name in _WITH_RECIPE:
         tables["*"] = flatten(_toml("recipe")) | flatten(tables["*"])
     return tables
 

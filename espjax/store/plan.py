@@ -12,7 +12,14 @@ import pandas as pd
 from espjax.errors import StoreError
 from espjax.store import files
 from espjax.store.code import Code
-from espjax.store.settings_data import Data, Settings, differences, essence, without_modules
+from espjax.store.settings_data import (
+    RETIRED,
+    Data,
+    Settings,
+    differences,
+    essence,
+    without_modules,
+)
 from espjax.store.upgrade.plans import upgraded
 
 FORMAT = 4
@@ -42,9 +49,9 @@ class Wave(NamedTuple):
     """
 
     runs: list[int]
-    width: int  # this many of them share a vmap
-    device: str  # what that width was chosen for
-    shard: str  # I/N, the one that trains it
+    width: int  # how many runs share a vmap
+    device: str  # the kind of machine for which that width was chosen
+    shard: str  # the shard that trains it, as I/N
     network: str = "plain"  # or "fused", the GPU kernel; or "fused, then plain"
     lengthened: Sequence[int] = ()  # the smaller budgets at which it finished before
 
@@ -98,6 +105,9 @@ class Plan:
         base = self.bases[self.configs[config].base]
         settings = {path: essence(data) for path, data in self.settings(config).items()}
         settings.pop("loop.snapshots", None)  # Keeping policies changes no result.
+        for path, idle in RETIRED.items():
+            if settings.get(path, idle) == idle:
+                settings.pop(path, None)
         names = {"algorithm": base.algorithm, "env": base.env}
         return settings | {key: without_modules(name) for key, name in names.items()}
 
@@ -224,12 +234,13 @@ class Plan:
             len(placed) == len(set(placed).intersection(ids))
             and self.code_index.keys() <= {*range(len(self.configs))}
             and all(wave.runs and wave.width > 0 for wave in self.waves)
-            and all(self.budget(run) > 0 for run in ids)  # which follows every index
+            # This also checks that every index is in range.
+            and all(self.budget(run) > 0 for run in ids)
         )
 
 
 def _check_namesakes(bases: list[Base], configs: list[Config], swept: list[str]) -> None:
-    """Results tell swept objects apart by name, so one that was edited cannot join its old self."""
+    """Refuse two different swept objects with one name, since results tell them apart by name."""
     seen: dict[tuple, Data] = {}
     for (base, own), path in itertools.product(configs, swept):
         if isinstance(data := own.get(path, bases[base].settings.get(path)), dict):

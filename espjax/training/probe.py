@@ -85,7 +85,7 @@ def _of_agent(
         values = getattr(steps, getattr(path[-1], "name", ""), None)
         return jnp.resize(1 if values is None else values, like.shape).astype(like.dtype)
 
-    like = loop.batch_like(jax.tree.map(lambda x: x[0], steps).replace(carry=memory))
+    like = loop.batch_like(spec, jax.tree.map(lambda x: x[0], steps).replace(carry=memory))
     after, _ = update_agent(agent, state, jax.tree.map_with_path(filled, like))
     before, moved = (_weights(each.params) for each in (state, after))
     changes = jax.tree.map(lambda new, old: jnp.float32(new) - old, moved, before)

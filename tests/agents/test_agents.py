@@ -79,7 +79,7 @@ def test_afterstates_are_scored_where_legal():
     def legal_actions(observation):
         return np.arange(700) % 3 == (observation[0] > 0)
 
-    agent, seen = DQN(hidden=(8,)), random_batch(4).observation
+    agent, seen = DQN(hidden=(8,), layer_norm=False), random_batch(4).observation
     state = init(agent, Spec((3,), 700, legal_actions=legal_actions, afterstate=afterstate))
     first, last = jax.tree.map(np.asarray, state.params["predictor"]["mlp"]).values()
     hidden = np.maximum(

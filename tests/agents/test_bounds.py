@@ -108,8 +108,8 @@ def test_the_esp_preset_learns_the_value_beyond_a_time_limit(tiny):
 
 
 def test_a_wild_learning_rate_is_flagged_while_all_is_finite(tiny):
-    rates = {"agent.learning_rate": [1e-3, 1000]}
-    runs = espjax.sweep(tiny(), rates, seeds=4, progress=False)
+    rates = {"agent.learning_rate": [1e-3, 1e5]}
+    runs = espjax.sweep(tiny().set({"agent.bound_values": False}), rates, seeds=4, progress=False)
     assert np.isfinite(runs.final[["loss", "q_value"]]).all(axis=None)
     assert runs.diverged == [4, 5, 6, 7]
     assert runs.final["eval_return"].isna().tolist() == [False] * 4 + [True] * 4

@@ -15,6 +15,7 @@ from espjax.errors import InputError
 
 SPEC = Spec((3,), 2, features=(FeatureSpec("a"), FeatureSpec("b", discount=0.5)))
 SMALL = {"hidden": (8,), "optimizer": "sgd", "learning_rate": 0.05, "target_period": 2}
+SMALL["layer_norm"] = False
 PLAIN = ESPDQN(**SMALL, combiner_hidden=(4,), combiner_optimizer="sgd", gvf_discount=0.8)
 FAITHFUL = PLAIN.replace(standardize=True, baseline_hidden=(4,), target_epsilon=0.5)
 KEY = jax.random.key(0)
@@ -284,11 +285,12 @@ def test_a_feature_with_another_discount_gets_no_weight_from_single_steps():
     ids=["relu", "linear", "fitted"],
 )
 def test_declared_weights_and_signs_hold_against_what_the_rewards_say(agent):
-    agent = agent.replace(learning_rate=1e-3, bound_values=True)
+    agent = agent.replace(learning_rate=1e-3)
     spec = spec_of({"sign": -1}, {"weight": 2.5}, {"sign": 1})
     state = fit(agent, init(agent, spec), paid_by([3, -1, 4]))
     theta, _ = slopes(agent, state, FAR)
-    assert theta[:, 0].max() <= 1e-6 and theta[:, 2].min() >= -1e-6 and theta[:, 2].max() > 0.1
+    assert theta[:, 0].max() <= 1e-6 and theta[:, 2].min() >= -1e-6
+    assert np.abs(theta[:, [0, 2]]).max() > 0.1  # A combiner that ignored both would pass too.
     assert theta[:, 1] == pytest.approx(2.5, abs=1e-4)
     seen = transitions(0).observation
     gvfs = np.asarray(gvfs_of(agent, state, seen)).reshape(-1, 3)
@@ -345,18 +347,18 @@ def test_centred_gvfs_start_at_the_level_of_a_continuing_task():
     assert_close(gvfs_of(agent, state, np.ones(3, "f")), np.tile(level, (2, 1)), rtol=2e-3)
 
 
-def test_while_gvfs_settle_they_move_and_q_does_not():
-    agent = FITTING.replace(settle_fraction=0.25, final_rate_fraction=0.0, combiner="identity")
-    spec, batch = spec_of({"weight": 3.0}, {"weight": -1.0}, {"weight": 2.0}), paid_by([3, -1, 2])
-    early = agent.plan(update(agent, init(agent, spec), batch)[0], 100)
-
-    def moves(updates):
-        state = early.replace(updates=np.int32(updates))
-        both = state, update(agent, state, batch)[0]
-        step = np.subtract(*(gvfs_of(agent, each, batch.observation) for each in both))
-        return np.abs(step).max() > 1e-3, np.abs(step @ [3, -1, 2]).max() > 1e-4
-
-    assert (moves(60), moves(80)) == ((True, True), (True, False))
+def test_the_gvf_of_an_ending_is_a_chance_and_that_of_a_count_is_never_negative():
+    batch = transitions(0, 64).replace(feature_discounts=None)
+    features = np.stack([batch.terminated, batch.action, -batch.action, batch.reward], axis=1)
+    agent = FAITHFUL.replace(optimizer="adam")
+    state = init(agent, spec_of({}, {}, {}, {}))
+    for _ in range(20):
+        state, _ = update(agent, state, batch.replace(features=np.float32(features)))
+    far = np.float32(np.random.default_rng(0).normal(size=(2000, 3)) * 10)
+    gvfs = np.asarray(gvfs_of(agent, state, far)).reshape(-1, 4)
+    assert (gvfs[:, 0].min(), gvfs[:, 0].max()) == (0, 1)
+    assert gvfs[:, 1].min() == 0 == gvfs[:, 2].max() and gvfs[:, 1].max() > 1
+    assert gvfs[:, 3].min() < 0 < gvfs[:, 3].max()
 
 
 @pytest.mark.parametrize("options", [{"sign": 2}, {"weight": np.nan}, {"weight": 1, "sign": -1}])

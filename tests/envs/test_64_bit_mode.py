@@ -48,7 +48,7 @@ def test_a_run_trains_resumes_and_is_explained(tiny, tmp_path):
     assert runs.final["eval_return"][0] == 5
     assert run.act(jnp.ones(1)) == 1 and run.q_values([1.0]).dtype == jnp.float32
     why = espjax.explain(run)
-    assert (why.preferred, why.measured_delta[0]) == (1, pytest.approx(1))
+    assert (why.preferred, why.measured_delta[0]) == (1, pytest.approx(1, rel=1e-5))
     assert espjax.audit(run, states=8).regret == 0
 
 

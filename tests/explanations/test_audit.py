@@ -205,7 +205,8 @@ def test_an_offset_scores_its_square_over_the_variance():
     result = audit(mechanic(offset=np.array([3.0, 0, 0])), 400)
     parts = result.features[0]
     assert parts.gvf_mse == pytest.approx((3 / parts.true_std) ** 2, rel=0.1)
-    assert result.verdict != "sound" and "worse than a constant" in result.cause
+    assert result.verdict == "sound"  # All actions share the offset, so it changes no reason.
+    assert any("worse than a constant" in note for note in result.notes)
 
 
 def test_a_wrong_weight_is_named():

@@ -28,7 +28,8 @@ def untrained(experiment):
 
 @pytest.fixture(scope="module")
 def run(tiny):
-    return untrained(tiny("esp_dqn", "Acrobot-v1"))
+    without_statistics = {"agent.standardize": False, "agent.fit_weights": False}  # or Q would be 0
+    return untrained(tiny("esp_dqn", "Acrobot-v1").set(without_statistics))
 
 
 def test_theta_is_the_mean_gradient_of_the_combiner(run):

@@ -18,7 +18,8 @@ STOPS = [1, 4, 5, 6, 23, 24, 61, 100]
 CASES = {
     "target network": (
         "dqn",
-        {"loop.steps_per_update": 2, "agent.polyak": 0.5, "loop.lookahead": 3},
+        {"loop.steps_per_update": 2, "agent.polyak": 0.5, "loop.lookahead": 3}
+        | {"agent.learning_rate": 1e-4},
     ),
     "images": (
         "dqn",
@@ -98,6 +99,8 @@ def waits(jaxpr, depth=0):
         ("dqn", "Breakout-MinAtar"),
         ("dqn", "LunarLander-v3"),
         ("ppo", "Acrobot-v1"),
+        *((name, "MountainCar-v0") for name in ("esp_dqn", "pqn", "esp_pqn", "esp_vine")),
+        *((name, "MountainCarContinuous-v0") for name in ("ppo", "sac")),
     ],
 )
 def test_on_a_gpu_only_the_loop_over_blocks_waits_for_the_host(algorithm, env):

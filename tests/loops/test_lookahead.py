@@ -87,19 +87,21 @@ def test_esp_sums_rewards_and_each_feature_with_its_own_discount():
     np.testing.assert_allclose(info["td_error"], expected, rtol=1e-5)
 
 
-def test_a_held_random_action_lasts_exactly_that_long(tiny):
-    changes = {"loop.exploration_hold": 5, "agent.epsilon_end": 1.0, "loop.buffer_size": 400}
-    experiment = tiny("dqn", Treadmill()).set(changes)
+def test_random_actions_are_held_for_varied_times_and_only_early_on(tiny):
+    changes = {"loop.exploration_hold": 16, "agent.epsilon_end": 1.0, "loop.steps": 32_000}
+    experiment = tiny("dqn", Treadmill()).set(changes | {"loop.buffer_size": 12_800})
     agent, loop, env = experiment.agent, experiment.loop, experiment.env
 
     @jax.jit
     def actions():
-        carry = loop.advance(agent, env, 0, loop.init(agent, env, 0), 0, 100)
-        return carry.memory.buffer.get(np.arange(400), 100).action.reshape(20, 5, 4)
+        carry = loop.advance(agent, env, 0, loop.init(agent, env, 0), 0, 3200)
+        return carry.memory.buffer.get(np.arange(12_800), 3200).action.reshape(200, 16, 4)
 
-    spells = np.asarray(actions())
-    assert (spells == spells[:, :1]).all()
-    assert np.mean(spells[1:, 0] != spells[:-1, 0]) == pytest.approx(0.5, abs=0.2)
+    changed = np.diff(actions(), axis=1) != 0
+    early, late = changed[:50], changed[100:]  # the first tenth, and after the first fifth
+    holds = np.round(16 ** np.linspace(0, 1, 1000))
+    assert early.mean() == pytest.approx(np.mean(15 // holds) / 15 / 2, abs=0.06)
+    assert late.mean() == pytest.approx(0.5, abs=0.03)
 
 
 def test_a_tabular_agent_refuses_to_look_ahead():

@@ -12,15 +12,25 @@ import optax
 import pytest
 
 from espjax import FeatureSpec, Spec, Transition, agents
+from espjax.networks.statistics import Scale
 from espjax.store.trees import from_arrays
 
 SPEC = Spec((3,), 2, features=(FeatureSpec("a"), FeatureSpec("b")))
-SMALL = {"hidden": (4,), "learning_rate": 0.05}
+SMALL = {"hidden": (4,), "learning_rate": 0.05, "layer_norm": False}
 WHOLE = {"epochs": 1, "minibatches": 1, "normalize_observations": True}
+
+
+def in_plain_units(kind):
+    """Format 1 did not divide its losses by the running size of the values."""
+    return type(kind.__name__, (kind,), {"value_scale": lambda self, params: Scale()})
+
+
 AGENTS = {
-    "dqn": lambda: agents.DQN(**SMALL, standardize=True, target_period=2, max_grad_norm=1.0),
+    "dqn": lambda: in_plain_units(agents.DQN)(
+        **SMALL, standardize=True, target_period=2, max_grad_norm=1.0
+    ),
     "lion": lambda: agents.DQN(**SMALL, optimizer=optax.lion),
-    "esp": lambda: agents.ESPDQN(
+    "esp": lambda: in_plain_units(agents.ESPDQN)(
         **SMALL, standardize=True, baseline_hidden=(3,), combiner_optimizer="rmsprop"
     ),
     "ppo": lambda: agents.PPO(**SMALL, **WHOLE),

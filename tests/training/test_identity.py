@@ -24,7 +24,7 @@ from espjax.analysis.code import corrections
 from espjax.envs.shaping import PotentialShaping, ShapedReward
 from espjax.errors import InputError, StoreError
 from espjax.store.folder import Folder, Shard
-from espjax.store.settings_data import same
+from espjax.store.settings_data import RETIRED, same
 from espjax.store.tuning import Record
 from espjax.store.values import to_data
 from espjax.sweeps.api import Subject
@@ -318,7 +318,7 @@ def test_an_old_folder_has_the_identity_of_a_new_one_with_its_settings(tmp_path,
     (stored,) = json.loads((home / "plan.json").read_text())["experiments"]
     given = Folder(home).plan().settings(0)
     assert given["agent.bound_values"] == stored["settings"].get("agent.bound_values", False)
-    del given["jax.enable_x64"]
+    given = {path: given[path] for path in given.keys() - {"jax.enable_x64", *RETIRED}}
     again = presets.blank("esp_dqn", "CartPole-v1").checked(given)
     assert begin(tmp_path, again).plan.identity(0) == Folder(home).plan().identity(0)
 

@@ -284,7 +284,12 @@ class Env(flax.struct.PyTreeNode):
         Returns:
             The new position, and the transitions [envs].
         """
-        keys = jax.random.split(key, len(action))
+        return self.step_each(jax.random.split(key, len(action)), position, action)
+
+    def step_each(
+        self, keys: jax.Array, position: EnvBatch, action: jax.Array
+    ) -> tuple[EnvBatch, Transition]:
+        """As `step`, with a key for each environment. Equal keys give equal random numbers."""
         return jax.vmap(self._step_one)(keys, position, action)
 
     def _step_one(

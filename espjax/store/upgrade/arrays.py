@@ -45,6 +45,10 @@ def upgraded(arrays: Arrays, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arra
         if (array := _of_normaliser(arrays, name, like)) is not None:
             found[name] = array
             continue
+        # Older GVFs had no limits.
+        if name.endswith("statistics.gvf_limits") and name not in arrays:
+            found[name] = np.full(like.shape, [[-1e30], [1e30]], like.dtype)
+            continue
         moment, new = _MOMENT.fullmatch(name), _NEW.fullmatch(name)
         if (array := _find(arrays, name)) is not None:
             found[name] = array
