@@ -83,6 +83,7 @@ nav:
       - Tug-of-War: docs/tug-of-war.md
   - Check the results:
       - Scores: results/scores.md
+      - Default settings: results/defaults.md
       - Faithfulness: results/faithfulness.md
       - Planted bugs: results/planted_bugs.md
       - Performance: docs/performance.md

@@ -28,6 +28,7 @@ WORKERS = Path(__file__).parent / "workers"
 # as both peers do.
 COMMON = {
     "agent.discount": 0.99,
+    "agent.layer_norm": False,
     "agent.learning_rate": 2.5e-4,
     "agent.hidden": [64, 64],
     "agent.channels": [],

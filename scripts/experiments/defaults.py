@@ -21,7 +21,7 @@ import espjax
 from espjax import analysis, presets, rollout
 
 ROOT = Path(__file__).parents[2]
-DISCRETE, CONTINUOUS = ("dqn", "esp_dqn", "pqn", "esp_pqn", "ppo"), ("ppo", "sac")
+DISCRETE, CONTINUOUS = ("dqn", "esp_dqn", "pqn", "esp_pqn", "esp_vine", "ppo"), ("ppo", "sac")
 RANDOM, PEER = "random", "rejax's PPO"
 EPISODES = 100
 
@@ -59,7 +59,7 @@ class OneFlag(GymnaxWrapper):
 
 
 def peer_returns(task: Task, seeds: range) -> list[float]:
-    """rejax's PPO with its own defaults and our budget. It plays greedily at the end, as ours do."""
+    """rejax's PPO with its own defaults and our budget. It is scored greedily, as ours are."""
     import distrax
     import rejax
 
@@ -134,7 +134,7 @@ def table(runs: pd.DataFrame) -> str:
     by_player = runs.groupby("player")["score"]
     means = runs.pivot_table("score", "task", "player", sort=False)
     lines = means.map("{:.2f}".format, na_action="ignore")
-    lines.loc["**Mean**"] = by_player.mean().map("**{:.2f}**".format)
+    lines.loc["Mean"] = by_player.mean().map("{:.2f}".format)
     lines.loc["Runs below 0.5"] = by_player.agg(lambda s: f"{(s < 0.5).sum()} of {len(s)}")
     ends = runs.groupby("task")[["random", "best"]].first().map("{:.4g}".format)
     return analysis.to_markdown(lines[players].join(ends).fillna("").reset_index())

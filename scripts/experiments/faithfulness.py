@@ -1,16 +1,16 @@
-"""Train and audit ESP-DQN, check its confirmed reasons, and write results/faithfulness.md.
+"""Train ESP agents, check their reasons, and write the tables of results/faithfulness.md.
 
-python scripts/experiments/faithfulness.py [--seeds 8] [--paper-seeds 2] [--paper-steps 100000]
-
-Runs are kept in --runs, with those of scores.py, so only what is missing trains.
-Rows that --envs or --paper-seeds 0 leave out stay as they are.
+Runs and finished rows are kept in --runs, so the same command goes on where it stopped.
 """
 
 import argparse
 import collections
 import dataclasses
+import fnmatch
 import functools
+import json
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,20 +18,33 @@ import numpy as np
 import pandas as pd
 
 import espjax
-from espjax import ops, rollout
+from espjax import analysis, ops, rollout
 from espjax.explanations.episode import EPSILON, play
-from espjax.explanations.evidence import MEASURED, VERDICTS
+from espjax.explanations.evidence import CONFIRMED, CONTRADICTED, WRONG_SIZE
 from espjax.explanations.rollouts import joined, take
 from espjax.explanations.trials import horizon
+from espjax.store import files
 
-ENVS = {
-    "default": ("CartPole-v1", "Acrobot-v1", "LunarLander-v3"),
-    "paper": ("CartPole-v1", "Acrobot-v1"),
+ENVS = "CartPole-v1", "LunarLander-v3", "Acrobot-v1"
+ABLATIONS = {
+    "no common random numbers": {"loop.paired": False},
+    "a greedy policy": {"agent.softness": 0},
+    "branches of 1 step": {"loop.branch_length": 1, "loop.branches": 960},
+    "branches of 48 steps": {"loop.branch_length": 48, "loop.branches": 20},
 }
-SCORES = "return", "gvf_mse", "delta_correlation", "msx_sign_agreement"
-OF_BELIEFS = tuple(verdict for verdict in VERDICTS if verdict != MEASURED)
-DECISIONS, EPISODES, ROLLOUTS = 64, 4, 512
+DECISIONS, EPISODES, ROLLOUTS, STATES = 24, 8, 512, 300
 RESULTS = Path(__file__).parents[2] / "results" / "faithfulness.md"
+
+
+class Row(NamedTuple):
+    algorithm: str
+    env: str
+    seeds: int
+    ablation: str = ""
+
+    @property
+    def name(self) -> str:
+        return "-".join(filter(None, (self.algorithm, self.env.replace(":", "."), self.ablation)))
 
 
 @functools.partial(jax.jit, static_argnames="count")
@@ -55,120 +68,79 @@ def plain_rollouts(agent, state, env, key, position, action, steps, count):
     return jnp.mean(features + discounts * ~step.done[:, None] * later, axis=0)
 
 
-def reasons(run: espjax.Run) -> collections.Counter:
+def reasons(run: espjax.Run, check: bool) -> collections.Counter:
     """The verdicts on the MSX of the best action against the worst, at random steps."""
     steps = joined([play(run, EPSILON, number).position for number in range(EPISODES)])
     envs = take(steps, np.random.default_rng(run.seed).choice(len(steps[0]), DECISIONS, False))
     parts, counts = (run.experiment.agent, run.state, run.experiment.env), collections.Counter()
     for index in range(DECISIONS):
         position = take(envs, index)
-        worst = np.argmin(run.q_values(position.observation))
-        why = espjax.explain(run, position.observation, other=worst, state=position.state)
-        counts.update(why.verdicts[why.msx].tolist())
-        if (confirmed := why.msx & (why.verdicts == "confirmed")).any():
+        values = np.asarray(run.q_values(position.observation))
+        best, *_, worst = np.argsort(-values)[: np.isfinite(values).sum()]
+        why = espjax.explain(run, position.observation, best, worst, state=position.state)
+        counts.update(why.verdicts[why.msx].tolist(), reasons=int(why.msx.sum()))
+        if check and (confirmed := why.msx & (why.verdicts == CONFIRMED)).any():
             measure = functools.partial(plain_rollouts, *parts, jax.random.key(index), position)
             size = horizon(why.gvf_discounts.max()), ROLLOUTS if why.measured_error.any() else 1
             delta = measure(why.preferred, *size) - measure(why.other, *size)
             ratios = np.asarray(delta)[confirmed] / why.delta[confirmed]
-            counts["hold up"] += int(np.sum((ratios >= 0.5) & (ratios <= 2)))
+            counts.update(checked=len(ratios), held=int(np.sum((ratios >= 0.5) & (ratios <= 2))))
     return counts
 
 
-def trained(env: str, variant: str, seeds: int, steps: int | None, folder: Path) -> espjax.Runs:
-    name = f"esp_dqn-{env}" if variant == "default" else f"esp_dqn-{env}-{variant}-{steps}"
-    return espjax.train(espjax.preset("esp_dqn", env, variant=variant), seeds, steps, folder / name)
+def measured(row: Row, folder: Path) -> dict[str, str]:
+    """A line of a table."""
+    experiment = espjax.preset(row.algorithm, row.env).set(ABLATIONS.get(row.ablation, {}))
+    runs = espjax.train(experiment, row.seeds, out=folder / row.name)
+    audits = [espjax.audit(run, STATES) for run in runs]
+    played = [audit.performance for audit in audits]
+    described = [(each.described or each).mean_return for each in played]
+    counts = sum((reasons(run, check=run.seed == 0) for run in runs), collections.Counter())
+    resolved = counts[CONFIRMED] + counts[WRONG_SIZE] + counts[CONTRADICTED]
+    return {
+        "agent": row.ablation or row.algorithm,
+        "task": row.env.rpartition(":")[2],
+        "γ": f"{experiment.agent.gvf_discount:g}",
+        "return": spread([each.mean_return for each in played]),
+        "described": f"{np.median(described):.3g}",
+        "random": f"{np.median([each.random.mean_return for each in played]):.3g}",
+        "reason_mse": spread([audit.reason_mse for audit in audits]),
+        "reasons": str(counts["reasons"]),
+        "resolved": f"{resolved / counts['reasons']:.0%}",
+        "confirmed": f"{counts[CONFIRMED] / max(resolved, 1):.0%}",
+        "hold up": f"{counts['held']} of {counts['checked']}",
+    }
 
 
-def score_row(runs: espjax.Runs, audits: list, variant: str) -> list:
-    """Each score's median over seeds, with its range."""
-    experiment, final = runs[0].experiment, runs.final
-    scores = pd.DataFrame([vars(audit) for audit in audits], columns=SCORES)
-    scores["return"] = final.loc[~final["diverged"].astype(bool), "eval_return"].to_numpy()
-    count = f"{len(runs)}" + f" ({len(runs.diverged)} diverged)" * bool(runs.diverged)
-    agent, env = experiment.agent, experiment.env
-    described = env.name, variant, env.feature_set, agent.gvf_discount, agent.gvf_epsilon, count
-    return [*described, f"{final['step'].min():,}", *(spread(scores[name]) for name in SCORES)]
-
-
-def verdict_row(runs: list[espjax.Run], audits: list) -> list:
-    counts = sum(map(reasons, runs), collections.Counter())
-    held = counts.pop("hold up", 0)
-    tally = collections.Counter(audit.verdict for audit in audits)
-    return [
-        runs[0].experiment.env.name,
-        ", ".join(f"{count} {verdict}" for verdict, count in tally.most_common()),
-        spread(pd.Series([audit.reason_mse for audit in audits])),
-        counts.total(),
-        *(f"{counts[verdict] / counts.total():.0%}" for verdict in OF_BELIEFS),
-        f"{held} of {counts['confirmed']}",
-    ]
-
-
-def spread(values: pd.Series) -> str:
-    digits = 1 if values.abs().max() > 50 else 2
-    middle, low, high = (f"{x:,.{digits}f}" for x in values.agg(["median", "min", "max"]))
+def spread(values: list[float]) -> str:
+    digits = 0 if np.nanmax(np.abs(values)) > 50 else 2
+    middle, low, high = (f"{x:,.{digits}f}" for x in np.nanquantile(values, [0.5, 0, 1]))
     return middle if low == high else f"{middle} ({low} to {high})"
-
-
-def table(header: tuple, rows: list[list], key: int) -> str:
-    """New rows, and the stored ones that do not start with the same `key` cells."""
-    lines = RESULTS.read_text(encoding="utf-8").splitlines() if RESULTS.exists() else []
-    stored = [text.strip("| ").split(" | ") for text in lines if text.startswith("| ")]
-    every = [row for row in stored if len(row) == len(header) and row[0] in ENVS["default"]] + rows
-    latest = {tuple(row[:key]): row for row in every}.values()
-    cells = header, ["---"] * len(header), *sorted(latest, key=lambda row: row[1:key])
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in cells)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=8)
-    parser.add_argument("--paper-seeds", type=int, default=2)
-    parser.add_argument("--paper-steps", type=int, default=100_000)
-    parser.add_argument("--envs", nargs="+", default=ENVS["default"])
-    parser.add_argument("--runs", type=Path, default=Path("runs/scores"))
+    parser.add_argument("--only", default="*", help="a pattern, such as 'esp_vine-Cart*'")
+    parser.add_argument("--also", nargs="*", default=[], help="further tasks, as module:factory")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--runs", type=Path, default=Path("runs/faithfulness"))
     options = parser.parse_args()
-    budgets = {
-        "default": (options.seeds, None),
-        "paper": (options.paper_seeds, options.paper_steps),
+    presets = [Row("esp_vine", env, options.seeds) for env in (*ENVS, *options.also)]
+    tables = {
+        "The presets": [*presets, *(Row("esp_dqn", env, 2) for env in ENVS)],
+        "What esp_vine needs": [Row("esp_vine", "LunarLander-v3", 2, name) for name in ABLATIONS],
     }
-    scores, verdicts = [], []
-    for variant, (seeds, steps) in budgets.items():
-        for env in (env for env in ENVS[variant] if seeds and env in options.envs):
-            runs = trained(env, variant, seeds, steps, options.runs)
-            finite = [run for run in runs if run.id not in runs.diverged]
-            audits = [espjax.audit(run) for run in finite]
-            scores.append(score_row(runs, audits, variant))
-            print(*scores[-1], *(audit.cause for audit in audits), sep=" | ", flush=True)
-            if variant == "default":
-                verdicts.append(verdict_row(finite, audits))
-                print(*verdicts[-1], sep=" | ", flush=True)
-    of_scores = "environment", "preset", "features", "discount", "ε", "seeds", "steps", *SCORES
-    of_verdicts = (
-        "environment",
-        "audits",
-        "reason_mse",
-        "reasons",
-        *OF_BELIEFS,
-        "confirmed that hold up",
-    )
-    parts = (
-        "# Faithfulness of ESP-DQN\n\n## What the agents learn",
-        table(of_scores, scores, key=2),
-        "The median over seeds from 0, and the range. The discount and ε are those of the GVFs. "
-        "The return is the final policy's, played greedily. [The audit](../docs/audit.md) defines "
-        "the scores. The `paper` preset plans 1,000,000 steps, so on fewer its rows show a start, "
-        "not where it would end.",
-        "## What the default presets say",
-        table(of_verdicts, verdicts, key=1),
-        f"The reasons are the MSX members of {DECISIONS} random steps of each seed's ε-greedy "
-        "play, the best action against the worst, each at the default budget. One holds up if a "
-        f"plain loop of {ROLLOUTS:,} new rollouts (one, where chance plays no part) also finds it "
-        "within a factor of two.",
-        "Made by `python scripts/experiments/faithfulness.py` on "
-        f"{jax.devices()[0].device_kind}, jax {jax.__version__}.",
-    )
-    RESULTS.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    parts = [RESULTS.read_text("utf-8").partition("\n## ")[0]]  # This text is written by hand.
+    for title, rows in tables.items():
+        lines = []
+        for row in rows:
+            path = options.runs / f"{row.name}.json"
+            if not path.exists() and fnmatch.fnmatch(row.name, options.only):
+                files.write(path, json.dumps(line := measured(row, options.runs)))
+                print(*line.values(), sep=" | ", flush=True)
+            lines += [json.loads(path.read_text("utf-8"))] if path.exists() else []
+        parts += [f"## {title}\n", analysis.to_markdown(pd.DataFrame(lines))] if lines else []
+    RESULTS.write_text("\n".join(parts), "utf-8")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Audit healthy agents and agents with a planted bug, and write results/planted_bugs.md.
 
-python scripts/experiments/planted_bugs.py [--seeds 3] [--only WORD] [--runs runs/planted]
+python scripts/experiments/planted_bugs.py [--seeds 2] [--only WORD] [--runs runs/planted]
 
 Trained runs and finished audits are kept in --runs, so the same command goes on where it stopped.
 Delete that folder to start afresh.
@@ -60,7 +60,7 @@ def healthy(folder: Path, seeds: int) -> Iterator[Case]:
         ("CartPole", "esp_dqn", "CartPole-v1", False),
         ("CartPole", "dqn", "CartPole-v1", False),
         ("Pendulum", "sac", "Pendulum-v1", False),
-        ("bakery", "esp_dqn", "planted_tasks:Bakery", True),
+        ("bakery", "esp_dqn", "planted_tasks:Bakery", False),
         ("dam", "ppo", "planted_tasks:Dam", True),
         ("CartPole", "ppo", "CartPole-v1", True),
         ("Acrobot", "dqn", "Acrobot-v1", True),
@@ -84,6 +84,7 @@ def buggy() -> Iterator[Case]:
     cheap_floods = *no_floods, dataclasses.replace(tasks.FLOODS, weight=-2)
     cheap_loaves = dataclasses.replace(tasks.BAKERY[0], weight=1), *tasks.BAKERY[1:]
     good_fuel = [dataclasses.replace(f, sign=1) if "main" in f.name else f for f in FEATURES]
+    good_baking = [dataclasses.replace(f, sign=1) if "baked" in f.name else f for f in tasks.BAKERY]
     no_speed = [feature for feature in FEATURES if feature.name != "speed"]
     Dam, Bakery = tasks.DamParams, tasks.BakeryParams
 
@@ -114,6 +115,12 @@ def buggy() -> Iterator[Case]:
         ("Lunar Lander, no feature for speed", MISSING, heuristic, lander, None, no_speed),
         ("bakery, a loaf is said to earn 1, not 3", FALSE, *bakery, None, cheap_loaves),
         ("MountainCar, always coast", IDLE, lambda _: 1, "MountainCar-v0"),
+        ("dam, the gauge stops at 0.4", SENSOR, *dam, Dam(highest_reading=0.4)),
+        ("dam, a flood earns 1", SIGN, *dam, Dam(flood_cost=-1.0)),
+        ("CartPole, left and right are swapped", SWAP, lambda o: ~tasks.balancer(o), "CartPole-v1"),
+        ("dam, no feature for sales", MISSING, *dam, None, (tasks.FLOODS, tasks.LOW_WATER)),
+        ("bakery, baking is said to be good", FALSE, *bakery, None, good_baking),
+        ("bakery, always bake 8", IDLE, lambda _: 2, tasks.Bakery()),
     ]
     for is_held_out, bugs in (False, used), (True, held_out):
         for name, kind, *arguments in bugs:
@@ -165,7 +172,8 @@ def report(results: dict[Case, dict]) -> str:
         "Each is `espjax.audit` at its defaults. A healthy agent is a rule, or a preset's "
         "run whatever it scores. The held-out cases were written after the audit's rules were "
         "fixed. For a wrong reward sign, the right finding is that the rewards contradict a "
-        "declared sign. Without a declaration, nothing says what the reward should have been.",
+        "declared sign. Without a declaration, nothing says what the reward should have been. "
+        "Every buggy agent is a fixed rule with a fault, and so is audited post hoc.",
         "Made by `python scripts/experiments/planted_bugs.py` on "
         f"{jax.devices()[0].device_kind}, jax {jax.__version__}.",
     )
@@ -174,7 +182,7 @@ def report(results: dict[Case, dict]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--only", help="Audit only the cases with this word, and write nothing.")
     parser.add_argument("--runs", type=Path, default=Path("runs/planted"))
     options = parser.parse_args()

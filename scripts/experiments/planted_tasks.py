@@ -1,4 +1,4 @@
-"""Small tasks with faults that can be switched on, and hand-made policies for them."""
+"""Small tasks with faults that can be switched on, and fixed rules as policies for them."""
 
 import flax.struct
 import jax

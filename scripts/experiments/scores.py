@@ -18,15 +18,12 @@ from espjax.store.folder import Folder
 ROOT = Path(__file__).parents[2]
 GAMES = "Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"
 
-PQN_SEEDS = {"Breakout": 3, "Freeway": 2, "SpaceInvaders": 2}  # the others are slow on a CPU
-
 
 class Row(NamedTuple):
     algorithm: str
     env: str
     seeds: int
     steps: int | None = None  # None: the preset's own budget
-    goal: float | None = None
 
     @property
     def name(self) -> str:
@@ -38,34 +35,20 @@ class Row(NamedTuple):
         return ["train", self.algorithm, self.env, "--seeds", str(self.seeds), *steps]
 
 
-def deep_q(env: str, *rest: int) -> list[Row]:
-    return [Row(algorithm, env, *rest) for algorithm in ("dqn", "esp_dqn")]
-
-
+CLASSIC = "dqn", "esp_dqn", "dqn_full", "pqn", "esp_pqn", "ppo", "ppo_kl", "trpo", "reinforce"
 ROWS = (
-    *deep_q("CartPole-v1", 16, 25_000, 495),
-    Row("ppo", "CartPole-v1", 16, 50_000, 495),
-    *deep_q("CartPole-v1", 8),
-    *(Row(a, "CartPole-v1", 8) for a in ("ppo", "ppo_kl", "trpo", "reinforce", "actor_critic")),
-    Row("pqn", "CartPole-v1", 8),
-    Row("esp_pqn", "CartPole-v1", 8),
-    *deep_q("Acrobot-v1", 16, 50_000, -77),
-    Row("ppo", "Acrobot-v1", 16, 500_000, -74),
-    *deep_q("Acrobot-v1", 8),
-    Row("pqn", "Acrobot-v1", 8),
-    Row("esp_pqn", "Acrobot-v1", 3),
-    Row("esp_pqn", "LunarLander-v3", 3),
-    *deep_q("MountainCar-v0", 16, 60_000, -101),
-    Row("ppo", "MountainCar-v0", 16, 500_000, -110),
-    Row("ppo", "Pendulum-v1", 16, 50_000, -172),
+    *(Row(algorithm, "CartPole-v1", 8) for algorithm in (*CLASSIC, "actor_critic")),
+    *(Row(algorithm, "Acrobot-v1", 4) for algorithm in ("dqn", "esp_dqn", "ppo")),
     *(Row(algorithm, "Pendulum-v1", 8) for algorithm in ("ppo", "trpo", "sac")),
     *(Row(algorithm, "MemoryChain-bsuite", 8, 50_000) for algorithm in ("ppo_rnn", "ppo")),
-    Row("ppo", "Breakout-MinAtar", 3, goal=40),
-    *(Row("ppo", f"{game}-MinAtar", 1) for game in ("Freeway", "SpaceInvaders")),
-    *(Row("pqn", f"{game}-MinAtar", PQN_SEEDS.get(game, 1)) for game in GAMES),
-    Row("esp_pqn", "Breakout-MinAtar", 3),
-    *(Row("dqn", f"{game}-MinAtar", 1) for game in GAMES),
     *(Row(a, "GridWorld-v0", 8) for a in ("q_learning", "sarsa", "monte_carlo", "esp_table")),
+    *(Row(algorithm, "TugOfWar-v0", 1) for algorithm in ("esp_dqn", "esp_vine")),
+    Row("esp_pqn", "Breakout-MinAtar", 1),
+    *(
+        Row(algorithm, f"{game}-MinAtar", 1)
+        for game in GAMES
+        for algorithm in ("dqn", "pqn", "ppo")
+    ),
 )
 
 
@@ -82,7 +65,6 @@ def scored(row: Row, folder: Path) -> dict | None:
         **summary[["steps", "seeds", "iqm", "low", "high"]],
         "median": results.runs["score"].median(),
         "lowest": results.runs["score"].min(),
-        "goal": row.goal,
         "device": Folder(folder).plan().device,
         "command": " ".join(["espjax", *row.arguments]),
     }

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from gymnax.environments import environment, spaces
 from gymnax.wrappers.purerl import GymnaxWrapper
 
-from espjax import envs, presets
+from espjax import presets
 
 
 class Task(NamedTuple):
@@ -89,7 +89,7 @@ class DialKiln(Kiln):
 
 
 class Workshop(Simple):
-    """Choose which of three queues of orders to serve. Switching costs a step, and waiting money."""
+    """Serve one of three queues of orders. Switching costs a step, and waiting costs money."""
 
     def action_space(self, params=None):
         return spaces.Discrete(3)
