@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from espjax import ops
 from espjax.agents.base import BatchKind, over_batch
@@ -110,7 +111,7 @@ class PolicyBased(NeuralAgent):
 
     def value_loss(self, params: PyTree, values: jax.Array, targets: jax.Array) -> jax.Array:
         """Half the squared error of each value, in the critic's running units."""
-        return 0.5 * ((values - targets) / self.value_scale(params).unit) ** 2
+        return optax.l2_loss((values - targets) / self.value_scale(params).unit)
 
     def standardized(self, state: PolicyState, advantages: jax.Array) -> jax.Array:
         """Advantages with a mean of 0 and a standard deviation of 1, whatever their units."""

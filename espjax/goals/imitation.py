@@ -64,9 +64,8 @@ class Imitation(Holder):
 
         def loss(params: PyTree, batch: Transition) -> jax.Array:
             if isinstance(agent, NeuralAgent) and "statistics" in params:
-                params = params | {
-                    "statistics": state.params["statistics"]
-                }  # They are not learned.
+                # The statistics are not learned.
+                params = params | {"statistics": state.params["statistics"]}
             policy = _policy(agent, state.replace(params=params), batch)
             return -policy.log_prob(batch.action).mean()
 

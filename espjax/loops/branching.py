@@ -14,6 +14,7 @@ from espjax import ops, rollout
 from espjax._jax.bit_width import in_32_bits, narrowed
 from espjax._jax.hoisting import hoisting_scan
 from espjax.agents import Agent
+from espjax.agents.neural import flatten
 from espjax.envs import Env, EnvBatch
 from espjax.errors import InputError
 from espjax.loops.base import Carry, Loop, Pace, Span, with_leading
@@ -105,7 +106,7 @@ class Branching(Loop):
 
         size = self.rollout_length * self.num_envs
         chosen = jax.random.randint(choice_key, (self._states(env.spec),), 0, size, jnp.int32)
-        starts, steps = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2)[chosen], visited)
+        starts, steps = jax.tree.map(lambda array: array[chosen], flatten(visited))
         branches = self._branches(agent, env, carry.agent, pace, branch_key, starts)
         buffer = carry.memory.add(iteration, steps.replace(branches=branches))
         indices = buffer.uniform(sample_key, iteration + 1, (self.updates, self.batch_size))
