@@ -15,6 +15,8 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 
+from espjax._jax import host
+
 _ACCUMULATING = ("scatter-add", "scatter-sub", "scatter-mul")
 # A convolution's gradient is a convolution too, and cuDNN may sum it with atomics.
 _UNORDERED = ("conv_general_dilated", "select_and_scatter_add")
@@ -39,6 +41,7 @@ def jit(fn: Callable, effort: int | None = None, **jit_options: Any) -> Callable
         return jax.jit(fn, compiler_options=options(jaxpr, "gpu"), **jit_options)
 
     @functools.wraps(fn)
+    @host.original_errors()
     def call(*arguments: Any, **named: Any) -> Any:
         platform = jax.default_backend()
         if platform not in ("cpu", "gpu") or _is_tracing():

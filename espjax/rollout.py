@@ -23,6 +23,7 @@ from espjax._jax.bit_width import in_32_bits, narrowed
 from espjax._jax.hoisting import hoisting_scan
 from espjax._jax.keys import as_threefry, key_for
 from espjax.envs import Env, EnvBatch
+from espjax.envs.adapter.hosting import without_restarts
 from espjax.envs.adapter.time_limits import BRIEF_EPISODE
 from espjax.ops.precise import Sum
 from espjax.settings import LARGEST_INT
@@ -156,6 +157,7 @@ def accumulate(
         return (time < horizon) & running.any()
 
     shape = jax.eval_shape(lambda: signal(step(env, policy, key, envs)[1])[0]).shape
+    envs = without_restarts(envs)
     first = 0, envs, jnp.ones(shape[0], bool), jnp.ones(shape, "f"), jnp.zeros(shape, "f")
     several = functools.partial(jax.lax.fori_loop, 0, _STEPS_BETWEEN_CHECKS, one)
     return jax.lax.while_loop(unfinished, several, first)[-1]

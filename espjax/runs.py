@@ -46,7 +46,7 @@ class Run:
                 `action_mask` reads the state.
 
         Returns:
-            [...] for discrete actions, else [..., *the Box's shape].
+            The action as the environment takes it, with the observation's leading axes.
         """
         env = self.experiment.env
         env.require_mask(mask)

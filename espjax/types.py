@@ -111,6 +111,12 @@ class Spec:
     state_index: Callable[[jax.Array], jax.Array] | None = None  # -> []
     legal_actions: Callable[[jax.Array], jax.Array] | None = None  # -> [actions]
     afterstate: Callable[[jax.Array, jax.Array], jax.Array] | None = None  # with an action applied
+    first_state: int = 0  # the lowest observation, if an observation is the number of a state
+
+    @property
+    def states(self) -> range:
+        """The values of an observation that is the number of a state."""
+        return range(self.first_state, self.first_state + self.num_states)
 
     @property
     def discrete(self) -> bool:

@@ -45,7 +45,7 @@ def of_array(array: Any) -> str:
 def calls_python(jaxpr: Any) -> bool:
     """Whether its results depend on a callback, whose code no digest can see."""
     return any(
-        equation.primitive.name in ("pure_callback", "io_callback")
+        equation.primitive.name in ("pure_callback", "io_callback", "buffer_callback")
         or any(map(calls_python, core.jaxprs_in_params(equation.params)))
         for equation in jaxpr.eqns
     )

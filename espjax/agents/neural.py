@@ -126,7 +126,9 @@ class NeuralAgent(Agent):
             output_gain: given one, weights start orthogonal, with this gain in the last layer.
         """
         layers = self.hidden, self.activation, self.channels, self.network, spec.num_states
-        return Network(outputs, *layers, output_gain, self.strides, self.layer_norm)
+        return Network(
+            outputs, *layers, output_gain, self.strides, self.layer_norm, spec.first_state
+        )
 
     def start(
         self, kind: type[State], key: jax.Array, spec: Spec, params: PyTree, **more: PyTree

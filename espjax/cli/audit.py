@@ -23,7 +23,10 @@ def audit(
     seed: Annotated[int | None, typer.Option(help="Audit this seed alone.")] = None,
     run_id: choosing.RunId = None,
     step: Annotated[int | None, typer.Option(help="A snapshot, not the last policy.")] = None,
-    states: Annotated[int, typer.Option(min=2, help="States per run.")] = 1000,
+    states: Annotated[
+        int | None,
+        typer.Option(min=2, help="States per run: 1000, or fewer in a Python simulator."),
+    ] = None,
     rollouts: Annotated[int, typer.Option(min=1, help="Rollouts of each action.")] = 16,
     features: choosing.FeatureSet = None,
     opponents: choosing.Opponents = None,

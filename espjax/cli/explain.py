@@ -55,8 +55,14 @@ def explain(
         bool, typer.Option("--measure", help=f"Measure with {_MORE} times the rollouts.")
     ] = False,
     rollouts: Annotated[
-        int, typer.Option(metavar="N", min=16, max=10**6, help="The most rollouts of each action.")
-    ] = 1024,
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=16,
+            max=10**6,
+            help="The most rollouts of each action: 1024, or fewer in a Python simulator.",
+        ),
+    ] = None,
     every_step: Annotated[
         bool, typer.Option("--every-step", help="Put the whole episode in a JSON or CSV file.")
     ] = False,
@@ -109,7 +115,8 @@ def explain(
     else:
         episode = Episode.of_observation(explainer.env, values)
     counter = output.Counter()
-    review = Review(run, episode, source.features, rollouts * (_MORE if measure else 1), counter)
+    rollouts = (rollouts or explainer.budget.rollouts) * _MORE if measure else rollouts
+    review = Review(run, episode, source.features, rollouts, counter)
     questions = _questions(review, preferred, other, what_if)
     index = questions.widest(1)[0] if at is None else _index_at(review, questions, at)
     time, why = int(questions.times[index]), review.answer(questions, index)

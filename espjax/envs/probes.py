@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnax.environments import spaces
 
 from espjax._jax.keys import is_key
 from espjax.envs.adapter.env import Env, EnvBatch
@@ -15,6 +14,7 @@ from espjax.envs.adapter.observations import part_at
 from espjax.envs.adapter.stepping import shows_final_state
 from espjax.envs.adapter.trees import depends_on
 from espjax.envs.features import Feature, Step
+from espjax.simulators import spaces
 from espjax.types import PyTree
 
 # These always draw random numbers, which have no effect while one parameter is zero.
@@ -33,7 +33,7 @@ def is_deterministic(env: Env) -> bool:
     if noise := _NOISE.get(f"{kind.__module__}.{kind.__name__}"):
         return not noise(env.params)
 
-    if not shows_final_state(env.form.convention):
+    if env.simulator or not shows_final_state(env.form.convention):
         return False
 
     def whole_state(step: Step) -> jax.Array:
@@ -62,17 +62,9 @@ def observation_bounds(env: Env) -> np.ndarray:
     try:
         space = env.gymnax.observation_space(env.params)
         paths = (path for path, _ in jax.tree.leaves_with_path(env.layout.like))
-        bounds = np.hstack([_bounds(part_at(space, path, lambda s: s.spaces)) for path in paths])
-    except (NotImplementedError, AttributeError, LookupError, TypeError):  # declared otherwise
+        bounds = np.hstack(
+            [spaces.bounds(part_at(space, path, lambda s: s.spaces)) for path in paths]
+        )
+    except (NotImplementedError, AttributeError, LookupError, TypeError, ValueError):  # or none
         bounds = np.zeros((2, 0))
     return bounds if bounds.shape == (2, size) else np.repeat([[-np.inf], [np.inf]], size, axis=1)
-
-
-def _bounds(space: Any) -> np.ndarray:
-    if isinstance(space, spaces.Discrete):
-        return np.array([[0.0], [space.n - 1]])
-    if isinstance(space, spaces.Box):
-        return np.array(
-            [np.broadcast_to(end, space.shape).ravel() for end in (space.low, space.high)], float
-        )
-    raise NotImplementedError

@@ -48,8 +48,8 @@ def make(name: str) -> tuple[Any, Any]:
     """A gymnax environment and its default parameters.
 
     Args:
-        name: One of `names()`, or `SUITE/NAME` for brax, navix, jumanji and pgx. Case, hyphens
-            and underscores do not matter.
+        name: One of `names()`, or `SUITE/NAME` for brax, navix, jumanji, pgx and gymnasium.
+            Case, hyphens and underscores do not matter.
 
     Returns:
         The environment and its parameters. The environment is the same object at every call,

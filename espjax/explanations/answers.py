@@ -16,14 +16,13 @@ from espjax.explanations.episode import Purpose, entries, survey
 from espjax.explanations.evidence import RIGHT_SIGN, UNRESOLVED, Evidence, beyond_noise
 from espjax.explanations.explainer import Explainer, in_blocks, once
 from espjax.explanations.explanation import Explanation
-from espjax.explanations.rollouts import Columns, Player, is_random
+from espjax.explanations.rollouts import ROLLOUTS, Columns, Player, is_random
 from espjax.explanations.table import Terms
 from espjax.explanations.text import action_names
 from espjax.explanations.trials import Progress, Trials, silent
 from espjax.explanations.weights import feature_ranges, post_hoc_weights, reward_weights
 from espjax.settings import Rule
 
-ROLLOUTS = 1024  # the most for each action of one decision
 _FEWEST_ROLLOUTS = 16  # that are worth playing before the verdicts are checked again
 
 
@@ -73,7 +72,7 @@ class Measurement:
             self._beliefs = believed(explainer, envs.observation, actions, envs.mask)
 
     def settle(
-        self, seeds: np.ndarray, rollouts: int, alone: bool, progress: Progress = silent
+        self, seeds: np.ndarray, rollouts: int | None, alone: bool, progress: Progress = silent
     ) -> Explanation:
         """Double the rollouts of each pair until its main verdicts are in, or the budget is spent.
 
@@ -81,6 +80,7 @@ class Measurement:
         has a longer horizon than the features, so they are then summed only post hoc, or for a
         few states that are explained `alone`.
         """
+        rollouts = self.explainer.budget.rollouts if rollouts is None else rollouts
         rollouts = Rule(int, low=_FEWEST_ROLLOUTS).read("rollouts", rollouts)
         explainer, rows = self.explainer, np.flatnonzero(self.evidence.rollouts == 0)
         returns = (

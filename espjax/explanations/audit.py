@@ -127,7 +127,7 @@ class Audit:
 
 def audit(
     run: Trained,
-    states: int = STATES,
+    states: int | None = None,
     rollouts: int = ROLLOUTS,
     key: jax.Array | None = None,
     *,
@@ -145,14 +145,15 @@ def audit(
     The variance of the noise is estimated from the rollouts, and taken out of every score.
 
     Args:
-        states: how many to try.
+        states: how many to try. By default 1,000, or fewer where Python takes the steps.
         rollouts: of each state and action. One is enough where chance plays no part.
         key: a JAX random key. By default the run's seed decides.
         features: a set's name or a list. Any but the agent's own make the audit post hoc.
         progress: called with what is being counted, how many are done, and their total.
     """
-    states, rollouts = Rule(int, low=2).read("states", states), _COUNT.read("rollouts", rollouts)
-    explainer = Explainer.of(run, features)
+    states = Rule(int, low=2, optional=True).read("states", states)
+    rollouts, explainer = _COUNT.read("rollouts", rollouts), Explainer.of(run, features)
+    states = states or explainer.budget.scaled(STATES, 16)
     random = _generator(explainer, key)
     seed = int(random.integers(2**31))
     is_greedy = np.arange(states) % 2 == 0
@@ -317,7 +318,8 @@ def _second_look(
     explainer, envs, actions = measurement.explainer, measurement.envs, measurement.actions
     if explainer.exact:
         return sample.why
-    suspects = np.argsort(-_blame(_at_face_value(sample.why), surprise))[:_SUSPECTS]
+    suspects = np.argsort(-_blame(_at_face_value(sample.why), surprise))
+    suspects = suspects[: explainer.budget.scaled(_SUSPECTS, 4)]
     measurement.evidence.table[suspects] = 0
     seeds, rollouts = _seeds(random, len(actions)), _SUSPECT_ROLLOUTS * sample.sums.reward.shape[1]
     trials = Trials(explainer, envs, actions, seeds, Purpose.CHECK, progress=progress)
@@ -342,8 +344,10 @@ def _worst(case: Case, surprise: np.ndarray) -> tuple[WorstState, ...]:
 
     def describe(row: int) -> WorstState:
         why, (observation, state, carry, _) = case.why[row], take(envs, row)
-        actions = why.preferred.tolist(), why.other.tolist()
-        return WorstState(observation, state, carry, *actions, float(doubt[row]), why.sentence)
+        actions = (np.array([why.preferred, why.other]) + case.explainer.env.first_action).tolist()
+        return WorstState(
+            observation, state, carry, actions[0], actions[1], float(doubt[row]), why.sentence
+        )
 
     return tuple(map(describe, order[np.sort(firsts)[:_WORST]].tolist()))
 

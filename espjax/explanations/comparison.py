@@ -182,7 +182,8 @@ def _costliest(
     run: Trained, features: Features, envs: EnvBatch, pairs: np.ndarray, progress: Progress
 ) -> Situations:
     """As in DISAGREEMENTS (Amitai and Amir, 2022), but by measured returns."""
-    envs, pairs = take((envs, pairs), distinct(envs, np.random.default_rng(0))[:MOST_TRIED])
+    most = Explainer.of(run, features).budget.scaled(MOST_TRIED, 32)
+    envs, pairs = take((envs, pairs), distinct(envs, np.random.default_rng(0))[:most])
     return Situations.of(run, features, envs, pairs, np.positive, progress)
 
 

@@ -27,7 +27,7 @@ def explain(
     state: PyTree = None,
     carry: PyTree = None,
     features: Features = None,
-    rollouts: int = answers.ROLLOUTS,
+    rollouts: int | None = None,
 ) -> Explanation:
     """Split Q(s, preferred) - Q(s, other) into one contribution for each named feature.
 
@@ -45,7 +45,8 @@ def explain(
             without it nothing is checked, and only an ESP agent has anything to say.
         carry: a recurrent agent's memory in each state.
         features: a set's name or a list. Any but the agent's own make the explanation post hoc.
-        rollouts: the most for each action of a decision.
+        rollouts: the most for each action of a decision. By default 1,024, or fewer where Python
+            takes the steps.
 
     Returns:
         An [`Explanation`][espjax.explanations.explanation.Explanation] with the batch's axes.
@@ -61,7 +62,9 @@ def explain(
             raise InputError("A mask, a state or a carry needs its observation; give that too.")
         review = Review(run, play_to_explain(explainer), features, rollouts)
         questions = review.questions(preferred, other)
-        return review.answer(questions, questions.widest(1)[0])
+        return review.answer(questions, questions.widest(1)[0]).counted_from(
+            explainer.env.first_action
+        )
 
     env = explainer.env
     rows, leading = requests.read_observations(env, observation)
@@ -70,7 +73,8 @@ def explain(
     if state is None:
         answers.check_alone(explainer, rows)
         env.require_mask(mask, ", or state=")
-        return answers.believed(explainer, rows, asked, mask, leading).reshaped(leading)
+        why = answers.believed(explainer, rows, asked, mask, leading)
+        return why.reshaped(leading).counted_from(env.first_action)
 
     like = explainer.shapes
     states = requests.read_tree("state", state, like.state, leading)
@@ -90,7 +94,7 @@ def explain(
     actions, allowed, _ = ranking.pairs(asked)
     if env.spec.discrete:
         requests.check_pairs(env, asked, actions, allowed, leading)
-        return measured(actions).reshaped(leading)
+        return measured(actions).reshaped(leading).counted_from(env.first_action)
     opposites = ranking.opposites(np.arange(len(rows)), actions)
     opposite = None if np.array_equal(opposites, actions) else measured(opposites)
     return dataclasses.replace(measured(actions), opposite=opposite).reshaped(leading)

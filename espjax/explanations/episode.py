@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from espjax.envs import Env, EnvBatch
+from espjax.envs.adapter import hosting
 from espjax.errors import InputError
 from espjax.explanations import rollouts, text
 from espjax.explanations.explainer import Explainer, Trained, check_is_run, once
@@ -205,9 +206,9 @@ def play_chunks(
         )
     block, places = Budget.of(player).width, np.tile(np.arange(count), copies)
     starts = [rollouts.start(player, (*seeds, first), block) for first in range(0, count, block)]
-    playing = Rollouts.of(
-        player.env.spec, take(joined(starts), places), (*seeds, places), behaviour
-    )
+    envs = take(joined(starts), places)
+    envs = envs if least_steps else hosting.without_restarts(envs)
+    playing = Rollouts.of(player.env.spec, envs, (*seeds, places), behaviour)
     episodes, ended = np.arange(len(places)), np.zeros(len(places), bool)
     discounts = np.zeros(len(player.env.features) + 1, np.float32)
     for time in range(0, most_steps, rollouts.STEPS):
@@ -279,7 +280,7 @@ def observed(env: Env, position: EnvBatch) -> dict[str, str]:
 
 def underlying(env: Env, position: EnvBatch) -> dict[str, str]:
     """The scalars of the environment's own state by name, as text, if they are few."""
-    leaves = jax.tree.leaves_with_path(env.inner_state(position.state))
+    leaves = jax.tree.leaves_with_path(hosting.visible(env.inner_state(position.state)))
     named = {
         jax.tree_util.keystr(path, simple=True, separator="."): _as_text(leaf)
         for path, leaf in leaves

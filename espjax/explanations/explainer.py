@@ -79,6 +79,7 @@ class Explainer:
 
     @functools.cached_property
     def budget(self) -> Budget:
+        self.env.require_replay("Measuring what an action leads to")
         return Budget.of(self.player)
 
     @functools.cached_property

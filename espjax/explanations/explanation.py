@@ -205,7 +205,9 @@ class Explanation:
             for i, name in enumerate(self.feature_names)
         )
         chosen = [] if self.chosen is None else [self.chosen]
-        names = name_actions(self.action_names, [self.preferred, self.other, *chosen])
+        names = name_actions(
+            self.action_names, np.array([self.preferred, self.other, *chosen]) - terms.first_action
+        )
         return Table(
             actions=(names[0], names[1]),
             values=(float(self.preferred_q), float(self.other_q)),
@@ -218,6 +220,13 @@ class Explanation:
             episode_gap=estimate(self.episode_gap, self.episode_gap_error),
             chosen=names[2] if chosen else "",
         )
+
+    def counted_from(self, first: int) -> "Explanation":
+        """The same with the actions of a `Discrete(start=first)`, and not their places from 0."""
+        given = {name: getattr(self, name) for name in ("preferred", "other", "chosen")}
+        moved = {name: value + first for name, value in given.items() if value is not None}
+        terms = dataclasses.replace(self.terms, first_action=first)
+        return dataclasses.replace(self, terms=terms, **moved) if first else self
 
     def swapped(self) -> "Explanation":
         """The same decisions, asked the other way round."""
@@ -273,7 +282,7 @@ class Explanation:
     def _names(self, side: int) -> Any:
         pairs = np.stack([self.preferred, self.other], axis=len(self.shape))
         if pairs.dtype.kind != "f":
-            return np.array(self.action_names, object)[pairs[..., side]]
+            return np.array(self.action_names, object)[pairs[..., side] - self.terms.first_action]
         rows = pairs.reshape(-1, *pairs.shape[-2:])
         names = [name_actions(self.action_names, pair)[side] for pair in rows]
         return np.array(names, object).reshape(self.shape)[()]

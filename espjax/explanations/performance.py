@@ -96,7 +96,10 @@ def assess(
         if len(choices) < 2:
             return choices
         returns = _returns(
-            explainer, (Purpose.SCREEN, seed), [*choices.values()], max(count // 16, 64)
+            explainer,
+            (Purpose.SCREEN, seed),
+            [*choices.values()],
+            max(count // 16, budget.scaled(64)),
         )
         name = list(choices)[returns.mean(axis=1).argmax()]
         return {name: choices[name]}

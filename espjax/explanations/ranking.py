@@ -9,6 +9,7 @@ import numpy as np
 from espjax._jax.keys import Stream, stream_key
 from espjax.agents import HasPolicy, HasQValues
 from espjax.envs import Env, EnvBatch
+from espjax.envs.adapter.actions import is_whole
 from espjax.errors import InputError
 from espjax.explanations.episode import Purpose
 from espjax.explanations.explainer import Explainer, in_blocks
@@ -133,8 +134,7 @@ def next_carries(explainer: Explainer, envs: EnvBatch) -> PyTree:
 def a_little(env: Env) -> np.ndarray:
     """A small change in each dimension of a continuous action. For integers it is at least 1."""
     step = _A_LITTLE * np.diff(action_range(env.spec), axis=0)[0]
-    is_whole = jax.eval_shape(env.applied, step).dtype.kind != "f"
-    return np.ceil(step) if is_whole else step
+    return np.where(is_whole(env.action_space), np.ceil(step), step)
 
 
 def differ(env: Env, one: np.ndarray, two: np.ndarray) -> np.ndarray:
@@ -231,7 +231,8 @@ def _scores(
 def _choices(player: Player, observation: jax.Array, carry: PyTree, mask: Any) -> jax.Array:
     draws, env = _draws(player, observation, carry, mask), player.env
     if not env.spec.discrete:
-        return env.applied(jnp.median(draws, axis=0)).astype(jnp.float32)
+        typical = env.spec.clip(jnp.median(draws, axis=0)).astype(jnp.float32)
+        return jnp.where(is_whole(env.action_space), typical.round(), typical)
     if len(draws) == 1:
         return draws[0].astype(jnp.int32)
     return jax.nn.one_hot(draws, env.spec.num_actions).sum(axis=0).argmax(axis=-1)

@@ -9,10 +9,12 @@ import jax
 import numpy as np
 
 from espjax.envs import Env
+from espjax.envs.adapter import actions
 from espjax.envs.adapter.observations import numbers
 from espjax.envs.probes import observation_bounds
 from espjax.errors import InputError, unknown
 from espjax.explanations.rollouts import without_keys
+from espjax.simulators import spaces
 from espjax.types import PyTree, Spec
 
 DEFAULT = -1  # in place of an action: let the agent's values choose
@@ -100,16 +102,18 @@ def read_actions(env: Env, role: str, action: Any, leading: tuple[int, ...]) -> 
         return _read_continuous(env, role, action, leading)
     if action is None:
         return np.full(leading, DEFAULT, np.int32).ravel()
-    array, count = np.asarray(action), env.spec.num_actions
+    array, count, first = _as_given(env, action, leading), env.spec.num_actions, env.first_action
     if array.dtype.kind == "U":
         names, places = np.unique(array, return_inverse=True)
         array = np.array([_action_named(env, str(name)) for name in names])[places]
     if array.dtype.kind not in "iu":
         raise InputError(f"{role}={action!r} is not an action; give its number or its name.")
-    if (outside := array[(array < 0) | (array >= count)]).size:
+    if (outside := array[(array < first) | (array >= first + count)]).size:
         raise InputError(
-            f"{role}={outside[0]} is not a legal action: {env.name} has actions 0 to {count - 1}."
+            f"{role}={outside[0]} is not a legal action: {env.name} has actions {first} to "
+            f"{first + count - 1}."
         )
+    array = array - first
     return _spread(role, array.astype(np.int32), leading).ravel()
 
 
@@ -151,6 +155,25 @@ def place(faults: np.ndarray, leading: tuple[int, ...]) -> str:
     return f"observation {', '.join(map(str, index))}" if leading else "this observation"
 
 
+def _as_given(env: Env, action: Any, leading: tuple[int, ...]) -> np.ndarray:
+    """An action of several parts becomes the agent's number or vector. Any other stays as it is."""
+    space = env.action_space
+    if spaces.is_single(space) or spaces.is_box(space) or isinstance(action, str):
+        return np.asarray(action)
+    with contextlib.suppress(LookupError, TypeError):  # It is the agent's number or vector already.
+        parts = list(
+            zip(map(np.asarray, spaces.split(space, action)), spaces.parts(space), strict=True)
+        )
+        for axes in (), leading:
+            if all(array.shape == axes + part.shape for array, part in parts):
+                flat = np.concatenate([array.reshape(*axes, -1) for array, _ in parts], axis=-1)
+                found = np.asarray(actions.chosen(space, flat))
+                if env.spec.discrete and (found < 0).any():
+                    raise InputError(f"{action} is not among the actions of {env.name}.")
+                return found
+    return np.asarray(action)
+
+
 def _read_continuous(env: Env, role: str, action: Any, leading: tuple[int, ...]) -> np.ndarray:
     low, high = env.spec.action_low, env.spec.action_high
     shape = (*leading, len(low))
@@ -159,7 +182,7 @@ def _read_continuous(env: Env, role: str, action: Any, leading: tuple[int, ...])
     if isinstance(action, str):
         with contextlib.suppress(ValueError):  # `numbers` says what is wrong
             action = [float(part) for part in action.strip("[] ").split(",")]
-    array = numbers(role, action).astype(np.float32)
+    array = numbers(role, _as_given(env, action, leading)).astype(np.float32)
     if array.size in (len(low), math.prod(shape)):  # also one number for one dimension, or a matrix
         array = array.reshape(shape if array.size > len(low) else -1)
     if array.shape[-1:] != (len(low),):
@@ -178,7 +201,8 @@ def _read_continuous(env: Env, role: str, action: Any, leading: tuple[int, ...])
 def _described(env: Env, action: Any) -> str:
     if not env.spec.discrete:
         return f"[{', '.join(f'{value:g}' for value in action)}]"
-    return f"{action} ({env.action_name(action)})" if env.traits.action_names else str(action)
+    number = action + env.first_action
+    return f"{number} ({env.action_name(action)})" if env.traits.action_names else str(number)
 
 
 def _spread(role: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -194,7 +218,7 @@ def _spread(role: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 def _action_named(env: Env, name: str) -> int:
     names = [env.action_name(action) for action in range(env.spec.num_actions)]
     if name in names:
-        return names.index(name)
+        return names.index(name) + env.first_action
     if name.removeprefix("-").isdecimal():
         return int(name)
     if len(names) > 20:  # too many to list

@@ -80,7 +80,7 @@ class Review:
     run: Any
     episode: Episode  # as `play` gives it
     features: Features = None  # a set's name or a list; by default the run's own
-    rollouts: int = answers.ROLLOUTS  # the most for each action of a decision; 0 measures nothing
+    rollouts: int | None = None  # as for `espjax.explain`, but 0 measures nothing
     progress: Progress = silent  # told how far the rollouts have come
     # By step and pair, so that a question gets one answer however often it is asked.
     _evidence: dict[tuple, tuple] = dataclasses.field(default_factory=dict, init=False)
@@ -88,7 +88,7 @@ class Review:
     def __post_init__(self) -> None:
         if self.episode.position.state is None:
             answers.check_alone(self.explainer, np.asarray(self.episode.position.observation))
-        if self.explainer.post_hoc and not self.rollouts:
+        if self.explainer.post_hoc and self.rollouts == 0:
             raise InputError("A post hoc explanation is all measurement; give it some rollouts.")
 
     @functools.cached_property
@@ -149,7 +149,7 @@ class Review:
     def answers(self, questions: ActionPairs) -> Decisions:
         """Explain each pair. A pair that was measured before keeps its measurement."""
         (times, actions, _), envs = questions, self.episode.at(questions.times)
-        if envs.state is None or not self.rollouts:
+        if envs.state is None or self.rollouts == 0:
             why = answers.believed(self.explainer, envs.observation, actions, envs.mask)
             return Decisions(times, why)
         measurement = answers.Measurement(self.explainer, envs, actions)

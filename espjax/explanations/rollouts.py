@@ -24,8 +24,10 @@ from espjax.settings import LARGEST_INT
 from espjax.types import PyTree, Spec
 
 STEPS = 25  # that one call of `advance` usually takes
+ROLLOUTS = 1024
 _THREADS = 8  # a block is too small for XLA to share among cores, so blocks run side by side
 _SHORT_EPISODE = 1000
+_SLOW_STEPS = 1e-3, 1e-2  # seconds; beyond each, a step in Python gets a quarter of the rollouts
 
 
 class Player(NamedTuple):
@@ -61,9 +63,15 @@ class Budget(NamedTuple):
     decisions: int  # a large batch of decisions shares the rollouts that this many would get
     steps: int  # that one measurement of a policy's mean return may take
     samples: int  # steps that are kept as a sample of many episodes
+    share: float = 1.0  # of the usual number of states and rollouts
 
     @classmethod
     def of(cls, player: Player) -> "Budget":
+        if seconds := _seconds_in_python(player):
+            # The choice is coarse, so that two timings seldom lead to different results.
+            slowness = sum(seconds > limit for limit in _SLOW_STEPS)
+            share, width = 1 / 16 / 4**slowness, 32 // 2**slowness
+            return cls(width, width, 2, int(2**18 * share), 2**11, share)
         width = 256 if jax.default_backend() == "cpu" else 4096
         # Padding a short episode to a whole block is quicker than compiling a second program.
         episode_width = width if int(player.env.time_limit) <= _SHORT_EPISODE else 1
@@ -74,13 +82,22 @@ class Budget(NamedTuple):
         samples = min(max(2**22 // size, 2**10), 2**15)
         return cls(width, episode_width, decisions, 16 * width * decisions, samples)
 
+    def scaled(self, usual: int, least: int = 8) -> int:
+        """The number of states or rollouts to take, where JAX alone would take the `usual` one."""
+        return max(int(usual * self.share), least)
+
+    @property
+    def rollouts(self) -> int:
+        """The most for each action of one decision, unless the user says otherwise."""
+        return min(4 * self.scaled(ROLLOUTS, 4), ROLLOUTS)
+
     def episodes(self, length: float) -> int:
         """How many episodes of this mean length measure a policy's return."""
         return self.width * min(max(int(self.steps / max(length, STEPS)) // self.width, 1), 16)
 
     def rough_repeats(self, rollouts: int) -> int:
         """How often to repeat this many rollouts, if the aim is only to rank actions or states."""
-        return min(max(512 * self.decisions // max(rollouts, 1), 2), 256)
+        return min(max(self.scaled(512) * self.decisions // max(rollouts, 1), 2), 256)
 
 
 class Behaviour(NamedTuple):
@@ -203,10 +220,12 @@ def advance(
         return jax.tree.map(np.asarray, ((envs, sums), steps))
 
     count = len(rollouts.seeds)
-    # The last block wraps around, so that all have one shape.
-    blocks = np.resize(np.arange(count), (math.ceil(count / width), width))
+    # The last row fills up its block, so that all have one shape.
+    blocks = np.minimum(np.arange(math.ceil(count / width) * width), count - 1).reshape(-1, width)
     alone = 1 if time == 0 or len(blocks) == 1 else 0  # the very first call may have to compile
-    with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+    with concurrent.futures.ThreadPoolExecutor(
+        2 if _seconds_in_python(player) else _THREADS
+    ) as pool:
         results = [*map(play, blocks[:alone]), *pool.map(play, blocks[alone:])]
     envs, sums = take(joined([result[0] for result in results]), slice(count))
     steps = take(joined([result[1] for result in results], axis=1), np.s_[:, :count])
@@ -332,6 +351,12 @@ def _alone(fn: Callable, key: jax.Array, *arrays: PyTree) -> PyTree:
     """Call `fn` on a batch of one, as an entry's random numbers depend on its place in a batch."""
     result = fn(key, *jax.tree.map(lambda array: array[None], arrays))
     return jax.tree.map(lambda array: array[0], result)
+
+
+def _seconds_in_python(player: Player) -> float:
+    """What a step spends in a simulator and in a policy that are not written in JAX."""
+    simulator = player.env.simulator
+    return getattr(player.agent, "seconds", 0) + (simulator.seconds if simulator else 0)
 
 
 def _limit_can_be_lifted(env: Env) -> bool:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from espjax.envs import Env, EnvBatch
+from espjax.envs.adapter import hosting
 from espjax.envs.wrapping import innermost
 from espjax.errors import InputError
 from espjax.explanations.episode import Purpose, entries, entry_names, survey
@@ -193,7 +194,8 @@ def _observe(player: Player, _: jax.Array, states: PyTree) -> list[jax.Array]:
 
 def _numbers(env: Env, states: PyTree) -> list[tuple[str, np.ndarray]]:
     """The arrays of the task's own state by name, without keys or a clock that is no rule."""
-    leaves = jax.tree.leaves_with_path(env.inner_state(states), lambda x: isinstance(x, KeyData))
+    own = hosting.visible(env.inner_state(states))
+    leaves = jax.tree.leaves_with_path(own, lambda x: isinstance(x, KeyData))
     named = [(jax.tree_util.keystr(path, simple=True, separator="."), x) for path, x in leaves]
     skipped = () if env.traits.finite_horizon else ("time",)
     return [(name, x) for name, x in named if name not in skipped and not isinstance(x, KeyData)]

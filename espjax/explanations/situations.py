@@ -83,7 +83,7 @@ class Situations(NamedTuple):
         for row, why in enumerate(review.answers(questions).why):
             gap = float(np.asarray(why.measured_gap))
             observation, state, carry, _ = take(envs, row)
-            preferred, other = pairs[row].tolist()
+            preferred, other = (pairs[row] + explainer.env.first_action).tolist()
             each.append(Situation(observation, state, carry, preferred, other, gap, why.sentence))
         return cls(tuple(each), review, questions, matter)
 

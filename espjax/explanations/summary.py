@@ -288,9 +288,8 @@ def _critical(
         believed = np.nan_to_num(best_two[:, -1] - best_two[:, 0], posinf=-1)
     # Half are the states that matter most to the agent, which win any ties. Half are any others.
     order = np.argsort(-believed, kind="stable")
-    tried = np.concatenate([order[: MOST_TRIED // 2], np.sort(order[MOST_TRIED // 2 :])])[
-        :MOST_TRIED
-    ]
+    most = explainer.budget.scaled(MOST_TRIED, 32)
+    tried = np.concatenate([order[: most // 2], np.sort(order[most // 2 :])])[:most]
     envs = take(envs, rows[tried])
     actions, legal = ranking.candidates(explainer, envs, random)
     if not (has_choice := legal[:, 1:].any(axis=1)).any():

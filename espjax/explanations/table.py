@@ -34,6 +34,7 @@ class Terms:
     contradicted: tuple[int, ...] = ()  # features whose declared weight or sign is false
     ranges: tuple[tuple[float, float], ...] = ()  # of each GVF, as far as the steps seen tell
     step_sizes: tuple[float, ...] = ()  # the largest magnitude that was seen in one step
+    first_action: int = 0  # the number of the first of the discrete actions
 
 
 class Estimate(NamedTuple):

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from espjax.envs import EnvBatch
+from espjax.envs.adapter.hosting import without_restarts
 from espjax.explanations.explainer import Explainer
 from espjax.explanations.rollouts import (
     STEPS,
@@ -126,7 +127,7 @@ class Trials:
             """The agent cannot know a key in the state, so each repeat gets another."""
             return key.replace(data=(key.data.T ^ repeat.astype(key.data.dtype) + 1).T)
 
-        envs = map_keys(reseeded, take(self.envs, row))
+        envs = without_restarts(map_keys(reseeded, take(self.envs, row)))
         explainer, seeds = self.explainer, (self.purpose, self.seeds[row], repeat)
         behaviour = explainer.later.behaviour._replace(action=forced, first=True)
         left = Player(explainer.agent, explainer.state, explainer.env).steps_left(envs)

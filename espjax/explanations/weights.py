@@ -128,7 +128,10 @@ def post_hoc_weights(explainer: Explainer) -> tuple[np.ndarray, bool]:
     for i in np.flatnonzero(~is_open):
         features[i] = dataclasses.replace(features[i], weight=found.weights[i])
     random = np.random.default_rng(0)
-    envs = take(steps.envs, random.integers(len(steps.done), size=_FITTED_STATES))
+    envs = take(
+        steps.envs,
+        random.integers(len(steps.done), size=explainer.budget.scaled(_FITTED_STATES, 32)),
+    )
     actions, _ = candidates(explainer, envs, random)
     sums = Trials(explainer, envs, actions, np.arange(len(actions)), Purpose.FIT).rough_sums()
     both = np.dstack([sums.features, sums.reward])

@@ -17,7 +17,7 @@ from espjax.envs import Env
 from espjax.explanations.episode import Episode
 from espjax.explanations.trials import Progress, silent
 from espjax.figures import fonts
-from espjax.figures.drawings import draw_position, lookup
+from espjax.figures.drawings import draw_position, lookup, rendered
 
 _INCHES = (4.8, 3.6)
 _MOST_FRAMES = 250  # of a GIF, whose frames are all in memory at once
@@ -38,6 +38,7 @@ def svg_frames(env: Env, episode: Episode, progress: Progress = silent) -> list[
     """An SVG of each step. They share most of their text, so together they compress well."""
     # Without a drawing the picture is mostly text, which a smaller figure makes legible.
     is_drawn = episode.position.state is not None and lookup(env)
+    is_drawn = is_drawn or rendered(env, episode.at(0)) is not None
     canvas = FigureCanvasSVG(Figure(_INCHES if is_drawn else (3.2, 2.4)))
     ax = canvas.figure.add_axes((0.01, 0.01, 0.98, 0.98))
     frames = []

@@ -120,16 +120,17 @@ class Demonstrations(DataFile):
     def _check_range(self, env: Env, field: str) -> None:
         """Check the values that index a table. JAX would clamp a bad index without an error."""
         spec, rows = env.spec, self.needed()[field]
-        count = spec.num_actions if field == "action" else 0
+        known = range(spec.num_actions if field == "action" else 0)
         if field.endswith("observation") and spec.num_states:
             space = env.gymnax.observation_space(env.params)
-            count = 0 if spec.observation_shape else spec.num_states
+            known = range(0) if spec.observation_shape else spec.states
             if hasattr(space, "low"):
                 low, high = np.min(space.low), np.max(space.high)
                 self._require(field, (low <= rows) & (rows <= high), f"from {low:g} to {high:g}")
-        if count:
-            valid = np.isin(rows, np.arange(count))
-            self._require(field, valid, f"a whole number from 0 to {count - 1}")
+        if known:
+            self._require(
+                field, np.isin(rows, known), f"a whole number from {known[0]} to {known[-1]}"
+            )
 
     def sample(self, key: jax.Array, count: int, like: Transition) -> Transition:
         """Draw steps with replacement, with the fields, shapes and types of the batch `like`."""

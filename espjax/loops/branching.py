@@ -75,6 +75,7 @@ class Branching(Loop):
 
     def check(self, agent: Agent, env: Env) -> None:
         super().check(agent, env)
+        env.require_replay("Branching")
         if not env.spec.discrete:
             raise InputError("Branches compare discrete actions, but these are continuous.")
         if not self._states(env.spec):

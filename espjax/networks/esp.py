@@ -227,7 +227,8 @@ class ESPNetwork:
 
     @property
     def _baseline(self) -> Network:
-        return Network(1, self.baseline_hidden, num_states=self.spec.num_states)
+        count, first = self.spec.num_states, self.spec.first_state
+        return Network(1, self.baseline_hidden, num_states=count, first_state=first)
 
 
 def _apply_heads(spec: Spec, outputs: jax.Array) -> jax.Array:

@@ -85,6 +85,7 @@ class Network(nn.Module):
     output_gain: float | None = None  # given one, weights start orthogonal; else uniform
     strides: tuple[int, ...] = ()  # of the first convolutions; the others have 1
     layer_norm: bool = False  # before each activation
+    first_state: int = 0  # the number of the first of the `num_states`
 
     @nn.compact
     def __call__(self, observation: jax.Array, extra: jax.Array | None = None) -> jax.Array:
@@ -94,6 +95,7 @@ class Network(nn.Module):
             extra: [batch, size], such as an action, which joins after the convolutions.
         """
         if observation.ndim == 1 and self.num_states:
+            observation = observation - self.first_state if self.first_state else observation
             observation = jax.nn.one_hot(observation.astype(int), self.num_states)
         if not (self.torso or self.channels):  # before the cast, which then runs along whole rows
             observation = observation.reshape(len(observation), -1)

@@ -42,7 +42,7 @@ class RewardEnsemble(flax.struct.PyTreeNode):
         cls, key: jax.Array, spec: Spec, hidden: tuple[int, ...] = (32, 32), members: int = 3
     ) -> "RewardEnsemble":
         """An untrained ensemble of `members` networks, each with these `hidden` layers."""
-        network = Network(1, hidden, num_states=spec.num_states)
+        network = Network(1, hidden, num_states=spec.num_states, first_state=spec.first_state)
         inputs = (
             jnp.zeros((1, *spec.observation_shape)),
             jnp.zeros((1, spec.num_actions or len(spec.action_low))),

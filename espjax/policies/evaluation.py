@@ -1,6 +1,7 @@
 """Evaluating trained runs on fresh episodes, also in a changed environment."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import os
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from espjax import api, repeatable, rollout
+from espjax import api, repeatable, rollout, simulators
 from espjax._jax.bit_width import narrowed
 from espjax._jax.keys import Stream, stream_key
 from espjax.envs import Env, EnvBatch
@@ -89,10 +90,11 @@ def evaluate(
     room = _EPISODES_ON_CPU if jax.default_backend() == "cpu" else _EPISODES_ON_ACCELERATOR
     width = max(1, min(room // episodes, len(table), _MOST_RUNS_AT_ONCE))
     found: dict[int, dict[str, Any]] = {}
-    for batch in _batches(each, changes, eval_steps, width):
-        found |= zip(batch, _scores([*batch.values()], width, episodes), strict=False)
-        if progress:
-            progress(len(found), len(table))
+    with contextlib.closing(simulators):
+        for batch in _batches(each, changes, eval_steps, width):
+            found |= zip(batch, _scores([*batch.values()], width, episodes), strict=False)
+            if progress:
+                progress(len(found), len(table))
     scores = pd.DataFrame.from_dict(found, orient="index").reindex(table.index)
     steps = scores.pop("step").fillna(0).astype(int)
     flags = {"diverged": table.pop("diverged") | scores.pop("broken").eq(True)}

@@ -50,6 +50,10 @@ def export(run: Run) -> bytes:
     if not isinstance(run, Run):
         raise InputError(f"{run!r:.60} is not one run; give one such as runs[0].")
     agent, env = run.experiment.agent, run.experiment.env
+    if getattr(agent, "seconds", 0):
+        raise InputError(
+            "This policy runs in Python, and an export can hold only JAX's operations."
+        )
     if agent.diverged(run.state):
         raise InputError(f"Run {run.id} has diverged: its values have blown up. Export another.")
     initial = jax.tree.map(jnp.asarray, agent.initial_carry(run.state))

@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from espjax import agents, loops, settings
-from espjax.envs import Env
+from espjax.envs import Env, suites
 from espjax.envs.features import Feature
 from espjax.errors import InputError, match_name
 from espjax.experiment import Experiment, Preset, classes
@@ -77,8 +77,9 @@ def preset(
     Args:
         algorithm: a name from `espjax list`, or `package.module:factory` for a function that
             returns an agent and a loop.
-        env: a name, your own gymnax environment, or `package.module:factory` for a class or
-            function that gives one, alone or with its parameters.
+        env: a name, your own gymnax environment, a function or class that makes a Gymnasium
+            environment, or `package.module:factory` for one that makes either. A gymnax environment
+            may come with its parameters.
         params: the environment's parameters. They outrank a preset's.
         variant: another set of tuned settings, such as `"paper"`.
         features: the name of one of the environment's feature sets, or a list of your own.
@@ -213,4 +214,7 @@ def _made(what: str, name: str, imports: Sequence[str] | None) -> tuple:
 @functools.lru_cache(maxsize=64)
 def _call_once(factory: Any, job: int) -> Any:
     """Once for each job: a second object would be traced again, and an older one may be stale."""
-    return factory()
+    if not suites.is_simulator(made := factory()):
+        return made
+    made.close()
+    return suites.hosted(factory)

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
+from espjax import simulators
+from espjax._jax import host
 from espjax.errors import InputError
 from espjax.store.folder import Folder, Shard
 from espjax.store.waves import WaveRecord
@@ -68,7 +70,8 @@ def _train(
 def _workers(machine: Machine) -> Iterator[ThreadPoolExecutor]:
     pool = ThreadPoolExecutor(machine.threads)
     try:
-        yield pool
+        with host.original_errors():
+            yield pool
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
             raise
@@ -78,6 +81,10 @@ def _workers(machine: Machine) -> Iterator[ThreadPoolExecutor]:
         ) from error
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # a call into XLA cannot be interrupted
+        if simulators.are_open():  # but one that steps a simulator fails at its next step
+            with host.halting():
+                pool.shutdown()
+            simulators.close()
 
 
 def _announcement(schedule: Schedule) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 import jax
 
 from espjax import repeatable
-from espjax._jax import digest
+from espjax._jax import digest, host
 from espjax.errors import StoreError
 from espjax.experiment import Experiment
 from espjax.loops import Pace
@@ -95,12 +95,14 @@ def _calls_python(experiment: Experiment) -> bool:
 
 def _probes(experiment: Experiment) -> dict[str, list]:
     """Run the probe, on the CPU if JAX has it, so that the device does not change its rounding."""
+    if (simulator := experiment.env.simulator) and simulator.unrepeatable:
+        return {}
     traces, task = tracing.of(experiment), without_shaping(experiment.env)
     given = tracing.Inputs(experiment.agent, experiment.env, 0), experiment.loop
     inputs, loop = jax.tree.map(tracing.as_array, given)
 
     def run() -> dict[str, list]:
-        with traces.context(), jax.default_device(machine.separate_cpu()):
+        with traces.context(), jax.default_device(machine.separate_cpu()), host.original_errors():
             lowered = probe.trace(traces.inputs, traces.loop, task).lower()
             results = lowered.compile(repeatable.cpu_options(effort=0))(inputs, loop)
         return {name: rows.tolist() for name, rows in results.items()}

@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 import jax
 import psutil
 
+from espjax._jax.cores import cores
 from espjax.envs import suites
 from espjax.errors import InputError
 
@@ -99,11 +100,6 @@ def separate_cpu() -> jax.Device | None:
     platforms = jax.config.values["jax_platforms"] or "cpu"
     is_separate = jax.default_backend() != "cpu" and "cpu" in platforms
     return jax.local_devices(backend="cpu")[0] if is_separate else None
-
-
-def cores() -> int:
-    """The cores that this process may use, which under a scheduler is not all of them."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def memory_limits(root: Path = Path("/")) -> Iterator[int]:

@@ -22,6 +22,7 @@ from espjax.training.tracing import Inputs
 from espjax.types import PyTree, Transition
 
 _ENVS, _STEPS = 4, 8
+_STEPS_IN_PYTHON = 64  # No digest sees a simulator's code, so only these steps show an edit.
 
 
 @functools.partial(jax.jit, static_argnames="task")
@@ -51,7 +52,7 @@ def without_shaping(env: Env) -> Env | None:
 
 def _play(env: Env, key: jax.Array) -> tuple[EnvBatch, Transition]:
     """Where the environments start, and their steps [time, envs] under fixed legal actions."""
-    spec = env.spec
+    spec, length = env.spec, _STEPS_IN_PYTHON if env.simulator else _STEPS
 
     def step(envs: EnvBatch, given: tuple) -> tuple[EnvBatch, Transition]:
         time, noise = given
@@ -63,8 +64,8 @@ def _play(env: Env, key: jax.Array) -> tuple[EnvBatch, Transition]:
         return env.step(jax.random.fold_in(key, time), envs, action)
 
     first = env.reset(key, _ENVS)
-    noise = _fixed_numbers(_STEPS, _ENVS, spec.num_actions or len(spec.action_low))
-    return first, jax.lax.scan(step, first, (np.arange(_STEPS), noise))[1]
+    noise = _fixed_numbers(length, _ENVS, spec.num_actions or len(spec.action_low))
+    return first, jax.lax.scan(step, first, (np.arange(length), noise))[1]
 
 
 def _of_task(first: EnvBatch, steps: Transition) -> dict[str, jax.Array]:

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import jax
 
 from espjax import repeatable
+from espjax._jax.cores import cores
 from espjax.experiment import Experiment
 from espjax.loops import Carry, Pace
 from espjax.networks.fused import Use, recording
 from espjax.training import tracing
-from espjax.training.machine import cores
 from espjax.training.tracing import ITERATION, Inputs, Traces, as_array
 from espjax.types import PyTree
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from espjax.envs import wrapping
+from espjax.envs import suites, wrapping
 from espjax.envs.adapter import actions, stepping, trees
 from espjax.envs.adapter.observations import call_user
 from espjax.envs.adapter.stepping import Arguments, Convention, Ending, OwnStep, Stepped
@@ -20,13 +20,13 @@ _HOOKS = ("step_env", "reset_env", "get_obs", "observe", "is_terminated", "is_tr
 
 def interface(env: Any) -> None:
     """It must be a gymnax environment, and each of its wrappers must have an effect."""
-    if any(kind.__module__.partition(".")[0] in ("gym", "gymnasium") for kind in type(env).__mro__):
+    if suites.is_simulator(env):
         raise InputError(
-            f"{env} is a Gymnasium environment. It runs in Python, and espjax compiles the "
-            "environment together with the agent, so it needs one written in JAX for gymnax; "
-            "`espjax list` names those at hand. To train on this one, call the agent's `act` and "
-            "`update` from a loop of your own, as scripts/examples/gymnasium_loop.py does."
+            f"{env} is one Gymnasium environment, but espjax steps many side by side. Give a "
+            'function that makes it, such as lambda: gymnasium.make(...), or "gymnasium/NAME".'
         )
+    if any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__):
+        raise InputError(f"{env} is written for OpenAI's Gym; move it to Gymnasium.")
     if isinstance(env, type) or not wrapping.is_gymnax_like(env) or not callable(env.action_space):
         hint = f"; did you mean {env.__name__}()?" if isinstance(env, type) else "."
         raise InputError(f"{env!r} is neither a name nor a gymnax environment{hint}")

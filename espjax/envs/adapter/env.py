@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import flax.struct
 import jax
@@ -13,8 +13,17 @@ import numpy as np
 from espjax import settings
 from espjax._jax.keys import is_key, standard_key
 from espjax.envs import features as toolkit
-from espjax.envs import registry, sticky, wrapping
-from espjax.envs.adapter import actions, checks, inspection, stepping, time_limits, trees, trials
+from espjax.envs import registry, sticky, suites, wrapping
+from espjax.envs.adapter import (
+    actions,
+    checks,
+    hosting,
+    inspection,
+    stepping,
+    time_limits,
+    trees,
+    trials,
+)
 from espjax.envs.adapter.generic_features import generic_features
 from espjax.envs.adapter.inspection import InspectedForm
 from espjax.envs.adapter.observations import ObservationLayout, call_user
@@ -22,6 +31,9 @@ from espjax.envs.features import Feature
 from espjax.envs.traits import Traits, traits_of
 from espjax.errors import InputError, match_name
 from espjax.types import Info, PyTree, Spec, Transition
+
+if TYPE_CHECKING:
+    from espjax.simulators.examination import Findings
 
 _PRIVATE = ("final_state", stepping.BEFORE_RESET)  # what `stepping` adds to `info` for itself
 # What gymnax and the wrappers put in `info`. The curves already have other columns for these.
@@ -75,12 +87,15 @@ class Env(flax.struct.PyTreeNode):
         """Inspect an environment and adapt it. Raises `InputError` if it cannot be trained on.
 
         Args:
-            env: a registered name, or a gymnax environment, wrapped or not.
+            env: a registered name, a gymnax environment, wrapped or not, or a function or class
+                that makes a Gymnasium environment.
             params: its parameters. By default, its `default_params`.
             name: for results. By default, that of its class and its wrappers.
         """
         if isinstance(env, str):
             name, env = registry.canonical(env), registry.make(env)[0]
+        elif suites.makes_simulators(env):
+            env = suites.hosted(env)
         checks.interface(env)
         if not wrapping.is_all_built_in(env):
             inspection.forget()
@@ -96,6 +111,33 @@ class Env(flax.struct.PyTreeNode):
     def layout(self) -> ObservationLayout:
         """How its observations become the one array that agents read."""
         return self.form.layout
+
+    @property
+    def action_space(self) -> Any:
+        return self.gymnax.action_space(self.params)
+
+    @property
+    def first_action(self) -> int:
+        """The environment's own number for the action that agents call 0."""
+        return actions.first(self.action_space)
+
+    @property
+    def simulator(self) -> "Findings | None":
+        """What is known of the Python simulator that it steps, or None if it is written in JAX."""
+        core = wrapping.innermost(self.gymnax)
+        return core.native(self.params).findings if hosting.is_hosted(core) else None
+
+    def require_replay(self, purpose: str) -> None:
+        """Raise `InputError` unless it can be stepped from one state more than once.
+
+        Args:
+            purpose: what needs that, as the subject of a sentence.
+        """
+        if (found := self.simulator) and found.unrepeatable:
+            raise InputError(
+                f"{purpose} needs to play episodes again, but {self.name} does not repeat from "
+                f"its seed: {found.unrepeatable}."
+            )
 
     @property
     def time_limit(self) -> Any:
@@ -155,7 +197,7 @@ class Env(flax.struct.PyTreeNode):
     def action_name(self, action: int) -> str:
         """What explanations call the action with this number."""
         names = self.traits.action_names
-        return names[action] if len(names) else f"action {action}"
+        return names[action] if len(names) else actions.name(self.action_space, action)
 
     def inner_state(self, state: PyTree) -> PyTree:
         """The state that features and drawings read: the one inside any wrappers.
@@ -196,17 +238,13 @@ class Env(flax.struct.PyTreeNode):
                 f"enough; give mask=env.action_mask(state, params) too{advice}."
             )
 
-    def applied(self, action: jax.Array) -> jax.Array:
+    def applied(self, action: jax.Array) -> PyTree:
         """Actions as the environment takes them: with the shape, bounds and type of its space.
 
         Args:
             action: [...], or [..., dimensions] if continuous.
         """
-        if self.spec.discrete:
-            return action
-        space = self.gymnax.action_space(self.params)
-        shaped = self.spec.clip(action).reshape(*action.shape[:-1], *space.shape)
-        return actions.typed(space, shaped)
+        return actions.native(self.action_space, self.spec.clip(action))
 
     def mask_of(self, observation: PyTree, inner_state: PyTree) -> jax.Array | None:
         """The legal actions in one state, or None unless the environment `gives_masks`.
@@ -262,7 +300,7 @@ class Env(flax.struct.PyTreeNode):
             return jax.tree.unflatten(structure, chosen)
 
         def one(key: jax.Array, state: PyTree, fresh: PyTree) -> EnvBatch:
-            action = actions.zero(self.gymnax.action_space(self.params))
+            action = actions.zero(self.action_space)
             given = stepping.Arguments(self._key(key), merged(state, fresh), action, self.params)
             ended = stepping.step(self.gymnax, self.form.convention, given, stepping.Ending.FORCED)
             return self._batch(ended.observation, merged(trees.cast(ended.state, state), fresh))
@@ -326,7 +364,7 @@ class Env(flax.struct.PyTreeNode):
             step = toolkit.Step(
                 seen,
                 self.inner_state(position.state),
-                action.reshape(applied.shape),
+                action.reshape(applied.shape) if actions.is_plain(self.action_space) else applied,
                 transition.reward,
                 final,
                 final_state,
@@ -382,7 +420,7 @@ class Env(flax.struct.PyTreeNode):
         name = None
         if isinstance(chosen, str):
             names = tuple(self.traits.observation_names)
-            generic = generic_features(self.spec.observation_shape, self.spec.num_states, names)
+            generic = generic_features(self.spec.observation_shape, self.spec.states, names)
             sets = {**self.traits.feature_sets, "generic": generic, "none": ()}
             name = match_name("env.features", chosen, [*sets, "default"])
             name = name if name in sets else next(iter(sets))

@@ -17,13 +17,13 @@ Summary = Callable[[jax.Array], jax.Array]
 
 @functools.lru_cache(maxsize=64)
 def generic_features(
-    shape: tuple[int, ...], num_states: int, names: tuple[str, ...]
+    shape: tuple[int, ...], states: range, names: tuple[str, ...]
 ) -> tuple[Feature, ...]:
     ends = Feature("episode ends", lambda step: step.terminated)
-    if shape == () and num_states:
+    if shape == () and states:
         places = [
             Feature(f"in state {label}", lambda step, p=part: _within(step.next_observation, p))  # type: ignore[misc]
-            for label, part in _parts(num_states)
+            for label, part in _parts(states)
         ]
         return reward(), ends, *places
     changes = (_change(name, summary) for name, summary in _summaries(shape, names))
@@ -40,13 +40,13 @@ def _summaries(shape: tuple[int, ...], names: tuple[str, ...]) -> list[tuple[str
             by_name.format(names[part.start]) if named else by_number.format(label),
             functools.partial(_total, part=part, size=size),
         )
-        for label, part in _parts(size)
+        for label, part in _parts(range(size))
     ]
 
 
-def _parts(size: int) -> list[tuple[str, slice]]:
-    """A few consecutive slices that cover `range(size)`, each with a label such as "4-7"."""
-    runs = np.array_split(np.arange(size), min(size, _MOST_PARTS))
+def _parts(numbers: range) -> list[tuple[str, slice]]:
+    """A few consecutive slices that cover the numbers, each with a label such as "4-7"."""
+    runs = np.array_split(np.arange(numbers.start, numbers.stop), min(len(numbers), _MOST_PARTS))
     return [
         (f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}", slice(run[0], run[-1] + 1))
         for run in runs

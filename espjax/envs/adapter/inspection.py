@@ -2,22 +2,25 @@
 
 import dataclasses
 import functools
+import math
 import re
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnax.environments import spaces
 
 from espjax._jax.keys import is_key
 from espjax.envs import sticky, wrapping
-from espjax.envs.adapter import actions, checks, conventions, stepping, time_limits, trees
+from espjax.envs.adapter import actions, checks, conventions, hosting, stepping, time_limits, trees
 from espjax.envs.adapter.observations import ObservationLayout, call_user
 from espjax.envs.adapter.stepping import Arguments, Convention
 from espjax.envs.traits import traits_of
 from espjax.errors import InputError
+from espjax.simulators import spaces
 from espjax.types import PyTree, Spec
+
+_MOST_STATES = 10**6  # of several choices, for which a table is still of use
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,22 +53,50 @@ def describe(env: Any, params: PyTree) -> tuple[Spec, InspectedForm]:
             f"{type(env).__name__} mixes 32 and 64 bits in JAX's 64-bit mode; turn jax_enable_x64 "
             f"off, or make its types agree. JAX says: {str(error).splitlines()[0]}"
         ) from error
-    layout, count, index = form.layout, 0, None
+    layout, count, index, first = form.layout, 0, None, 0
     if traits.num_states and traits.state_index and form.indexed:
         count = traits.num_states(params)
         index = layout.reader("state_index", traits.state_index(params), ())
-    elif layout.shape == () and form.indexed:
-        observed = env.observation_space(params)
-        if isinstance(observed, spaces.Discrete):
-            count, index = observed.n, jnp.int32
+    elif form.indexed and (layout.shape == () or hosting.is_hosted(env)):
+        count, index, first = _table(env.observation_space(params), layout)
     return dataclasses.replace(
         spec,
         observation_shape=layout.shape,
         num_states=int(count),
         state_index=index,
+        first_state=first,
         legal_actions=layout.reader("legal_actions", traits.legal_actions, (spec.num_actions,)),
         afterstate=layout.reader("afterstate", traits.afterstate, None),
     ), form
+
+
+def _table(space: Any, layout: ObservationLayout) -> tuple[int, Any, int]:
+    """The count, `state_index` and `first_state` of observations that are all choices."""
+    try:
+        is_choice = all(part.is_choice for part in spaces.parts(space))
+    except InputError:  # A JAX environment may declare a space of its own making.
+        is_choice = False
+    if not is_choice:
+        return 0, None, 0
+    low, high = spaces.bounds(space).astype(int).tolist()
+    index = _CellNumber(tuple(low), tuple((np.array(high) - low + 1).tolist()))
+    count = math.prod(index.counts)
+    if layout.shape == ():
+        return count, index if low[0] else jnp.int32, low[0]
+    return (count, index, 0) if count <= _MOST_STATES else (0, None, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class _CellNumber:
+    """Numbers the combinations of some choices from 0. Any other observation gets -1."""
+
+    low: tuple[int, ...]
+    counts: tuple[int, ...]
+
+    def __call__(self, observation: jax.Array) -> jax.Array:
+        places = observation.ravel().astype(jnp.int32) - np.array(self.low, np.int32)
+        is_known = ((places >= 0) & (places < np.array(self.counts))).all()
+        return jnp.where(is_known, jnp.ravel_multi_index(tuple(places), self.counts, "clip"), -1)
 
 
 def forget() -> None:
@@ -87,7 +118,12 @@ class _Subject:
     def of(cls, env: Any, params: PyTree, space: Any, num_actions: int) -> "_Subject":
         leaves, structure = jax.tree.flatten(params)
         types = tuple((np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
-        shapes = structure, types, tuple(space.shape), jax.enable_x64.value
+        shapes = (
+            structure,
+            types,
+            repr(jax.eval_shape(lambda: actions.zero(space))),
+            jax.enable_x64.value,
+        )
         return cls(env, params, num_actions, wrapping.Revision(env), shapes)
 
 

@@ -19,7 +19,7 @@ from gymnax.environments.environment import Environment
 
 from espjax._jax.batches import across_runs, map_where
 from espjax.envs import wrapping
-from espjax.envs.adapter import time_limits, trees
+from espjax.envs.adapter import hosting, time_limits, trees
 from espjax.envs.adapter.time_limits import TimeLimit
 from espjax.types import PyTree
 
@@ -134,6 +134,10 @@ def _reset_env(env: Any, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree
 
 def _reset_if_done(env: Any, last: Stepped, arguments: Arguments) -> Stepped:
     inputs, final = (jax.random.split(arguments.key)[1], arguments.params), last[:2]
+    info = last.info | {BEFORE_RESET: last}
+    if hosting.is_hosted(env):  # Only the host can start just the episodes that ended.
+        observation, state = env.restarted(last.done, last.state, *inputs)
+        return last._replace(observation=observation, state=state, info=info)
     drawn = _reset_env(env, *inputs)  # outside any `cond`, so that a rollout can hoist it
     types = trees.common_types(env, drawn, final)
 
@@ -154,7 +158,6 @@ def _reset_if_done(env: Any, last: Stepped, arguments: Arguments) -> Stepped:
     observation, state = jax.lax.platform_dependent(
         cpu=only_if_needed, default=lambda: restarted(drawn)
     )
-    info = last.info | {BEFORE_RESET: last}
     return last._replace(observation=observation, state=state, info=info)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from espjax._jax.keys import Stream, is_key, stream_key
 from espjax.envs import wrapping
+from espjax.envs.adapter import hosting
 from espjax.envs.adapter.time_limits import modernized
 from espjax.envs.features import Feature
 from espjax.errors import InputError
@@ -27,7 +28,8 @@ _quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimizat
 def relies_on_declaration(env: "Env") -> bool:
     """Whether agents would misread an observation that is not as the environment declares."""
     as_bits = env.layout.dtype == bool and any(part.dtype != bool for part in env.layout.parts)
-    return bool(env.spec.num_states or as_bits) and not wrapping.is_all_built_in(env.gymnax)
+    is_users = not wrapping.is_all_built_in(env.gymnax) or hosting.is_hosted(env.gymnax)
+    return bool(env.spec.num_states or as_bits) and is_users
 
 
 def breaks_declaration(env: "Env", observation: PyTree) -> jax.Array:
@@ -66,6 +68,11 @@ def check_observations(env: "Env") -> None:
             "binary_observations = False."
         )
     seen = np.stack([steps.observation, steps.next_observation], axis=2)[broken][0]
+    if env.simulator:
+        raise InputError(
+            f"{env.name} gives the observation {seen}, which is not in its observation_space, "
+            f"{env.simulator.observation_space}; make that cover it."
+        )
     raise InputError(
         f"{env.name} gives the state number {_state_number(env, jnp.asarray(seen))}, but declares "
         f"the states 0 to {env.spec.num_states - 1}; number them from 0, and make its Discrete "

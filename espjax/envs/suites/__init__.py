@@ -1,4 +1,4 @@
-"""The environments of other JAX suites, named `SUITE/NAME`.
+"""The environments of other suites, named `SUITE/NAME`.
 
 Each suite is an extra of its own name, and is imported only when one of its environments is asked
 for. Its module here has four functions:
@@ -9,8 +9,11 @@ for. Its module here has four functions:
 - `make(name)` gives a gymnax environment.
 """
 
+import functools
 import importlib
 import importlib.util
+import inspect
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +25,7 @@ EXAMPLES = {
     "navix": "navix/Navix-Empty-5x5-v0",
     "jumanji": "jumanji/Game2048-v1",
     "pgx": "pgx/minatar-breakout",
+    "gymnasium": "gymnasium/CartPole-v1",
 }
 
 
@@ -39,7 +43,7 @@ def names(suite: str) -> list[str]:
     """The full names of a suite's environments on which espjax can train.
 
     Args:
-        suite: `"brax"`, `"navix"`, `"jumanji"` or `"pgx"`.
+        suite: `"brax"`, `"navix"`, `"jumanji"`, `"pgx"` or `"gymnasium"`.
 
     Returns:
         Names such as `"brax/ant"`.
@@ -68,6 +72,29 @@ def make(name: str) -> Any:
     if reason := module.refusal(own):
         raise InputError(f"{name} {reason}. `espjax list {suite}` shows the ones to choose from.")
     return module.make(own)
+
+
+def is_simulator(env: Any) -> bool:
+    """Whether this is a Gymnasium environment."""
+    return _is_gymnasiums(type(env))
+
+
+def makes_simulators(env: Any) -> bool:
+    """Whether this is a class of Gymnasium environments, or a function, which must make one."""
+    return (
+        _is_gymnasiums(env)
+        if isinstance(env, type)
+        else inspect.isroutine(env) or isinstance(env, functools.partial)
+    )
+
+
+def hosted(factory: Callable[..., Any]) -> Any:
+    """The gymnax environment that steps the Gymnasium environments of a function or a class."""
+    return _module("gymnasium").of_factory(factory)
+
+
+def _is_gymnasiums(kind: type) -> bool:
+    return any(base.__module__ == "gymnasium.core" for base in kind.__mro__)
 
 
 def _module(suite: str) -> ModuleType:

@@ -118,7 +118,7 @@ def constructor_options(
 ) -> dict[str, Any]:
     """A static setting for each argument whose `given` or default value is a number or a string."""
     is_suites_own = constructor.__module__.startswith(("brax.", "jumanji."))
-    options = {}
+    options, owner = {}, getattr(constructor, "__name__", "the function")
     for name, argument in inspect.signature(constructor).parameters.items():
         value = given.get(name, argument.default)
         if name in but or not isinstance(value, bool | int | float | str):
@@ -128,6 +128,6 @@ def constructor_options(
             rule = {"kind": float}  # a weight may have a default such as 1
         elif type(value) is int and is_suites_own:
             rule = {"low": 1}  # the suites' own integers are all sizes or counts
-        doc = f"The argument `{name}` of {constructor.__name__}; see the suite's own manual."
+        doc = f"The argument `{name}` of {owner}; see its own manual."
         options[name] = settings.setting(value, doc, static=True, **rule)
     return options

@@ -7,6 +7,7 @@ Args:
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 
 from espjax.envs import Env, EnvBatch
@@ -39,7 +40,18 @@ def lookup(env: Env) -> Draw | None:
 
 def draw_position(ax: Axes, env: Env, position: EnvBatch) -> None:
     """Draw one state, or its observation if the state is unknown or has no drawing."""
-    if position.state is not None and (draw := lookup(env)):
-        draw(ax, env.inner_state(position.state), env.params)
+    state = position.state if position.state is None else env.inner_state(position.state)
+    if state is not None and (draw := lookup(env)):
+        draw(ax, state, env.params)
+    elif (picture := rendered(env, position)) is not None:
+        ax.imshow(picture)
+        ax.set_axis_off()
     else:
         draw_observation(ax, position.observation, env.traits.observation_names)
+
+
+def rendered(env: Env, position: EnvBatch) -> np.ndarray | None:
+    """What a Python simulator's own `render` shows of one state, if anything."""
+    if position.state is None or not env.simulator:
+        return None
+    return innermost(env.gymnax).picture(env.inner_state(position.state), env.params)

@@ -1,0 +1,109 @@
+"""The spaces of Gymnasium and of gymnax, as parts that each hold one array."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from espjax.errors import InputError
+
+_WHOLE = ("Discrete", "MultiDiscrete", "MultiBinary")
+
+
+class Part(NamedTuple):
+    """A space that holds no others."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    low: np.ndarray  # [size]
+    high: np.ndarray  # [size], which is itself allowed
+    is_choice: bool  # each entry is one of a few whole numbers, and not a place in a Box
+
+    @classmethod
+    def of(cls, space: Any) -> "Part":
+        kinds = [kind.__name__ for kind in type(space).__mro__]
+        if "Box" in kinds:
+            low, high = space.low, space.high
+        elif "MultiBinary" in kinds:
+            low, high = 0, 1
+        elif "Discrete" in kinds or "MultiDiscrete" in kinds:
+            low = np.asarray(getattr(space, "start", 0), int)
+            high = low + np.asarray(space.n if "Discrete" in kinds else space.nvec, int) - 1
+        else:
+            raise InputError(
+                f"A space must be a Box, {', '.join(_WHOLE)}, Dict or Tuple, and not {kinds[0]}; "
+                "wrap the environment so that it has one of those."
+            )
+        shape = tuple(space.shape)
+        low, high = (np.broadcast_to(np.asarray(end, float), shape).ravel() for end in (low, high))
+        return cls(shape, np.dtype(space.dtype), low, high, "Box" not in kinds)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def parts(space: Any) -> list[Part]:
+    """The parts in JAX's order, in which a dictionary's keys are sorted."""
+    inside = _inside(space)
+    return (
+        [part for each in inside.values() for part in parts(each)] if inside else [Part.of(space)]
+    )
+
+
+def bounds(space: Any) -> np.ndarray:
+    """The lowest and the highest value of each entry: [2, entries]."""
+    return np.hstack([[part.low, part.high] for part in parts(space)])
+
+
+def split(space: Any, value: Any) -> list[Any]:
+    """The array that `value` holds for each part."""
+    if not (inside := _inside(space)):
+        return [value]
+    return [array for key, each in inside.items() for array in split(each, value[key])]
+
+
+def unflattened(space: Any, vector: Any, cast: Callable[[Any, np.dtype], Any]) -> Any:
+    """A value of the space from all of its numbers [..., entries], each part `cast` to its type."""
+
+    def arrays() -> Iterator[Any]:
+        start = 0
+        for part in parts(space):
+            array = vector[..., start : (start := start + part.size)]
+            yield cast(array.reshape(vector.shape[:-1] + part.shape), part.dtype)
+
+    return nested(space, arrays())
+
+
+def nested(space: Any, arrays: Iterator[Any]) -> Any:
+    """The inverse of `split`."""
+    if not (inside := _inside(space)):
+        return next(arrays)
+    values = {key: nested(each, arrays) for key, each in inside.items()}
+    return values if isinstance(space.spaces, Mapping) else tuple(values.values())
+
+
+def is_single(space: Any) -> bool:
+    """Whether it is one choice, as a Discrete is."""
+    return not is_nest(space) and (part := Part.of(space)).is_choice and part.shape == ()
+
+
+def is_box(space: Any) -> bool:
+    return not is_nest(space) and not Part.of(space).is_choice
+
+
+def is_nest(space: Any) -> bool:
+    """Whether it is a Dict or a Tuple. Gymnasium's OneOf holds spaces too, but is neither."""
+    return hasattr(space, "spaces") and type(space).__name__ != "OneOf"
+
+
+def _inside(space: Any) -> dict[Any, Any]:
+    if not is_nest(space):
+        return {}
+    held = space.spaces
+    return (
+        {key: held[key] for key in sorted(held)}
+        if isinstance(held, Mapping)
+        else dict(enumerate(held))
+    )
