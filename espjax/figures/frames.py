@@ -37,8 +37,8 @@ def frame_rate(frames: int) -> float:
 def svg_frames(env: Env, episode: Episode, progress: Progress = silent) -> list[str]:
     """An SVG of each step. They share most of their text, so together they compress well."""
     # Without a drawing the picture is mostly text, which a smaller figure makes legible.
-    is_drawn = episode.position.state is not None and lookup(env)
-    is_drawn = is_drawn or rendered(env, episode.at(0)) is not None
+    has_drawing = episode.position.state is not None and lookup(env)
+    is_drawn = has_drawing or rendered(env, episode.at(0)) is not None
     canvas = FigureCanvasSVG(Figure(_INCHES if is_drawn else (3.2, 2.4)))
     ax = canvas.figure.add_axes((0.01, 0.01, 0.98, 0.98))
     frames = []

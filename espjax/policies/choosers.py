@@ -93,8 +93,9 @@ def _numbers(env: Env, result: Any, xp: Any) -> Any:
     numbers = xp.concatenate([leaf.ravel() for leaf in leaves])
     if len(numbers) != size or (spaces.is_single(space) and numbers.dtype.kind not in "biu"):
         wanted = "the number of one action, as an integer"
+        shape = leaves[0].shape if len(leaves) == 1 else numbers.shape
         raise InputError(
-            f"The policy gives {numbers.dtype} of shape {leaves[0].shape if len(leaves) == 1 else numbers.shape} for one observation; "
+            f"The policy gives {numbers.dtype} of shape {shape} for one observation; "
             f"return {wanted if spaces.is_single(space) else f'an array of size {size}'}."
         )
     return numbers
@@ -173,7 +174,8 @@ def _of_model(model: Any, env: Env, normalize: Any) -> OnRows:
         ):
             raise InputError(
                 "This model was trained in a VecNormalize, whose statistics it does not hold. Give "
-                "normalize=VecNormalize.load(PATH, venv), or normalize=False if it had norm_obs=False."
+                "normalize=VecNormalize.load(PATH, venv), or normalize=False if it had "
+                "norm_obs=False."
             )
     if normalize and not hasattr(normalize, "normalize_obs"):
         raise InputError(f"normalize={normalize!r:.60} is not a VecNormalize; load it first.")
@@ -225,7 +227,7 @@ def _impure() -> InputError:
 
 @contextlib.contextmanager
 def _random_draws() -> Iterator[list[Any]]:
-    """Gives a list, which afterwards holds the generators of Python, NumPy and torch that were used.
+    """Gives a list, which afterwards holds the Python, NumPy and torch generators that drew.
 
     Calling a function twice would not show them, as a rare random action seldom changes its result.
     """

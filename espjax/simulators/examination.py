@@ -26,7 +26,7 @@ from espjax.simulators.simulator import (
     time_limit,
 )
 
-_STEPS, _STEPS_OF_A_COPY = 200, 40
+_STEPS, _FEW_STEPS = 200, 40
 _LARGEST_INFO = 256  # numbers in one entry of `info`; a larger one is left out
 _DEPTH = 3  # of the attributes among which generators are looked for
 _NORMALIZERS = gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward
@@ -61,9 +61,7 @@ def examine(make: Callable[[], Any]) -> Findings:
         description, limiter = _description(env), time_limit(env)
         limit = limiter and limiter._max_episode_steps
         blueprint, shared = _blueprint(make, env), _shared_states()
-        first, began = Simulator(blueprint, env), time.perf_counter()
-        outcomes = probe(first)
-        seconds, unrepeatable = (time.perf_counter() - began) / _STEPS, ""
+        outcomes, unrepeatable = probe(first := Simulator(blueprint, env)), ""
         draws_shared = shared != _shared_states()
         if not _same(outcomes, probe(second := Simulator(blueprint, twin))):
             unrepeatable = _cause(draws_shared)
@@ -80,7 +78,7 @@ def examine(make: Callable[[], Any]) -> Findings:
             {name: env.get_wrapper_attr(name) for name in _DECLARED if env.has_wrapper_attr(name)},
             "rgb_array" in core.metadata.get("render_modes", ()),
             outcomes,
-            seconds,
+            _seconds(first),
             unrepeatable,
         )
 
@@ -109,6 +107,20 @@ def _play(simulator: Simulator, seed: int, steps: int, resets: bool = True) -> I
             return
         ended = bool(outcome[1:FLAGS].any())
         yield outcome
+
+
+def _seconds(simulator: Simulator) -> float:
+    """The median time of a step, which other work on the machine hardly changes."""
+    times, step = [], simulator.step
+
+    def timed(*arguments: Any) -> None:
+        began = time.perf_counter()
+        step(*arguments)
+        times.append(time.perf_counter() - began)
+
+    simulator.step = timed  # type: ignore[assignment]
+    [*_play(simulator, 4, _FEW_STEPS)]
+    return float(np.median(times))
 
 
 def _checked(env: Any) -> gymnasium.Env:
@@ -175,7 +187,7 @@ def _copies_go_on_alike(simulator: Simulator) -> bool:
             [*_play(simulator, 2, 1)]  # The first step ended the episode, so only reset.
 
     def go_on(each: Simulator) -> np.ndarray:
-        return np.array([*_play(each, 3, _STEPS_OF_A_COPY, resets=False)])
+        return np.array([*_play(each, 3, _FEW_STEPS, resets=False)])
 
     begin()
     expected = go_on(simulator)

@@ -82,7 +82,7 @@ def _serve() -> None:
     os.dup2(2, 1)
     with contextlib.ExitStack() as stack, contextlib.suppress(EOFError, BrokenPipeError):
         while True:
-            message, answer = pickle.load(sys.stdin.buffer), Any
+            message = pickle.load(sys.stdin.buffer)
             try:
                 if rack:
                     answer = getattr(rack, message[0])(*message[1])

@@ -10,6 +10,7 @@ import functools
 import math
 import sys
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import jax
@@ -187,8 +188,10 @@ def _built_in_code_was_edited() -> bool:
         if name.startswith(_TRACED_MODULES):
             own = {k: v for k, v in vars(module).items() if isinstance(v, type)}
             for key, holder in [("", module), *own.items()]:
-                values = (getattr(value, "__code__", value) for value in vars(holder).values())
+                # Only types are looked at, as asking a lazy module for an attribute imports it.
                 _definitions[name, key] = [
-                    v for v in values if _is_plain(v) or hasattr(v, "co_code")
+                    value.__code__ if type(value) is FunctionType else value
+                    for value in vars(holder).values()
+                    if type(value) is FunctionType or _is_plain(value)
                 ]
     return any(_definitions[key] != then for key, then in before.items())

@@ -5,6 +5,7 @@
 
 The clock runs from the start of a fresh process, with no compilation cache, to the first evaluation
 at which the median over seeds has the score. Everybody plays 16 greedy episodes in an evaluation.
+On `gymnasium/` tasks the peers are stable-baselines3 and sbx-rl, which you must have installed.
 
 Another peer joins with `--peer NAME=COMMAND`. It gets {"env", "seeds", "episodes"} as JSON in its
 last argument, and prints {"step": ..., "score": ...} for each seed at each evaluation, or nothing
@@ -28,12 +29,14 @@ import pandas as pd
 import psutil
 import speed
 
-# The score, our quickest agent, and the algorithms for which rejax publishes settings.
+# The score, our quickest agent, and the algorithms for which the peers publish settings.
 TASKS = {
     "CartPole-v1": (495, "dqn", ("ppo", "dqn", "sac", "pqn")),
     "Acrobot-v1": (-80, "ppo", ("ppo", "dqn", "sac", "pqn")),
     "Pendulum-v1": (-170, "ppo", ("ppo", "sac", "td3")),
     "Breakout-MinAtar": (86, "pqn", ()),
+    "gymnasium/CartPole-v1": (495, "dqn", ("PPO", "DQN")),
+    "gymnasium/LunarLander-v3": (200, "dqn", ("PPO", "DQN")),
 }
 EPISODES = 16
 
@@ -43,7 +46,12 @@ def entrants(env, options):
     python, rejax = sys.executable, ["env", f"PYTHONPATH={options.rejax}"]
     found = {f"espjax {ours}": [python, speed.WORKERS / "espjax_score.py", ours]}
     for name in theirs:
-        found[f"rejax {name}"] = [*rejax, python, speed.WORKERS / "rejax_score.py", name]
+        if not env.startswith("gymnasium/"):
+            found[f"rejax {name}"] = [*rejax, python, speed.WORKERS / "rejax_score.py", name]
+            continue
+        for library in "stable_baselines3", "sbx":
+            worker = speed.WORKERS / "baselines_score.py"
+            found[f"{library} {name.lower()}"] = [python, worker, library, name]
     given = (peer.split("=", 1) for peer in options.peer)
     return found | {name: shlex.split(line) for name, line in given}
 
@@ -77,9 +85,10 @@ def race(command, env, seeds, cpu_time, patience):
                 row["reached"] = statistics.median(scores) >= TASKS[env][0]
                 print(" ", row, file=sys.stderr, flush=True)
     for process in processes:
-        if process.poll():
+        if status := process.poll():
             raise ChildProcessError(f"{shlex.join(map(str, process.args))} failed")
-        process.kill()
+        for each in [*psutil.Process(process.pid).children(), process] if status is None else ():
+            each.kill()
         process.wait()
     return row
 

@@ -1,8 +1,6 @@
 """Wrappers and environments as people write them, against what their rules say must happen."""
 
 import functools
-import runpy
-from pathlib import Path
 from typing import NamedTuple
 
 import flax.struct
@@ -489,8 +487,8 @@ class Backwards(Clock):
         (OtherMask, r"calls OtherMask.action_mask\(state, params\), and cannot"),
         (Backwards, "low bounds"),
         (lambda: Clock, r"did you mean Clock\(\)"),
-        (lambda: gymnasium.make("CartPole-v1"), "is a Gymnasium env.*gymnasium_loop.py"),
-        (lambda: gymnasium.make_vec("CartPole-v1"), "is a Gymnasium env"),
+        (lambda: gymnasium.make("CartPole-v1"), "is one Gymnasium env.*Give a function"),
+        (lambda: gymnasium.make_vec("CartPole-v1"), "is one Gymnasium env"),
     ],
 )
 def test_what_cannot_be_trained_rightly_is_refused_by_name(make, message):
@@ -549,11 +547,6 @@ def test_pong_and_snake_lose_nothing_as_bits(name):
     _, seen = jax.lax.scan(step, state, jax.random.split(jax.random.key(1), 300))
     assert set(np.unique(seen)) == set(np.unique(first)) == {0, 1}
     assert Env.create(name).layout.dtype == bool
-
-
-def test_the_example_learns_on_gymnasium():
-    found = runpy.run_path(str(Path(__file__).parents[2] / "scripts/examples/gymnasium_loop.py"))
-    assert found["early"] < 40 and found["late"] > 80  # chance scores about 22
 
 
 def test_a_checkpoints_float_images_become_bits():

@@ -176,8 +176,9 @@ def test_importing_and_asking_for_help_do_not_load_jax():
 
 def test_gymnax_loads_its_plotting_libraries_only_when_it_draws():
     code = """if True:
-        import sys, jax, espjax
+        import sys, jax, espjax.training.tracing
         env, params = espjax.envs.make("Pong-misc")
+        espjax.training.tracing.begin_job()
         assert not {"seaborn", "matplotlib.pyplot"} & set(sys.modules)
         env.render(env.reset(jax.random.key(0), params)[1], params)
         assert sys.modules["matplotlib.pyplot"].get_fignums() == [1]

@@ -42,9 +42,8 @@ def without_restarts(tree: PyTree) -> PyTree:
 
 def visible(state: PyTree) -> PyTree:
     """The part of an environment's own state that says something about the task."""
-    return (
-        state._replace(recording=None, truncated=None) if isinstance(state, HostedState) else state
-    )  # type: ignore[arg-type]
+    hidden: dict[str, Any] = {"recording": None, "truncated": None}
+    return state._replace(**hidden) if isinstance(state, HostedState) else state
 
 
 def _is_recording(node: Any) -> bool:

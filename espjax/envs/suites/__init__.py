@@ -94,7 +94,7 @@ def hosted(factory: Callable[..., Any]) -> Any:
 
 
 def _is_gymnasiums(kind: type) -> bool:
-    return any(base.__module__ == "gymnasium.core" for base in kind.__mro__)
+    return any(base.__module__.startswith("gymnasium.") for base in kind.__mro__)
 
 
 def _module(suite: str) -> ModuleType:

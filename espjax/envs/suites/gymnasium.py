@@ -98,7 +98,8 @@ class Hosted(SuiteEnvironment):
             self.observation_names = known["observation_names"]
         if "action_names" in known and spaces.is_single(found.action_space):
             self.action_names = known["action_names"]
-        vars(self).update(found.declared)
+        for attribute, value in found.declared.items():
+            setattr(self, attribute, value)
 
     @property
     def name(self) -> str:
@@ -133,7 +134,7 @@ class Hosted(SuiteEnvironment):
             state.time >= jnp.minimum(params.max_steps_in_episode, params.capacity)
         )
 
-    def reset_env(self, key: jax.Array, params: PyTree) -> tuple[PyTree, HostedState]:
+    def reset_env(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         width = 1 + spaces.bounds(self.action_space(params)).shape[1]
         name, seed, observation = self._restart(
             jnp.zeros(2, jnp.uint32), jnp.bool_(True), key, params
@@ -158,7 +159,7 @@ class Hosted(SuiteEnvironment):
         time, recording = jnp.where(done, 0, state.time), recording._replace(name=name, seed=seed)
         return observation, HostedState(observation, time, state.truncated & ~done, recording)
 
-    def step_env(self, key: jax.Array, state: HostedState, action: PyTree, params: PyTree) -> tuple:
+    def step_env(self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> tuple:
         cache, (name, seed, log, restarts) = self.native(params), state.recording
         bits = jax.lax.bitcast_convert_type(_flat(action), jnp.uint32)
         entry = jnp.append(jax.random.bits(key, (1,), jnp.uint32), bits)
