@@ -74,7 +74,8 @@ nav:
       - GPUs: docs/gpu.md
       - Clusters: docs/clusters.md
   - Bring your own:
-      - Environment: docs/environments.md
+      - Gymnasium and Stable-Baselines3: docs/gymnasium.md
+      - Environment and features: docs/environments.md
       - Agent: docs/agents.md
   - Pick an environment:
       - brax, navix, jumanji and pgx: docs/suites.md
@@ -86,6 +87,7 @@ nav:
       - Default settings: results/defaults.md
       - Faithfulness: results/faithfulness.md
       - Planted bugs: results/planted_bugs.md
+      - Models of Stable-Baselines3: results/stable_baselines.md
       - Performance: docs/performance.md
       - The ESP paper: docs/paper.md
   - Reference: # docs/hooks/reference.py adds the generated pages

@@ -9,13 +9,13 @@ import numpy as np
 from espjax._jax.keys import Stream, stream_key
 from espjax.agents import HasPolicy, HasQValues
 from espjax.envs import Env, EnvBatch
-from espjax.envs.adapter.actions import is_whole
 from espjax.errors import InputError
 from espjax.explanations.episode import Purpose
 from espjax.explanations.explainer import Explainer, in_blocks
 from espjax.explanations.requests import DEFAULT
 from espjax.explanations.rollouts import Player, action_range, is_random, propose
 from espjax.explanations.trials import Progress, Trials, silent
+from espjax.simulators.spaces import is_whole
 from espjax.types import PyTree
 
 _FEW_ACTIONS, _SAMPLED_ACTIONS = 8, 4

@@ -83,7 +83,7 @@ def _numbers(env: Env, result: Any, xp: Any) -> Any:
     """All the numbers of the one action that a policy returned."""
     space, size = env.action_space, len(env.spec.action_low) or 1
     if spaces.is_nest(space) or (env.spec.discrete and not spaces.is_single(space)):
-        size = spaces.bounds(space).shape[1]
+        size = spaces.size(space)
     # A tuple is an action and some extras, unless it is just the parts of one action.
     if isinstance(result, tuple) and result and _size(result) != size:
         result = result[0]

@@ -94,7 +94,7 @@ def _play(simulator: Simulator, seed: int, steps: int, resets: bool = True) -> I
     """The outcome of each reset and step. Without `resets`, it goes on to the episode's end."""
     generator, space = np.random.default_rng(seed), simulator.env.action_space
     low, high = np.nan_to_num(spaces.bounds(space), posinf=1, neginf=-1)
-    is_whole = np.hstack([[part.dtype.kind != "f"] * part.size for part in spaces.parts(space)])
+    is_whole = spaces.is_whole(space)
     drawn = generator.uniform(low, np.maximum(low, high) + is_whole, (steps, len(low)))
     ended = resets
     for action in native_actions(space, np.where(is_whole, np.floor(drawn), drawn)):
@@ -137,7 +137,7 @@ def _checked(env: Any) -> gymnasium.Env:
 
 def _blueprint(make: Callable[[], Any], env: gymnasium.Env) -> Blueprint:
     """See what its steps report, where it keeps generators, and what its time limit counts."""
-    size, limiter = spaces.bounds(env.observation_space).shape[1], time_limit(env)
+    size, limiter = spaces.size(env.observation_space), time_limit(env)
     simulator = Simulator(Blueprint(make, size, {}, (), lifts_limit=False), env)
     shapes: dict[str, set] = {}
     steps, counts_steps = 0, limiter is not None

@@ -8,36 +8,44 @@ import numpy as np
 
 from espjax.errors import InputError
 
-_WHOLE = ("Discrete", "MultiDiscrete", "MultiBinary")
+_KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
 
 
 class Part(NamedTuple):
     """A space that holds no others."""
 
+    space: Any
     shape: tuple[int, ...]
     dtype: np.dtype
-    low: np.ndarray  # [size]
-    high: np.ndarray  # [size], which is itself allowed
-    is_choice: bool  # each entry is one of a few whole numbers, and not a place in a Box
+    kind: str
 
     @classmethod
     def of(cls, space: Any) -> "Part":
-        kinds = [kind.__name__ for kind in type(space).__mro__]
-        if "Box" in kinds:
-            low, high = space.low, space.high
-        elif "MultiBinary" in kinds:
-            low, high = 0, 1
-        elif "Discrete" in kinds or "MultiDiscrete" in kinds:
-            low = np.asarray(getattr(space, "start", 0), int)
-            high = low + np.asarray(space.n if "Discrete" in kinds else space.nvec, int) - 1
-        else:
+        names = [kind.__name__ for kind in type(space).__mro__]
+        if not (known := [name for name in names if name in _KINDS]):
             raise InputError(
-                f"A space must be a Box, {', '.join(_WHOLE)}, Dict or Tuple, and not {kinds[0]}; "
+                f"A space must be a {', '.join(_KINDS)}, Dict or Tuple, and not {names[0]}; "
                 "wrap the environment so that it has one of those."
             )
-        shape = tuple(space.shape)
-        low, high = (np.broadcast_to(np.asarray(end, float), shape).ravel() for end in (low, high))
-        return cls(shape, np.dtype(space.dtype), low, high, "Box" not in kinds)
+        return cls(space, tuple(space.shape), np.dtype(space.dtype), known[0])
+
+    @property
+    def is_choice(self) -> bool:
+        """Whether each entry is one of a few whole numbers, and not a place in a Box."""
+        return self.kind != "Box"
+
+    @property
+    def bounds(self) -> list[np.ndarray]:
+        """The lowest and highest values [size]. A Box's may be traced, and then cannot be read."""
+        space = self.space
+        if self.kind == "Box":
+            low, high = space.low, space.high
+        elif self.kind == "MultiBinary":
+            low, high = 0, 1
+        else:
+            low = np.asarray(getattr(space, "start", 0), int)
+            high = low + np.asarray(space.n if self.kind == "Discrete" else space.nvec, int) - 1
+        return [np.broadcast_to(np.asarray(end, float), self.shape).ravel() for end in (low, high)]
 
     @property
     def size(self) -> int:
@@ -54,7 +62,16 @@ def parts(space: Any) -> list[Part]:
 
 def bounds(space: Any) -> np.ndarray:
     """The lowest and the highest value of each entry: [2, entries]."""
-    return np.hstack([[part.low, part.high] for part in parts(space)])
+    return np.hstack([part.bounds for part in parts(space)])
+
+
+def size(space: Any) -> int:
+    return sum(part.size for part in parts(space))
+
+
+def is_whole(space: Any) -> np.ndarray:
+    """Which entries are whole numbers."""
+    return np.hstack([[part.dtype.kind != "f"] * part.size for part in parts(space)])
 
 
 def split(space: Any, value: Any) -> list[Any]:

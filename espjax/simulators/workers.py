@@ -80,6 +80,7 @@ def _serve() -> None:
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     answers, rack = os.fdopen(os.dup(1), "wb"), None
     os.dup2(2, 1)
+    answer: Any
     with contextlib.ExitStack() as stack, contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             message = pickle.load(sys.stdin.buffer)

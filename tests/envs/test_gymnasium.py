@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import NormalizeObservation, TimeLimit, TransformReward
+from gymnax.environments import environment
 from simulators_for_tests import PRICES, Echo, Shop, day, shop
 from sweeping import assert_same_bits
 
@@ -139,6 +140,30 @@ def test_actions_and_observations_keep_the_form_of_their_space(space):
     jax.tree.map(np.testing.assert_allclose, seen(steps.next_observation), sent)
     assert jax.tree.structure(sent) == jax.tree.structure(space.sample())
     assert len(np.unique(steps.action)) >= (env.spec.num_actions or 80)
+
+
+@pytest.mark.parametrize(
+    ("kind", "best"), [("start", -1), ("MultiDiscrete", [2, 1]), ("MultiBinary", [1, 0, 1])]
+)
+def test_a_jax_environment_takes_those_spaces_too(kind, best):
+    class Lock(environment.Environment):
+        default_params = environment.EnvParams(max_steps_in_episode=5)
+
+        def action_space(self, params=None):
+            return SPACES[kind]
+
+        def observation_space(self, params):
+            return spaces.Discrete(1)
+
+        def reset_env(self, key, params):
+            return jnp.int32(0), environment.EnvState(time=0)
+
+        def step_env(self, key, state, action, params):
+            opens = (action == jnp.array(best)).all()
+            return jnp.int32(0), state.replace(time=state.time + 1), 1.0 * opens, True, {}
+
+    run = espjax.train(espjax.preset("q_learning", Lock()), steps=2000, progress=False)[0]
+    assert run.act(0).tolist() == best
 
 
 def test_a_discrete_space_with_a_start_is_counted_from_it_everywhere():

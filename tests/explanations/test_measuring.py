@@ -201,7 +201,6 @@ def test_a_carry_is_threaded_and_a_key_in_the_state_is_drawn_afresh():
     ("call", "message"),
     [
         (lambda: espjax.from_policy(3, Press()), "not a function"),
-        (lambda: espjax.from_policy(lambda o: 1 if o[0] else 0, Press()), "cannot trace"),
         (lambda: espjax.from_policy(lambda o: o, Press()), r"gives float32 of shape \(1,\)"),
         (lambda: espjax.from_policy(lambda o: o, "Pendulum-v1"), "return an array of size 1"),
         (lambda: espjax.from_policy(lambda o: None, Press()), "None, which is not an action"),

@@ -69,16 +69,11 @@ def name(space: Any, action: int) -> str:
     return str(spaces.nested(space, parts)).replace("'", "")
 
 
-def is_whole(space: Any) -> np.ndarray:
-    """Which dimensions of a vector the environment takes as whole numbers."""
-    return np.hstack([[part.dtype.kind != "f"] * part.size for part in spaces.parts(space)])
-
-
 def zero(space: Any) -> PyTree:
     """An action of the right shape and type, with which to try a step."""
     if _counts(space):
         return native(space, jnp.zeros((), jnp.int32))
-    return native(space, jnp.zeros(spaces.bounds(space).shape[1], jnp.float32))
+    return native(space, jnp.zeros(spaces.size(space), jnp.float32))
 
 
 def _counts(space: Any) -> list[int]:

@@ -135,7 +135,7 @@ class Hosted(SuiteEnvironment):
         )
 
     def reset_env(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
-        width = 1 + spaces.bounds(self.action_space(params)).shape[1]
+        width = 1 + spaces.size(self.action_space(params))
         name, seed, observation = self._restart(
             jnp.zeros(2, jnp.uint32), jnp.bool_(True), key, params
         )

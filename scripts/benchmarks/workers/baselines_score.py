@@ -1,4 +1,4 @@
-"""Train Stable-Baselines3 or SBX with RL Zoo's settings, and print each evaluation; see ../score.py.
+"""Train Stable-Baselines3 or SBX with RL Zoo's settings, and print each evaluation for score.py.
 
 It gets a process per core, which is its fastest way. The seeds of a process share its imports, and
 take turns from one of their 20 evaluations to the next.
