@@ -22,8 +22,8 @@ from espjax.simulators.workers import Worker
 
 IDLE = 0  # the name of an episode that is over, and that nothing follows
 _HERE = 0  # the rack of this process; the others are workers
-# A call to a worker takes some 100 µs, and starting one takes half a second.
-_WORTH_A_WORKER, _WORTH_A_CALL, _SECONDS_BEFORE_WORKERS = 15e-6, 200e-6, 0.5
+# A call to a worker takes some 400 µs and 5 µs for each row. Starting one takes half a second.
+_WORTH_A_WORKER, _WORTH_A_CALL, _SECONDS_BEFORE_WORKERS = 30e-6, 1.5e-3, 0.5
 _MOST_WORKERS, _MOST_EVICTED = 32, 100_000
 Slot = tuple[int, int]  # a rack, and a place in it
 
@@ -82,7 +82,8 @@ class Cache:
         """
         before, words = old.tolist(), entries.tolist()
         names = [name and hash((name, *entry)) for name, entry in zip(before, words, strict=True)]
-        outcomes, rows = self._blank(len(old))[1], [row for row, name in enumerate(before) if name]
+        outcomes, everyone = self._blank(len(old))[1], [*range(len(old))]
+        rows = [*itertools.compress(everyone, before)]
 
         def take(rows: Sequence[int], watch: bool) -> set[int]:
             """Step these rows. Gives those that were seen to draw random numbers."""
@@ -103,10 +104,11 @@ class Cache:
                         slots[row], pasts[row] = self._vacant(row, len(old)), past(row)
 
             def arguments(own: list[int]) -> tuple:
-                return entries[own], {slots[r][1]: pasts[r] for r in pasts.keys() & own}, watch
+                missing = {slots[row][1]: pasts[row] for row in own if row in pasts}
+                return entries.take(own, axis=0), missing, watch
 
             for own, (result, flags) in self._run("step", slots, arguments):
-                outcomes[own] = result
+                outcomes[slice(None) if own == everyone else own] = result  # A slice is quicker.
                 drew.update(itertools.compress(own, flags))
             self._keep(slots, names)
             return drew
@@ -141,7 +143,7 @@ class Cache:
         self, method: str, slots: dict[int, Slot], arguments: Callable[[list[int]], tuple]
     ) -> list[tuple[list[int], Any]]:
         """Call a method of the racks of these rows' slots. Gives each one's rows and result."""
-        by_rack = collections.defaultdict[int, list[int]](list)
+        by_rack: dict[int, list[int]] = collections.defaultdict(list)
         for row, (rack, _) in slots.items():
             by_rack[rack].append(row)
         calls = {r: ([slots[row][1] for row in own], *arguments(own)) for r, own in by_rack.items()}

@@ -109,7 +109,8 @@ def main():
     )
     parser.add_argument("--out", type=Path, default=Path("results/seconds_to_score.csv"))
     options = parser.parse_args()
-    speed.install_rejax(options.rejax)
+    if not all(env.startswith("gymnasium/") for env in options.env):
+        speed.install_rejax(options.rejax)
 
     rows = pd.read_csv(options.out).to_dict("records") if options.out.exists() else []
     for env in options.env:

@@ -286,7 +286,7 @@ class Slow(Shop):
     home = os.environ.setdefault("HOME_PROCESS", str(os.getpid()))
 
     def step(self, action):
-        time.sleep(1e-4)
+        time.sleep(3e-4)
         *outcome, info = super().step(action)
         return *outcome, info | {"away": str(os.getpid()) != self.home}
 
