@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from espjax._jax.garbage import uncollected
 
+__version__ = "0.2.0"
+
 if TYPE_CHECKING:
     from espjax import agents as agents
     from espjax import envs as envs
@@ -83,8 +85,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"espjax.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"espjax.{_HOMES[name]}"), name)
-    if name == "__version__":
-        return importlib.import_module("importlib.metadata").version("espjax")
     raise AttributeError(f"module 'espjax' has no attribute {name!r}")
 
 

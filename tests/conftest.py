@@ -3,6 +3,7 @@
 Tests run on the CPU, or on a GPU with `JAX_PLATFORMS=cuda pytest`.
 """
 
+import gc
 import importlib.metadata
 import os
 import shutil
@@ -27,6 +28,7 @@ else:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+gc.set_threshold(100_000, 20, 100)  # JAX's caches hold millions of objects, which are slow to visit
 
 
 def pytest_configure(config):

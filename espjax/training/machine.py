@@ -15,11 +15,12 @@ from typing import Any, ClassVar
 import jax
 import psutil
 
+from espjax import __version__
 from espjax._jax.cores import cores
 from espjax.envs import suites
 from espjax.errors import InputError
 
-_PACKAGES = ("espjax", "jax", "jaxlib", "flax", "optax", "gymnax", "numpy")
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "gymnax", "numpy")
 # Variables with which a user can ask for the CPU.
 _HIDING = (("JAX_PLATFORMS", "cpu"), ("CUDA_VISIBLE_DEVICES", ""))
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # cgroup versions 2 and 1
@@ -129,7 +130,7 @@ def versions(envs: Iterable[str] = ()) -> dict[str, str]:
     named = {name.partition("/")[0] for name in envs}
     used = [suite for suite in suites.EXAMPLES if suite in named and suites.is_installed(suite)]
     found = {name: _version(name) for name in (*_PACKAGES, *used)}
-    return {"python": platform.python_version(), **found}
+    return {"python": platform.python_version(), "espjax": __version__, **found}
 
 
 _version = functools.cache(importlib.metadata.version)

@@ -26,6 +26,11 @@ def test_a_squashed_gaussian_has_the_density_of_its_samples():
     )
 
 
+def test_an_entropy_above_that_of_a_uniform_action_is_no_target():
+    with pytest.raises(InputError, match="target_entropy"):
+        espjax.preset("sac", "Pendulum-v1").set({"agent.target_entropy": np.log(2)})
+
+
 def linear(params, name, *inputs):
     layer = params[name]["mlp"]["layer_0"]
     return np.concatenate(inputs) @ layer["kernel"] + layer["bias"]

@@ -57,10 +57,13 @@ def lowered_for_cuda(use):
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-def test_the_kernel_lowers_for_cuda_at_the_sizes_of_every_preset():
+@pytest.mark.parametrize("which", ["widest", pytest.param("others", marks=pytest.mark.exhaustive)])
+def test_the_kernel_lowers_for_cuda_at_the_sizes_of_the_presets(which):
     stacks = {use for experiment in preset_experiments() for use in stacks_of(experiment)}
     assert len(stacks) > 20 and any(use.layer_norm for use in stacks)
-    for use in sorted(stacks):
+    by_width = sorted(stacks, key=lambda use: (sum(use.sizes), use))
+    widest = {*{(use.activation, use.binary, use.layer_norm): use for use in by_width}.values()}
+    for use in sorted(widest if which == "widest" else stacks - widest):
         text = lowered_for_cuda(use)
         assert text.count("custom_call @mosaic_gpu") == 2, use
         for operation in "dot_general", "pad", "concatenate", "transpose":
