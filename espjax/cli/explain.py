@@ -116,7 +116,7 @@ def explain(
         episode = Episode.of_observation(explainer.env, values)
     counter = output.Counter()
     rollouts = (rollouts or explainer.budget.rollouts) * _MORE if measure else rollouts
-    review = Review(run, episode, source.features, rollouts, counter)
+    review = Review(run, episode, source.features, rollouts, counter, at or 0)
     questions = _questions(review, preferred, other, what_if)
     index = questions.widest(1)[0] if at is None else _index_at(review, questions, at)
     time, why = int(questions.times[index]), review.answer(questions, index)

@@ -13,7 +13,7 @@ from espjax.errors import InputError
 from espjax.explanations.episode import Purpose
 from espjax.explanations.explainer import Explainer, in_blocks
 from espjax.explanations.requests import DEFAULT
-from espjax.explanations.rollouts import Player, action_range, is_random, propose
+from espjax.explanations.rollouts import Player, action_range, is_random, propose, take
 from espjax.explanations.trials import Progress, Trials, silent
 from espjax.simulators.spaces import is_whole
 from espjax.types import PyTree
@@ -44,14 +44,26 @@ class Ranking(NamedTuple):
 
     @classmethod
     def of(
-        cls, explainer: Explainer, envs: EnvBatch, mask: Any = None, progress: Progress = silent
+        cls,
+        explainer: Explainer,
+        envs: EnvBatch,
+        mask: Any = None,
+        progress: Progress = silent,
+        tried: slice = slice(None),
     ) -> "Ranking":
-        """Where the agent shows only its choice, measured returns rank the other actions."""
+        """Where the agent shows only its choice, measured returns rank the other actions.
+
+        In the states that are not `tried`, those actions then tie.
+        """
         rows = np.arange(len(envs.observation))
 
         def returns(actions: np.ndarray) -> np.ndarray:
-            trials = Trials(explainer, envs, actions, rows, Purpose.RANK, progress=progress)
-            return trials.rough_sums().reward
+            some, sums = take(envs, tried), np.zeros(actions.shape[:2])
+            trials = Trials(
+                explainer, some, actions[tried], rows[tried], Purpose.RANK, progress=progress
+            )
+            sums[tried] = trials.rough_sums().reward
+            return sums
 
         if not explainer.env.spec.discrete:
             actions, legal = neighbours(explainer.env, choices(explainer, envs))

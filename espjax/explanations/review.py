@@ -82,6 +82,7 @@ class Review:
     features: Features = None  # a set's name or a list; by default the run's own
     rollouts: int | None = None  # as for `espjax.explain`, but 0 measures nothing
     progress: Progress = silent  # told how far the rollouts have come
+    focus: int = 0  # a step at which the actions are ranked, even if the budget skips others
     # By step and pair, so that a question gets one answer however often it is asked.
     _evidence: dict[tuple, tuple] = dataclasses.field(default_factory=dict, init=False)
 
@@ -97,7 +98,9 @@ class Review:
 
     @functools.cached_property
     def ranking(self) -> Ranking:
-        return Ranking.of(self.explainer, self.episode.position, progress=self.progress)
+        stride = self.explainer.budget.stride(len(self.episode))
+        tried = slice(self.focus % stride, None, stride)
+        return Ranking.of(self.explainer, self.episode.position, None, self.progress, tried)
 
     @property
     def scores(self) -> np.ndarray:

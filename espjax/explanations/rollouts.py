@@ -91,6 +91,10 @@ class Budget(NamedTuple):
         """The most for each action of one decision, unless the user says otherwise."""
         return min(4 * self.scaled(ROLLOUTS, 4), ROLLOUTS)
 
+    def stride(self, steps: int) -> int:
+        """At every how many steps of an episode the actions can be ranked by rollouts."""
+        return 1 if self.share == 1 else math.ceil(steps / self.scaled(ROLLOUTS))
+
     def episodes(self, length: float) -> int:
         """How many episodes of this mean length measure a policy's return."""
         return self.width * min(max(int(self.steps / max(length, STEPS)) // self.width, 1), 16)

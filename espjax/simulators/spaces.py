@@ -74,6 +74,14 @@ def is_whole(space: Any) -> np.ndarray:
     return np.hstack([[part.dtype.kind != "f"] * part.size for part in parts(space)])
 
 
+def names(space: Any, prefix: str = "") -> list[str]:
+    """What to call each entry of a Dict or a Tuple, by the keys that lead to it."""
+    if inside := _inside(space):
+        return [name for key, each in inside.items() for name in names(each, f"{prefix}{key} ")]
+    count = size(space)
+    return [f"{prefix}{index}" for index in range(count)] if count > 1 else [prefix.rstrip()]
+
+
 def split(space: Any, value: Any) -> list[Any]:
     """The array that `value` holds for each part."""
     if not (inside := _inside(space)):

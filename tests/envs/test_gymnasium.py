@@ -24,6 +24,7 @@ from espjax.envs import Env
 from espjax.envs.features import Feature
 from espjax.errors import InputError, StoreError
 from espjax.explanations.episode import play
+from espjax.explanations.review import Review
 from espjax.figures.drawings import rendered
 from espjax.simulators import cache
 
@@ -164,6 +165,17 @@ def test_a_jax_environment_takes_those_spaces_too(kind, best):
 
     run = espjax.train(espjax.preset("q_learning", Lock()), steps=2000, progress=False)[0]
     assert run.act(0).tolist() == best
+
+
+def test_the_keys_of_a_dictionary_name_its_entries():
+    env = Env.create(functools.partial(Echo, SPACES["Dict"]))
+    assert env.traits.observation_names == ("a 0", "a 1", "b")
+
+
+def test_a_long_episode_is_ranked_at_some_steps_and_at_the_one_asked_for():
+    run = espjax.from_policy(restock, lambda: TimeLimit(Shop(), 130), discount=0.5)
+    scores = Review(run, play(run), focus=7).scores
+    assert np.flatnonzero(np.ptp(scores, axis=1)).tolist() == [*range(1, 130, 3)]
 
 
 def test_a_discrete_space_with_a_start_is_counted_from_it_everywhere():

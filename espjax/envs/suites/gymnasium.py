@@ -96,6 +96,8 @@ class Hosted(SuiteEnvironment):
         known = _NAMED_AS.get(found.kind.__name__, {}) if is_plain else {}
         if "observation_names" in known:
             self.observation_names = known["observation_names"]
+        elif isinstance(found.observation_space, gymnasium.spaces.Dict):
+            self.observation_names = tuple(spaces.names(found.observation_space))
         if "action_names" in known and spaces.is_single(found.action_space):
             self.action_names = known["action_names"]
         for attribute, value in found.declared.items():
