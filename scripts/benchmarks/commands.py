@@ -44,8 +44,13 @@ COMMANDS = {  # a number in braces is multiplied by ten for the larger size
     "report --out, 8 runs": "report seeds{1} --out report.html",
     "explain, of 8 runs": "explain seeds{1}",
     "audit, 1,000 states": "audit seeds1 --seed 0 --states {1000}",
+    "evaluate, 8 runs": "evaluate seeds{1}",
+    "summarize, of 8 runs": "summarize seeds{1}",
+    "compare, of 8 runs": "compare seeds{1} seeds{1} --seed 0 --seed 1",
+    "export, of 8 runs": "export seeds{1} --seed 0 --out policy{1}.bin",
     "watch, of 8 runs": "watch seeds{1} --out episode.gif",
 }
+PLAYING = "explain", "evaluate", "summarize", "compare", "watch"
 
 
 def command(line):
@@ -96,16 +101,17 @@ def command_rows():
         cells = []
         for k in (1, 10):
             scaled = re.sub(r"\{(\d+)\}", lambda size, k=k: str(int(size[1]) * k), line)
-            if line.startswith("audit") or (line.startswith(("explain", "watch")) and k == 1):
+            if line.startswith("audit") or (line.startswith(PLAYING) and k == 1):
                 command(scaled)  # to compile
             cells.append("{:.1f} s, {} MiB".format(*command(scaled)))
         rows.append([f"`{name.replace(',', '`,', 1)}", *cells])
+        print(rows[-1], flush=True)
     return rows, facts
 
 
 def python_rows():
     dqn, run = espjax.preset("dqn", "CartPole-v1"), espjax.load(HOME / "steps10")[0]
-    observations = np.random.default_rng(0).normal(size=(100_000, 4)) / 10
+    observations = np.random.default_rng(0).uniform(-0.2, 0.2, (100_000, 4))
 
     def evaluation(k):
         wave = started_wave(dqn.set({"loop.eval_episodes": 16 * k}))

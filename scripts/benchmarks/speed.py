@@ -152,7 +152,7 @@ def plot(rows, path):
     ratios = speeds.div(speeds.drop(columns="espjax").max(axis=1), axis=0).iloc[::-1, ::-1]
     ratios.index = [f"{a.upper()}, {env}, {n} seed{'s' * (n > 1)}" for a, env, n in ratios.index]
     axes = ratios.plot.barh(color=COLOURS, width=0.8, figsize=(7, 0.45 * len(ratios) + 1))
-    axes.bar_label(axes.containers[-1], fmt="%.1f×", padding=2, fontsize=8)
+    axes.bar_label(axes.containers[-1], fmt="%.2f×", padding=2, fontsize=8)
     axes.axvline(2, color="black", linewidth=0.7, linestyle=":")
     axes.set_xlabel("Steady steps per second, relative to the faster peer at its best")
     axes.spines[["top", "right"]].set_visible(False)
