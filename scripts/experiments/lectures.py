@@ -37,7 +37,7 @@ class Lab:
     def curves(self, name: str, experiment: espjax.Experiment, column: str) -> pd.DataFrame:
         """[evaluations, seeds]."""
         runs = espjax.train(experiment, self.seeds, out=self.runs / name, progress=False)
-        return runs.curves.pivot(index="step", columns="seed", values=column)
+        return runs.curves.query("step > 0").pivot(index="step", columns="seed", values=column)
 
 
 def q_learning(changes: dict | None = None, variant: str | None = None) -> espjax.Experiment:
