@@ -57,8 +57,9 @@ def test_the_code_of_the_readme_runs_on_a_small_budget(run_code, monkeypatch):
     run_code("README.md", blocks)
 
 
-def test_the_citation_the_changelog_and_a_folder_have_the_packages_version(tiny):
+def test_the_citation_the_changelog_and_a_folder_have_the_packages_version(tiny, cli):
     version = espjax.__version__
+    assert cli("--version").text == f"espjax {version}\n"
     assert f"\nversion: {version}\n" in (ROOT / "CITATION.cff").read_text(encoding="utf-8")
     assert f"\n## {version}\n" in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
     assert espjax.train(tiny(), progress=False).plan.versions["espjax"] == version

@@ -4,9 +4,11 @@ import atexit
 import gc
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+from espjax import __version__
 from espjax.cli import (
     ask,
     audit,
@@ -47,6 +49,15 @@ app.command("summarize")(overview.summarize)
 app.command("compare")(overview.compare)
 app.command("watch")(watch.watch)
 app.command("ask")(ask.ask)
+
+
+@app.callback(invoke_without_command=True)
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
+) -> None:
+    if version:
+        print(f"espjax {__version__}")
+        raise typer.Exit
 
 
 def run() -> None:
